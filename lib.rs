@@ -1,0 +1,1 @@
+//! Compiles a training recipe into one fused optimizer step.
