@@ -1,0 +1,469 @@
+//! The exported functions: part of the CUDA driver API, and the `simCuda` controls.
+//!
+//! All work is done before a call returns, so streams are ignored. Handles are numbers that are looked up, never
+//! pointers. For every function, the caller promises what `cuda.h` asks: each pointer is valid for its purpose.
+#![allow(non_snake_case)]
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use crate::control::{self, Control};
+use crate::fault::{self, Fault, Result, bail};
+use crate::kernel::Kernel;
+use crate::memory::{self, Allocation, lock};
+use crate::opcode::Space;
+use crate::schedule::{self, Grid};
+use crate::{decode, parse};
+
+const NAME: &str = "recipe stand-in driver (no GPU)";
+const BLOCKS_PER_SM: u32 = 2;
+const PRIMARY_CONTEXT: usize = 0xc0de;
+
+static INITIALISED: AtomicBool = AtomicBool::new(false);
+static RETAINED: AtomicUsize = AtomicUsize::new(0);
+/// Modules by handle. The handle of a module's nth kernel is the module's plus n + 1.
+static MODULES: Mutex<BTreeMap<usize, Module>> = Mutex::new(BTreeMap::new());
+/// Page-locked allocations, by host address.
+static PINNED: Mutex<BTreeMap<usize, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Default)]
+struct Module {
+    kernels: Vec<Arc<Kernel>>,
+    globals: Vec<u64>,
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        self.globals.iter().for_each(|&address| _ = memory::free(address));
+    }
+}
+
+/// What must have happened before a call.
+#[derive(PartialEq)]
+enum Needs {
+    Nothing,
+    Init,
+    Context,
+}
+
+/// Runs a call, and turns a fault or a panic into a line on stderr and a `CUresult`.
+fn report(name: &str, body: impl FnOnce(&mut Control) -> Result) -> u32 {
+    let outcome = catch_unwind(AssertUnwindSafe(|| control::with(body)));
+    let Err(fault) = outcome.unwrap_or_else(|_| bail!(UNKNOWN, "the stand-in itself panicked"))
+    else {
+        return 0;
+    };
+    let line = format!("sim-cuda: {name}: {}", fault.message);
+    // Trying a cubin first is what a caller should do, so its refusal is not worth a line.
+    if fault.code != fault::NO_BINARY_FOR_GPU {
+        _ = writeln!(std::io::stderr(), "{line}");
+    }
+    control::with(|control| control.last_fault = CString::new(line).unwrap_or_default());
+    fault.code
+}
+
+/// Exports driver calls. Each body has the thread's [`Control`] under the name given first, and may `bail!`.
+macro_rules! driver_calls {
+    ($control:ident; $($needs:ident fn $name:ident($($argument:ident: $ty:ty),* $(,)?) $body:block)+) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $ty),*) -> u32 {
+            report(stringify!($name), |$control| {
+                $control.admit(stringify!($name))?;
+                if Needs::$needs != Needs::Nothing && !INITIALISED.load(Relaxed) {
+                    bail!(NOT_INITIALIZED, "cuInit has not been called");
+                } else if Needs::$needs == Needs::Context && ($control.contexts == 0 || RETAINED.load(Relaxed) == 0) {
+                    bail!(INVALID_CONTEXT, "no context is current");
+                }
+                $body
+            })
+        }
+    )+};
+}
+
+/// Where the caller wants a result. Only a caller across the C interface, or a test, can make one.
+#[repr(transparent)]
+pub struct Out<T>(*mut T);
+
+#[cfg(test)]
+impl<T> From<&mut T> for Out<T> {
+    fn from(place: &mut T) -> Self {
+        Self(place)
+    }
+}
+
+impl<T> Out<T> {
+    fn put(self, value: T) -> Result {
+        if self.0.is_null() {
+            bail!(INVALID_VALUE, "null pointer for a result");
+        }
+        // SAFETY: the caller passes a pointer to room for a `T`.
+        unsafe { self.0.write(value) };
+        Ok(())
+    }
+}
+
+/// A C string from the caller.
+#[repr(transparent)]
+pub struct Text(*const c_char);
+
+#[cfg(test)]
+impl From<&CStr> for Text {
+    fn from(text: &CStr) -> Self {
+        Self(text.as_ptr())
+    }
+}
+
+impl Text {
+    fn get(&self) -> Result<std::borrow::Cow<'_, str>> {
+        if self.0.is_null() {
+            bail!(INVALID_VALUE, "null pointer for a string");
+        }
+        // SAFETY: the caller passes a string that ends in a zero byte. The header of a cubin holds one too.
+        Ok(unsafe { CStr::from_ptr(self.0) }.to_string_lossy())
+    }
+}
+
+type Stream = usize;
+
+driver_calls! { control;
+    Nothing fn cuInit(_flags: u32) {
+        if control.settings.devices == 0 {
+            bail!(NO_DEVICE, "there are no devices");
+        }
+        INITIALISED.store(true, Relaxed);
+        Ok(())
+    }
+
+    Nothing fn cuDriverGetVersion(version: Out<i32>) {
+        version.put(control.settings.driver_version.into())
+    }
+
+    Init fn cuDeviceGetCount(count: Out<i32>) {
+        count.put(control.settings.devices.into())
+    }
+
+    Init fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
+        check_device(control, ordinal)?;
+        device.put(ordinal)
+    }
+
+    Init fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) {
+        check_device(control, device)?;
+        if capacity < 1 {
+            bail!(INVALID_VALUE, "no room for the name");
+        }
+        let text = NAME.bytes().take(capacity as usize - 1).chain([0]);
+        text.enumerate().try_for_each(|(i, byte)| Out(name.wrapping_add(i)).put(byte))
+    }
+
+    Init fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) {
+        check_device(control, device)?;
+        value.put(match attribute {
+            1 => 1024, // MAX_THREADS_PER_BLOCK
+            10 => 32, // WARP_SIZE
+            16 => control.settings.sms.into(), // MULTIPROCESSOR_COUNT
+            19 => 1, // CAN_MAP_HOST_MEMORY
+            75 => 9, // COMPUTE_CAPABILITY_MAJOR
+            76 => 0, // COMPUTE_CAPABILITY_MINOR
+            95 => control.settings.cooperative.into(), // COOPERATIVE_LAUNCH
+            _ => bail!(INVALID_VALUE, "unknown attribute {attribute}"),
+        })
+    }
+
+    Init fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) {
+        check_device(control, device)?;
+        context.put(PRIMARY_CONTEXT)?;
+        RETAINED.fetch_add(1, Relaxed);
+        Ok(())
+    }
+
+    Init fn cuDevicePrimaryCtxRelease_v2(_device: i32) {
+        if RETAINED.try_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_err() {
+            bail!(INVALID_CONTEXT, "the primary context is not retained");
+        }
+        Ok(())
+    }
+
+    Init fn cuCtxPushCurrent_v2(context: usize) {
+        if context != PRIMARY_CONTEXT {
+            bail!(INVALID_CONTEXT, "{context:#x} is not a context");
+        }
+        control.contexts += 1;
+        Ok(())
+    }
+
+    Init fn cuCtxPopCurrent_v2(context: Out<usize>) {
+        let Some(depth) = control.contexts.checked_sub(1) else { bail!(INVALID_CONTEXT, "no context is current") };
+        control.contexts = depth;
+        if context.0.is_null() { Ok(()) } else { context.put(PRIMARY_CONTEXT) }
+    }
+
+    Init fn cuCtxGetCurrent(context: Out<usize>) {
+        context.put(if control.contexts == 0 { 0 } else { PRIMARY_CONTEXT })
+    }
+
+    Context fn cuCtxSynchronize() {
+        count(&mut control.counters.syncs)
+    }
+
+    Context fn cuStreamSynchronize(_stream: Stream) {
+        count(&mut control.counters.syncs)
+    }
+
+    Context fn cuStreamQuery(_stream: Stream) {
+        count(&mut control.counters.syncs)
+    }
+
+    Context fn cuStreamIsCapturing(_stream: Stream, status: Out<u32>) {
+        status.put(0)
+    }
+
+    Context fn cuModuleLoadData(module: Out<usize>, image: Text) {
+        static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(1);
+        let loaded = load(&image.get()?, control.settings.driver_version.into())?;
+        let handle = NEXT_HANDLE.fetch_add(1 + loaded.kernels.len(), Relaxed);
+        module.put(handle)?;
+        lock(&MODULES).insert(handle, loaded);
+        Ok(())
+    }
+
+    Context fn cuModuleGetFunction(function: Out<usize>, module: usize, name: Text) {
+        let (modules, name) = (lock(&MODULES), name.get()?);
+        let Some(loaded) = modules.get(&module) else { bail!(INVALID_HANDLE, "the module is not loaded") };
+        let index = loaded.kernels.iter().position(|kernel| kernel.name == name);
+        let Some(index) = index else { bail!(NOT_FOUND, "the module has no kernel `{name}`") };
+        function.put(module + 1 + index)
+    }
+
+    Context fn cuModuleUnload(module: usize) {
+        lock(&MODULES).remove(&module).map(drop).ok_or(Fault::new(fault::INVALID_HANDLE, "the module is not loaded"))
+    }
+
+    Context fn cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: Out<u32>, function: usize, threads: u32, _shared: usize) {
+        blocks.put(if threads <= find_kernel(function)?.max_threads { BLOCKS_PER_SM } else { 0 })
+    }
+
+    Context fn cuMemAlloc_v2(address: Out<u64>, size: usize) {
+        address.put(memory::allocate(size, false)?.address)?;
+        count(&mut control.counters.allocations)
+    }
+
+    Context fn cuMemFree_v2(address: u64) {
+        if address == 0 {
+            return Ok(());
+        }
+        memory::free(address)?;
+        count(&mut control.counters.frees)
+    }
+
+    Context fn cuMemHostAlloc(pointer: Out<*mut u8>, size: usize, _flags: u32) {
+        // The host writes here unseen, so all of it counts as written.
+        let allocation = memory::allocate(size, true)?;
+        let host = lock(&allocation.bytes).data.as_mut_ptr();
+        lock(&PINNED).insert(host.addr(), allocation);
+        pointer.put(host)?;
+        count(&mut control.counters.allocations)
+    }
+
+    Context fn cuMemHostGetDevicePointer_v2(address: Out<u64>, host: usize, _flags: u32) {
+        match lock(&PINNED).range(..=host).next_back() {
+            Some((start, pinned)) if host - start < pinned.size => address.put(pinned.address + (host - start) as u64),
+            _ => bail!(INVALID_VALUE, "{host:#x} is not in page-locked memory"),
+        }
+    }
+
+    Context fn cuMemFreeHost(host: usize) {
+        let Some(pinned) = lock(&PINNED).remove(&host) else { bail!(INVALID_VALUE, "{host:#x} is not page-locked") };
+        memory::free(pinned.address)?;
+        count(&mut control.counters.frees)
+    }
+
+    Context fn cuMemsetD8Async(to: u64, value: u8, size: usize, _stream: Stream) {
+        if size == 0 { Ok(()) } else { memory::with_range(to, size, |bytes, range| bytes.write(range).fill(value)) }
+    }
+
+    Context fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, _stream: Stream) {
+        if size > 0 {
+            // SAFETY: the caller passes `size` readable bytes, and the range is as long.
+            memory::with_range(to, size, |bytes, range| unsafe { from.copy_to(bytes.write(range).as_mut_ptr(), size) })?;
+        }
+        count(&mut control.counters.copies)
+    }
+
+    Context fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, _stream: Stream) {
+        if size > 0 {
+            // SAFETY: the caller passes room for `size` bytes, and the range is as long.
+            memory::with_range(from, size, |bytes, range| unsafe { to.copy_from(bytes.data[range].as_ptr(), size) })?;
+        }
+        control.counters.syncs += 1;
+        count(&mut control.counters.copies)
+    }
+
+    Context fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, _stream: Stream) {
+        if size > 0 {
+            let (data, written) = memory::with_range(from, size, |bytes, range| {
+                (bytes.data[range.clone()].to_vec(), bytes.written[range].to_vec())
+            })?;
+            memory::with_range(to, size, |bytes, range| {
+                bytes.data[range.clone()].copy_from_slice(&data);
+                bytes.written[range].copy_from_slice(&written);
+            })?;
+        }
+        count(&mut control.counters.copies)
+    }
+
+    Context fn cuLaunchKernel(
+        function: usize, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32,
+        _shared: u32, _stream: Stream, arguments: *const *const u8, extra: *const c_void,
+    ) {
+        if !extra.is_null() {
+            bail!(NOT_SUPPORTED, "`extra` is not supported");
+        }
+        // SAFETY: the caller passes a pointer to each of the kernel's parameters.
+        unsafe { launch(control, function, [gx, gy, gz], [bx, by, bz], arguments, false) }
+    }
+
+    Context fn cuLaunchCooperativeKernel(
+        function: usize, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32,
+        _shared: u32, _stream: Stream, arguments: *const *const u8,
+    ) {
+        // SAFETY: the caller passes a pointer to each of the kernel's parameters.
+        unsafe { launch(control, function, [gx, gy, gz], [bx, by, bz], arguments, true) }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuGetErrorName(code: u32, name: Out<*const c_char>) -> u32 {
+    give_text(name, fault::describe(code).map(|(name, _)| name))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuGetErrorString(code: u32, text: Out<*const c_char>) -> u32 {
+    give_text(text, fault::describe(code).map(|(_, text)| text))
+}
+
+/// NVRTC calls this while it compiles, and does without the table.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuGetExportTable(_table: *mut c_void, _id: *const c_void) -> u32 {
+    fault::NOT_SUPPORTED
+}
+
+/// Changes a setting of the calling thread, and returns 0 on success.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simCudaSet(key: Text, value: Text) -> u32 {
+    report("simCudaSet", |control| {
+        let (key, value) = (key.get()?, value.get()?);
+        control
+            .set(&key, &value)
+            .ok_or(Fault::new(fault::INVALID_VALUE, format!("cannot set `{key}` to `{value}`")))
+    })
+}
+
+/// A counter of the calling thread, or `u64::MAX` for an unknown name.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simCudaCount(name: Text) -> u64 {
+    let mut count = u64::MAX;
+    report("simCudaCount", |control| control.counters.get(&name.get()?).map(|value| count = value));
+    count
+}
+
+/// The line printed for the calling thread's latest failure. It lives until the next one.
+#[unsafe(no_mangle)]
+pub extern "C" fn simCudaLastFault() -> *const c_char {
+    control::with(|control| control.last_fault.as_ptr())
+}
+
+fn give_text(out: Out<*const c_char>, text: Option<&'static CStr>) -> u32 {
+    let given = out.put(text.map_or(std::ptr::null(), CStr::as_ptr));
+    if given.is_ok() && text.is_some() { 0 } else { fault::INVALID_VALUE }
+}
+
+/// Ends a successful call by counting it.
+fn count(counter: &mut u64) -> Result {
+    *counter += 1;
+    Ok(())
+}
+
+fn check_device(control: &Control, device: i32) -> Result {
+    if !(0..control.settings.devices.into()).contains(&device) {
+        bail!(INVALID_DEVICE, "there is no device {device}");
+    }
+    Ok(())
+}
+
+fn find_kernel(function: usize) -> Result<Arc<Kernel>> {
+    let modules = lock(&MODULES);
+    let kernel = modules
+        .range(..function)
+        .next_back()
+        .and_then(|(handle, module)| module.kernels.get(function - handle - 1));
+    kernel
+        .cloned()
+        .ok_or(Fault::new(fault::INVALID_HANDLE, "the function is not in a loaded module"))
+}
+
+fn load(image: &str, driver_version: u32) -> Result<Module> {
+    if image.starts_with("\x7fELF") {
+        bail!(NO_BINARY_FOR_GPU, "only PTX can be loaded, not a cubin");
+    }
+    let syntax = parse::parse(image)?;
+    // PTX 8.0 came with CUDA 12.0, and 9.0 with 13.0.
+    let (major, minor) = syntax.version;
+    if (major + 4) * 1000 + minor * 10 > driver_version {
+        bail!(UNSUPPORTED_PTX_VERSION, "PTX {major}.{minor} is newer than driver {driver_version}");
+    }
+    let (mut module, mut globals) = (Module::default(), HashMap::new());
+    for variable in syntax.variables.iter().filter(|variable| variable.space == Space::Global) {
+        let allocation = memory::allocate(variable.size, true)?;
+        let initial = variable.initial.iter().copied().chain(std::iter::repeat(0));
+        lock(&allocation.bytes).data = initial.take(variable.size).collect();
+        module.globals.push(allocation.address);
+        globals.insert(variable.name, allocation.address);
+    }
+    for entry in syntax.functions.iter().filter(|function| function.is_kernel) {
+        module.kernels.push(Arc::new(decode::decode(&syntax, entry, &globals)?));
+    }
+    Ok(module)
+}
+
+/// # Safety
+/// Unless it is null, `arguments` holds one pointer for each parameter of the kernel, to a value of its size.
+unsafe fn launch(
+    control: &mut Control,
+    function: usize,
+    grid: [u32; 3],
+    block: [u32; 3],
+    arguments: *const *const u8,
+    cooperative: bool,
+) -> Result {
+    let kernel = find_kernel(function)?;
+    let ([blocks, 1, 1], [threads, 1, 1]) = (grid, block) else {
+        bail!(NOT_SUPPORTED, "grids and blocks must be 1-D")
+    };
+    let (name, resident) = (&kernel.name, u32::from(control.settings.sms) * BLOCKS_PER_SM);
+    if !(1..1 << 31).contains(&blocks) || !(1..=kernel.max_threads).contains(&threads) {
+        bail!(INVALID_VALUE, "kernel `{name}` cannot run as {blocks} blocks of {threads} threads");
+    } else if arguments.is_null() && kernel.parameters > 0 {
+        bail!(INVALID_VALUE, "no arguments for kernel `{name}`");
+    } else if cooperative && !control.settings.cooperative {
+        bail!(NOT_SUPPORTED, "the device has no cooperative launch");
+    } else if cooperative && blocks > resident {
+        bail!(
+            COOPERATIVE_LAUNCH_TOO_LARGE,
+            "{blocks} blocks of kernel `{name}`, but only {resident} can be resident"
+        );
+    }
+    let mut image = kernel.image.clone();
+    for (i, parameter) in kernel.variables[..kernel.parameters].iter().enumerate() {
+        // SAFETY: by this function's condition, the ith pointer exists and leads to `parameter.size` bytes.
+        let value = unsafe { std::slice::from_raw_parts(*arguments.add(i), parameter.size) };
+        image[parameter.offset..][..parameter.size].copy_from_slice(value);
+    }
+    control.counters.launches += 1;
+    let grid = Grid { blocks: blocks as usize, threads: threads as usize, cooperative };
+    schedule::launch(&kernel, image, &grid, control.settings, &mut control.counters)
+}
