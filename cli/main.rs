@@ -1,3 +1,5 @@
 //! The `recipe` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    recipe::internal::main(std::env::args_os()).into()
+}

@@ -1,0 +1,173 @@
+//! The CUDA back end: prints a plan as CUDA C++.
+//!
+//! The fused form is one persistent kernel with a grid barrier after each phase. A run-level sweep
+//! is run inside the barrier before it, by the last block to arrive. The split form is the same code
+//! cut at the barriers, one kernel for each.
+
+mod phase;
+mod text;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, UndefinedBehavior};
+use serde::Serialize;
+
+use self::phase::PhaseView;
+use crate::compiler::ir::Level;
+use crate::compiler::plan::{Phase, Plan};
+
+/// The name of the fused kernel. Those of the split form add `_0`, `_1` and so on.
+pub const ENTRY: &str = "recipe_step";
+/// The kernel that copies gradient addresses, where they do not all fit in one launch.
+pub const UPLOAD: &str = "recipe_upload";
+/// How many gradient addresses fit in the 4 KB of arguments that every driver takes.
+pub const FEW_GRADS: usize = 480;
+/// The options that the source must be compiled with.
+pub const OPTIONS: [&str; 2] = ["--std=c++17", "--fmad=false"];
+/// The source of the benchmark's plain loops.
+pub const BANDWIDTH: &str = include_str!("../../../templates/bandwidth.cu");
+
+macro_rules! templates {
+    ($($name:literal),+) => { [$(($name, include_str!(concat!("../../../templates/", $name)))),+] };
+}
+
+const TEMPLATES: [(&str, &str); 7] = templates![
+    "step.cu.j2",
+    "pass.cu.j2",
+    "sweep.cu.j2",
+    "frame.cuh",
+    "sync.cuh",
+    "math.cuh",
+    "formats.cuh"
+];
+
+/// How the work is spread over threads. It changes the order in which reductions add.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Tuning {
+    /// Threads in a block: a power of two from 64 to 1,024.
+    pub threads: usize,
+    /// The most elements in a piece: a multiple of 32.
+    pub piece: usize,
+    /// The bytes that a thread asks for before it uses any, which sets its elements in flight.
+    pub in_flight: usize,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { threads: 256, piece: 8192, in_flight: 64 }
+    }
+}
+
+/// Which kernels to print.
+#[derive(Clone, Copy, Debug)]
+pub struct Form {
+    /// Whether to cut the kernel at its barriers.
+    pub split: bool,
+    /// How many gradient addresses a launch's arguments have room for.
+    pub grads: usize,
+    /// Whether there are more tensors than that.
+    pub uploaded: bool,
+    /// The sizes.
+    pub tuning: Tuning,
+}
+
+impl Default for Form {
+    fn default() -> Self {
+        Self { split: false, grads: FEW_GRADS, uploaded: false, tuning: Tuning::default() }
+    }
+}
+
+/// A translation unit.
+#[derive(Clone, Debug)]
+pub struct Source {
+    /// Its text.
+    pub text: String,
+    /// The kernels that make up a step, in order.
+    pub entries: Vec<String>,
+}
+
+/// What lies between two barriers, and in the second.
+#[derive(Default, Serialize)]
+struct Stage {
+    grid: Option<usize>,
+    serial: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct StepView<'a> {
+    version: &'static str,
+    upload: &'static str,
+    #[serde(flatten)]
+    tuning: Tuning,
+    split: bool,
+    grads: usize,
+    uploaded: bool,
+    arrays: usize,
+    reductions: usize,
+    blocks: usize,
+    variants: Vec<&'a str>,
+    phases: Vec<PhaseView>,
+    stages: Vec<Stage>,
+    entries: &'a [String],
+}
+
+/// Prints a plan.
+pub fn print(plan: &Plan, form: Form) -> Source {
+    let mut stages: Vec<Stage> = Vec::new();
+    for (number, phase) in plan.phases.iter().enumerate() {
+        match (phase, stages.last_mut()) {
+            (Phase::Sweep(Level::Run, _), Some(stage)) => stage.serial = Some(number),
+            (Phase::Sweep(Level::Run, _), None) => {
+                stages.push(Stage { grid: None, serial: Some(number) })
+            }
+            _ => stages.push(Stage { grid: Some(number), serial: None }),
+        }
+    }
+    let entries: Vec<String> = if form.split {
+        (0..stages.len()).map(|n| format!("{ENTRY}_{n}")).collect()
+    } else {
+        vec![ENTRY.to_owned()]
+    };
+    let phases: Vec<PhaseView> =
+        (0..plan.phases.len()).map(|number| PhaseView::new(plan, number, form.tuning)).collect();
+    let view = StepView {
+        version: env!("CARGO_PKG_VERSION"),
+        upload: UPLOAD,
+        tuning: form.tuning,
+        split: form.split,
+        grads: form.grads,
+        uploaded: form.uploaded,
+        arrays: plan.arrays(),
+        reductions: phases.iter().map(PhaseView::reductions).max().unwrap_or(0).max(1),
+        blocks: (resident_threads(plan, form.tuning) / form.tuning.threads).max(1),
+        variants: plan.layouts.iter().map(|layout| layout.label.as_str()).collect(),
+        phases,
+        stages,
+        entries: &entries,
+    };
+    let text = render(&view).expect("the templates are fixed, and fit the view");
+    Source { text: format!("{}\n", text.trim_end()), entries }
+}
+
+/// How many threads a multiprocessor should hold, which caps their registers: at 64, 80 or 128.
+/// A loop needs about one for each byte in flight, two for each address and one for each uniform.
+fn resident_threads(plan: &Plan, tuning: Tuning) -> usize {
+    let loops = plan.passes().flat_map(|pass| pass.iter().zip(&plan.layouts));
+    let demand = loops.flat_map(|(loops, layout)| {
+        loops.iter().map(move |code| phase::registers(code, &layout.arrays, tuning))
+    });
+    match demand.max().unwrap_or(0) {
+        ..=64 => 1024,
+        65..=80 => 768,
+        _ => 512,
+    }
+}
+
+fn render(view: &StepView<'_>) -> Result<String, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment
+        .set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
+    TEMPLATES.into_iter().try_for_each(|(name, text)| environment.add_template(name, text))?;
+    environment.get_template("step.cu.j2")?.render(Serde(view))
+}

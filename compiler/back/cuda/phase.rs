@@ -1,0 +1,264 @@
+//! One phase, as the templates see it. Every decision is made here; they only lay it out.
+
+use serde::Serialize;
+
+use super::{Tuning, text};
+use crate::compiler::ir::{Array, Level, Place, Var};
+use crate::compiler::plan::{Arg, Instr, Loop, Named, Phase, Plan, Scalar, Source};
+
+#[derive(Serialize)]
+pub struct PhaseView {
+    number: usize,
+    title: String,
+    level: String,
+    /// The template arguments of a pass's `each_job`.
+    queue: String,
+    cases: Vec<Case>,
+}
+
+/// One variant's part of a phase: loops in a pass, and the rest in a sweep.
+#[derive(Default, Serialize)]
+struct Case {
+    variant: usize,
+    loops: Vec<LoopView>,
+    gathers: Vec<Children>,
+    lines: Vec<String>,
+    /// The new count of stalls, if this sweep computes it.
+    stalls: Option<String>,
+}
+
+/// The reductions over an item's children of one level.
+#[derive(Serialize)]
+struct Children {
+    level: String,
+    gathers: Vec<Gather>,
+}
+
+#[derive(Serialize)]
+struct Gather {
+    number: usize,
+    kind: &'static str,
+    cell: usize,
+}
+
+#[derive(Serialize)]
+struct LoopView {
+    name: String,
+    summary: String,
+    guard: String,
+    packs: usize,
+    streams: Vec<Stream>,
+    uniforms: Vec<String>,
+    lines: Vec<String>,
+    folds: Vec<FoldView>,
+    puts: Vec<PutView>,
+}
+
+#[derive(Serialize)]
+struct Stream {
+    array: usize,
+    name: String,
+    format: String,
+    loaded: bool,
+    streamed: bool,
+}
+
+#[derive(Serialize)]
+struct FoldView {
+    kind: &'static str,
+    value: String,
+    cell: usize,
+}
+
+#[derive(Serialize)]
+struct PutView {
+    array: usize,
+    value: String,
+    key: String,
+}
+
+impl PhaseView {
+    pub fn new(plan: &Plan, number: usize, tuning: Tuning) -> Self {
+        let phase = &plan.phases[number];
+        let (level, queue, cases) = match phase {
+            Phase::Sweep(level, bodies) => {
+                let bodies = bodies.iter().enumerate().filter(|(_, body)| !body.is_empty());
+                (
+                    *level,
+                    String::new(),
+                    bodies.map(|(variant, body)| sweep(variant, body)).collect(),
+                )
+            }
+            Phase::Pass(variants) => {
+                let earlier = plan.phases[..number]
+                    .iter()
+                    .filter(|phase| matches!(phase, Phase::Pass(_)))
+                    .count();
+                // A pass starts where the one before it ended, which is what the L2 cache holds.
+                let backwards = earlier % 2 == 1;
+                let is_short = variants.iter().flatten().all(|code| code.puts.is_empty());
+                let queue = format!(
+                    "{}, {backwards}, {is_short}",
+                    usize::from(number + 1 == plan.phases.len())
+                );
+                let case = |(variant, loops): (usize, &Vec<Loop>)| {
+                    let view = |(n, code)| LoopView::new(plan, [number, variant, n], code, tuning);
+                    Case {
+                        variant,
+                        loops: loops.iter().enumerate().map(view).collect(),
+                        ..Case::default()
+                    }
+                };
+                (Level::Element, queue, variants.iter().enumerate().map(case).collect())
+            }
+        };
+        Self { number, title: phase.title(), level: text::level(level), queue, cases }
+    }
+
+    /// The most reductions that a team makes at once.
+    pub fn reductions(&self) -> usize {
+        let gathers = self
+            .cases
+            .iter()
+            .map(|case| case.gathers.iter().map(|range| range.gathers.len()).sum());
+        let folds = self.cases.iter().flat_map(|case| &case.loops).map(|code| code.folds.len());
+        gathers.chain(folds).max().unwrap_or(0)
+    }
+}
+
+fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
+    let names: Vec<String> = body
+        .iter()
+        .enumerate()
+        .map(|(n, step)| text::identifier('v', n, step.name.as_deref()))
+        .collect();
+    let place = |place: Place| match place {
+        Place::Variable(n) => format!("item.variable({n})"),
+        Place::Column(column) => format!("item.column({})", column as usize),
+        Place::Array(array) => format!("item.state({array})"),
+    };
+    let mut case = Case { variant, ..Case::default() };
+    // All loads come first and all stores last. One thread runs this, and would wait for each in turn.
+    let [mut loads, mut arithmetic, mut stores] = [vec![], vec![], vec![]];
+    for (step, name) in body.iter().zip(&names) {
+        let define = |value: String| format!("const double {name} = {value};");
+        match step.op {
+            Scalar::Get(source) => loads.push(define(text::source(source))),
+            Scalar::Read(from) => loads.push(define(place(from))),
+            Scalar::Gather(kind, from, cell) => {
+                let number = case.gathers.iter().map(|range| range.gathers.len()).sum();
+                let (level, kind) = (text::level(from), text::reduction(kind));
+                match case.gathers.iter_mut().find(|range| range.level == level) {
+                    Some(range) => range.gathers.push(Gather { number, kind, cell }),
+                    None => case
+                        .gathers
+                        .push(Children { level, gathers: vec![Gather { number, kind, cell }] }),
+                }
+                arithmetic
+                    .push(define(format!("result<{kind}>(item.width, {number}, part{number})")));
+            }
+            Scalar::Apply(prim, ref operands) => {
+                let operands: Vec<&str> =
+                    operands.iter().map(|&operand| names[operand].as_str()).collect();
+                arithmetic.push(define(text::apply(prim, &operands)));
+            }
+            Scalar::Save(cell, value) => {
+                stores.push(format!("item.own_cell({cell}) = {};", names[value]))
+            }
+            Scalar::Write(to, value) => {
+                stores.push(format!("{} = {};", place(to), names[value]));
+                if to == Place::Variable(Var::Stalls as usize) {
+                    case.stalls = Some(names[value].clone());
+                }
+            }
+        }
+    }
+    Case { lines: [loads, arithmetic, stores].concat(), ..case }
+}
+
+/// The bytes that a loop loads for a pack of four elements.
+fn pack_bytes(code: &Loop, arrays: &[Array]) -> usize {
+    (4.0 * code.loads().map(|array| arrays[array].format.bytes()).sum::<f64>()).ceil() as usize
+}
+
+/// How many packs a thread loads before it uses one.
+fn packs(code: &Loop, arrays: &[Array], tuning: Tuning) -> usize {
+    let most = if code.seldom { 1 } else { (tuning.piece / tuning.threads / 4).max(1) };
+    1 << (tuning.in_flight / pack_bytes(code, arrays).max(1)).clamp(1, most).ilog2()
+}
+
+/// An estimate of the registers that a loop needs.
+pub fn registers(code: &Loop, arrays: &[Array], tuning: Tuning) -> usize {
+    let parts = |array: usize| 1 + usize::from(arrays[array].format.sizes()[1] > 0);
+    let addresses: usize = code.arrays().into_iter().map(parts).sum();
+    let in_flight = packs(code, arrays, tuning) * pack_bytes(code, arrays) / 4;
+    let uniforms =
+        code.uniforms.iter().filter(|uniform| !matches!(uniform.op, Source::Const(_))).count();
+    28 + in_flight + 2 * addresses + uniforms + 2 * code.keys.len() + 3 * code.folds.len()
+}
+
+impl LoopView {
+    fn new(plan: &Plan, [phase, variant, n]: [usize; 3], code: &Loop, tuning: Tuning) -> Self {
+        let arrays = &plan.layouts[variant].arrays;
+        let uniform = |n: usize| text::identifier('u', n, code.uniforms[n].name.as_deref());
+        let value = |n: usize| text::identifier('v', n, code.instrs[n].name.as_deref());
+        let line = |(n, instr): (usize, &Named<Instr>)| {
+            let expression = match &instr.op {
+                Instr::Load(array) => format!("in{array}[k][e]"),
+                Instr::Noise(key) => format!("fraction(noise(key{key}, u32(item.start) + i + e))"),
+                Instr::Apply(prim, args) => {
+                    let name = |arg: &Arg| match *arg {
+                        Arg::Value(n) => value(n),
+                        Arg::Uniform(n) => uniform(n),
+                    };
+                    let names: Vec<String> = args.iter().map(name).collect();
+                    text::apply(*prim, &names.iter().map(String::as_str).collect::<Vec<_>>())
+                }
+            };
+            format!("const float {} = {expression};", value(n))
+        };
+        let later = plan.phases[phase + 1..]
+            .iter()
+            .filter_map(|phase| if let Phase::Pass(loops) = phase { Some(loops) } else { None });
+        let needed: Vec<usize> =
+            later.flat_map(|loops| &loops[variant]).flat_map(Loop::loads).collect();
+        let stream = |array: usize| Stream {
+            array,
+            name: arrays[array].name.clone(),
+            format: text::format(arrays[array].format),
+            loaded: code.loads().any(|load| load == array),
+            streamed: !needed.contains(&array),
+        };
+        let uniforms = code
+            .uniforms
+            .iter()
+            .enumerate()
+            .map(|(n, u)| format!("const float {} = {};", uniform(n), text::source(u.op)));
+        let keys = code
+            .keys
+            .iter()
+            .enumerate()
+            .map(|(n, &key)| format!("const u32 key{n} = {};", text::source(key)));
+        let fold = |fold: &crate::compiler::plan::Fold| {
+            let kind = text::reduction(fold.kind);
+            let kind = if fold.narrow && kind == "SumSquares" { "NarrowSquares" } else { kind };
+            FoldView { kind, value: value(fold.value), cell: fold.cell }
+        };
+        let put = |put: &crate::compiler::plan::Put| PutView {
+            array: put.array,
+            value: value(put.value),
+            key: put.key.map_or("0".to_owned(), |key| format!("key{key}")),
+        };
+        Self {
+            name: format!("Loop{phase}_{variant}_{n}"),
+            summary: plan.describe(variant, code),
+            guard: text::source(code.guard),
+            packs: packs(code, arrays, tuning),
+            streams: code.arrays().into_iter().map(stream).collect(),
+            uniforms: uniforms.chain(keys).collect(),
+            lines: code.instrs.iter().enumerate().map(line).collect(),
+            folds: code.folds.iter().map(fold).collect(),
+            puts: code.puts.iter().map(put).collect(),
+        }
+    }
+}

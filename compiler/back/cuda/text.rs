@@ -1,0 +1,85 @@
+//! The C++ for names, numbers and operations. A user's words reach generated code only through here.
+
+use crate::compiler::ir::{DType, Format, Input, Level, Prim, Reduction};
+use crate::compiler::plan::Source;
+
+/// A variable's name. The numbered prefix keeps it apart from every keyword, macro and other name.
+pub fn identifier(prefix: char, number: usize, name: Option<&str>) -> String {
+    let words = name
+        .unwrap_or_default()
+        .split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty());
+    words.fold(format!("{prefix}{number}"), |name, word| format!("{name}_{word}"))
+}
+
+pub fn level(level: Level) -> String {
+    level.noun().to_uppercase()
+}
+
+pub fn reduction(kind: Reduction) -> &'static str {
+    match kind {
+        Reduction::Sum => "Sum",
+        Reduction::SumSquares => "SumSquares",
+        Reduction::AbsMax => "AbsMax",
+    }
+}
+
+pub fn format(format: Format) -> String {
+    let name = |dtype| match dtype {
+        DType::F32 => "F32",
+        DType::BF16 => "BF16",
+        DType::F16 => "F16",
+    };
+    match format {
+        Format::Plain(dtype) => format!("Plain<{}>", name(dtype)),
+        Format::Stochastic(dtype) | Format::Split8(dtype) | Format::Split16(dtype) => {
+            format!("Split<{}, {}>", name(dtype), format.sizes()[1])
+        }
+        Format::Int8 => "Int8".to_owned(),
+        Format::Root8 => "Root8".to_owned(),
+    }
+}
+
+/// An expression of type `double`, in code that has an `item`.
+pub fn source(source: Source) -> String {
+    match source {
+        Source::Const(value) if value.is_finite() => format!("{value:?}"),
+        Source::Const(value) => format!("__longlong_as_double({:#x}ull)", value.to_bits()),
+        Source::Cell(at, cell) => format!("item.cell<{}>({cell})", level(at)),
+        Source::Input(Input::Setting(n)) => format!("item.setting({n})"),
+        Source::Input(Input::Hyper(n)) => format!("item.hyper({n})"),
+        Source::Input(Input::Active) => "double(item.grad() != 0)".to_owned(),
+        Source::Input(Input::Index) => "double(item.tensor)".to_owned(),
+        Source::Input(Input::Name) => "double(item.record.name)".to_owned(),
+        Source::Input(Input::Items(Level::Element)) => "double(item.record.elements)".to_owned(),
+        Source::Input(Input::Items(of)) => format!("double(item.record.items[{}])", level(of)),
+    }
+}
+
+/// An operation on variables that are all `float` or all `double`.
+pub fn apply(prim: Prim, operands: &[&str]) -> String {
+    let call = |function: &str| format!("{function}({})", operands.join(", "));
+    let infix = |operator: &str| operands.join(&format!(" {operator} "));
+    match prim {
+        Prim::Copy => operands[0].to_owned(),
+        Prim::Add => infix("+"),
+        Prim::Mul => infix("*"),
+        Prim::Div => infix("/"),
+        Prim::Less => infix("<"),
+        Prim::AtMost => infix("<="),
+        Prim::Equal => infix("=="),
+        Prim::Select => format!("{} != 0 ? {} : {}", operands[0], operands[1], operands[2]),
+        Prim::Fma => call("fma"),
+        Prim::Sqrt => call("sqrt"),
+        Prim::Abs => call("fabs"),
+        Prim::Floor => call("floor"),
+        Prim::Min => call("smaller"),
+        Prim::Max => call("larger"),
+        Prim::Pow => call("pow"),
+        Prim::Exp => call("exp"),
+        Prim::Log => call("log"),
+        Prim::Cos => call("cosine"),
+        Prim::Mix => call("mix"),
+        Prim::FromBits => call("from_bits"),
+    }
+}

@@ -1,0 +1,4 @@
+//! Back ends. They print a plan for a target, and make no numerical decisions.
+
+pub mod cuda;
+pub mod tiles;

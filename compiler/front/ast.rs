@@ -1,0 +1,130 @@
+//! A rule as it was written.
+
+use std::fmt;
+
+use super::globs::Globs;
+use super::source::Span;
+
+/// What a rule is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// It assigns `param`.
+    Optimizer,
+    /// It assigns `grad`.
+    Clip,
+    /// It assigns `factor`.
+    Schedule,
+}
+
+impl Kind {
+    /// The name that such a rule assigns its result to.
+    pub fn result(self) -> &'static str {
+        match self {
+            Self::Optimizer => "param",
+            Self::Clip => "grad",
+            Self::Schedule => "factor",
+        }
+    }
+}
+
+/// The keyword, which is also the name of the recipe's table.
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Optimizer => "optimizer",
+            Self::Clip => "clip",
+            Self::Schedule => "schedule",
+        })
+    }
+}
+
+/// An optimizer, a clip policy or a schedule. A name is the text of its span.
+#[derive(Debug)]
+pub struct Rule {
+    pub kind: Kind,
+    pub name: Span,
+    pub hypers: Vec<Hyper>,
+    pub defaults: Vec<NamedDefault>,
+    pub body: Vec<Statement>,
+}
+
+impl Rule {
+    /// The position of a hyperparameter.
+    pub fn hyper(&self, name: &str) -> Option<usize> {
+        self.hypers.iter().position(|hyper| hyper.name.text() == name)
+    }
+}
+
+/// `const name = default in [low, high)`
+#[derive(Debug)]
+pub struct Hyper {
+    pub name: Span,
+    pub is_const: bool,
+    pub default: Option<Expr>,
+    pub range: Option<Interval>,
+}
+
+/// The valid values of a hyperparameter.
+#[derive(Debug)]
+pub struct Interval {
+    pub span: Span,
+    pub ends: [Expr; 2],
+    pub closed: [bool; 2],
+}
+
+/// `default key = value for "glob", ...`
+#[derive(Debug)]
+pub struct NamedDefault {
+    pub key: Span,
+    pub value: Expr,
+    pub globs: Globs,
+}
+
+/// One line of a rule's body.
+#[derive(Debug)]
+pub enum Statement {
+    State(State),
+    Let(Span, Expr),
+    Assign(Span, Expr),
+    Report(Span, Expr),
+    Skip(Expr),
+}
+
+/// `state name per level nonnegative exact = start`
+#[derive(Clone, Debug)]
+pub struct State {
+    pub name: Span,
+    pub level: Option<Span>,
+    pub nonnegative: bool,
+    pub exact: bool,
+    pub start: Option<Expr>,
+}
+
+/// An expression, which its span's text spells.
+#[derive(Clone, Debug)]
+pub struct Expr {
+    pub span: Span,
+    pub form: Form,
+    /// The height of the tree, which the parser bounds.
+    pub depth: usize,
+}
+
+/// The kinds of expression.
+#[derive(Clone, Debug)]
+pub enum Form {
+    Number(f64),
+    Name(String),
+    /// A function, an operator or `if`, named by the text of the span.
+    Call(Span, Vec<Expr>),
+}
+
+impl Expr {
+    /// Whether a name occurs in it.
+    pub fn mentions(&self, name: &str) -> bool {
+        match &self.form {
+            Form::Number(_) => false,
+            Form::Name(own) => own == name,
+            Form::Call(_, operands) => operands.iter().any(|operand| operand.mentions(name)),
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Checks expressions and turns them into nodes.
+//!
+//! A rule is lowered for all of its variants at once, in *lanes*, because a reduction over `all`
+//! needs every variant's operand.
+
+use std::collections::HashMap;
+
+use super::ast::{Expr, Form};
+use super::source::{Span, suggest};
+use crate::Result;
+use crate::compiler::ir::{Graph, Id, Level, Prim, Reduction};
+
+/// A node, and the level that the rule's text gives it. Folding may have made the node coarser.
+#[derive(Clone, Copy, Debug)]
+pub struct Typed {
+    pub id: Id,
+    pub level: Level,
+}
+
+/// A value in each lane.
+pub type Value = Vec<Typed>;
+
+/// One variant of a rule.
+#[derive(Clone, Copy)]
+pub struct Lane {
+    pub variant: usize,
+    /// The level that `block` means here.
+    pub block: Level,
+}
+
+/// What an expression can see.
+#[derive(Clone)]
+pub struct Scope {
+    pub lanes: Vec<Lane>,
+    /// How many variants the whole program has.
+    pub variants: usize,
+    pub names: HashMap<String, Value>,
+}
+
+const REDUCTIONS: [&str; 5] = ["sum", "mean", "norm", "rms", "amax"];
+const CONSTANTS: [(&str, f64); 2] = [("pi", std::f64::consts::PI), ("inf", f64::INFINITY)];
+const FUNCTIONS: [(&str, usize); 11] = [
+    ("sqrt", 1),
+    ("abs", 1),
+    ("sign", 1),
+    ("exp", 1),
+    ("log", 1),
+    ("cos", 1),
+    ("floor", 1),
+    ("min", 2),
+    ("max", 2),
+    ("clamp", 3),
+    ("lerp", 3),
+];
+
+/// Evaluates an expression of numbers and the given names.
+pub fn evaluate(expr: &Expr, names: &[(&str, f64)]) -> Result<f64> {
+    let mut graph = Graph::default();
+    let names: Vec<_> = names.iter().map(|&(name, value)| (name, graph.number(value))).collect();
+    let id = scalar(&mut graph, expr, &names)?;
+    Ok(graph.constant(id).expect("constants fold"))
+}
+
+/// Lowers an expression of numbers and the given run-level names.
+pub fn scalar(graph: &mut Graph, expr: &Expr, names: &[(&str, Id)]) -> Result<Id> {
+    let names =
+        names.iter().map(|&(name, id)| (name.to_owned(), vec![Typed { id, level: Level::Run }]));
+    let scope = Scope {
+        lanes: vec![Lane { variant: 0, block: Level::Tensor }],
+        variants: 1,
+        names: names.collect(),
+    };
+    Ok(scope.lower(graph, expr)?[0].id)
+}
+
+impl Scope {
+    /// The same run-level node in every lane.
+    pub fn broadcast(&self, id: Id) -> Value {
+        vec![Typed { id, level: Level::Run }; self.lanes.len()]
+    }
+
+    /// Checks an expression and adds it to the graph.
+    pub fn lower(&self, graph: &mut Graph, expr: &Expr) -> Result<Value> {
+        match &expr.form {
+            Form::Number(value) => Ok(self.broadcast(graph.number(*value))),
+            Form::Name(name) => self.look_up(graph, name, &expr.span),
+            Form::Call(function, operands) if REDUCTIONS.contains(&function.text()) => {
+                self.reduce(graph, function, operands)
+            }
+            Form::Call(function, operands) => {
+                check_call(function, operands.len())?;
+                let values = operands
+                    .iter()
+                    .map(|operand| self.lower(graph, operand))
+                    .collect::<Result<Vec<_>>>()?;
+                let lane = |lane: usize| {
+                    let ids: Vec<Id> = values.iter().map(|value| value[lane].id).collect();
+                    let level =
+                        values.iter().map(|value| value[lane].level).max().unwrap_or(Level::Run);
+                    Typed { id: call(graph, function.text(), &ids), level }
+                };
+                Ok((0..self.lanes.len()).map(lane).collect())
+            }
+        }
+    }
+
+    fn look_up(&self, graph: &mut Graph, name: &str, span: &Span) -> Result<Value> {
+        if let Some(value) = self.names.get(name) {
+            return Ok(value.clone());
+        }
+        if let Some(&(_, value)) = CONSTANTS.iter().find(|(known, _)| *known == name) {
+            return Ok(self.broadcast(graph.number(value)));
+        }
+        let mut known: Vec<&str> =
+            self.names.keys().map(String::as_str).chain(CONSTANTS.map(|c| c.0)).collect();
+        known.sort_unstable();
+        Err(span.unknown("name", name, &known))
+    }
+
+    fn reduce(&self, graph: &mut Graph, function: &Span, operands: &[Expr]) -> Result<Value> {
+        let name = function.text();
+        let [operand, scope] = operands else {
+            let hint = format!(
+                "write `{name}(value, scope)`, where the scope is row, block, tensor or all"
+            );
+            return Err(function.error(format!("`{name}` takes a value and a scope"), hint));
+        };
+        let kind = match name {
+            "sum" | "mean" => Reduction::Sum,
+            "norm" | "rms" => Reduction::SumSquares,
+            _ => Reduction::AbsMax,
+        };
+        let (mut reduced, mut counts, mut levels) = (vec![], vec![], vec![]);
+        for (lane, value) in self.lanes.iter().zip(self.lower(graph, operand)?) {
+            let to = match scope.span.text() {
+                "row" => Level::Row,
+                "block" => lane.block,
+                "tensor" => Level::Tensor,
+                "all" => Level::Run,
+                other => {
+                    return Err(scope.span.unknown(
+                        "scope",
+                        other,
+                        &["row", "block", "tensor", "all"],
+                    ));
+                }
+            };
+            if value.level < to.max(Level::Tensor) {
+                let message = format!(
+                    "there is nothing to reduce: this has one value per {}",
+                    value.level.noun()
+                );
+                let hint = format!(
+                    "`{name}` needs a value that varies within its scope, `{}`",
+                    scope.span.text()
+                );
+                return Err(operand.span.error(message, hint));
+            }
+            reduced.push(graph.reduce(
+                lane.variant,
+                kind,
+                value.id,
+                value.level,
+                to.max(Level::Tensor),
+            ));
+            counts.push(graph.count(lane.variant, value.level, to.max(Level::Tensor)));
+            levels.push(to);
+        }
+        if levels[0] == Level::Run {
+            reduced = vec![self.total(graph, kind.merge(), &reduced); self.lanes.len()];
+            counts = vec![self.total(graph, Reduction::Sum, &counts); self.lanes.len()];
+        }
+        let finish = |((mut id, count), level)| {
+            if matches!(name, "mean" | "rms") {
+                id = graph.div(id, count);
+            }
+            if kind == Reduction::SumSquares {
+                id = graph.apply(Prim::Sqrt, &[id]);
+            }
+            Typed { id, level }
+        };
+        Ok(reduced.into_iter().zip(counts).zip(levels).map(finish).collect())
+    }
+
+    /// Reduces over this rule's tensors. Other rules' tensors count as 0.
+    fn total(&self, graph: &mut Graph, kind: Reduction, values: &[Id]) -> Id {
+        let mut operands = vec![graph.number(0.0); self.variants];
+        self.lanes.iter().zip(values).for_each(|(lane, &value)| operands[lane.variant] = value);
+        graph.total(kind, &operands)
+    }
+}
+
+fn check_call(function: &Span, given: usize) -> Result<()> {
+    let name = function.text();
+    let is_operator = ["if", "and", "or", "not"].contains(&name)
+        || name.starts_with(['+', '-', '*', '/', '^', '<', '>', '=', '!']);
+    match FUNCTIONS.iter().find(|(known, _)| *known == name) {
+        Some(&(_, wanted)) if wanted != given => {
+            let hint = format!("write `{name}({})`", ["a", "b", "c"][..wanted].join(", "));
+            Err(function
+                .error(format!("`{name}` is given {given} values, and takes {wanted}"), hint))
+        }
+        None if !is_operator => {
+            let known: Vec<&str> = FUNCTIONS.iter().map(|f| f.0).chain(REDUCTIONS).collect();
+            Err(function.error(format!("unknown function `{name}`"), suggest(name, &known)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Spells a checked call in the IR's primitives.
+fn call(graph: &mut Graph, name: &str, operands: &[Id]) -> Id {
+    match (name, operands) {
+        ("if", &[condition, a, b]) => graph.select(condition, a, b),
+        ("+", &[a, b]) => graph.add(a, b),
+        ("-", &[a, b]) => graph.sub(a, b),
+        ("-", &[a]) => graph.neg(a),
+        ("*", &[a, b]) => graph.mul(a, b),
+        ("/", &[a, b]) => graph.div(a, b),
+        ("^" | "**", &[a, b]) => graph.pow(a, b),
+        ("<", &[a, b]) | (">", &[b, a]) => graph.apply(Prim::Less, &[a, b]),
+        ("<=", &[a, b]) | (">=", &[b, a]) => graph.apply(Prim::AtMost, &[a, b]),
+        ("==", _) => graph.apply(Prim::Equal, operands),
+        ("!=", _) => {
+            let equal = graph.apply(Prim::Equal, operands);
+            graph.not(equal)
+        }
+        ("not", &[a]) => graph.not(a),
+        ("and" | "or", &[a, b]) => {
+            let one = graph.number(1.0);
+            let b = graph.only(b, one);
+            if name == "and" { graph.only(a, b) } else { graph.or(a, b) }
+        }
+        ("sign", &[a]) => {
+            let zero = graph.number(0.0);
+            let [above, below] = [[zero, a], [a, zero]].map(|pair| graph.apply(Prim::Less, &pair));
+            graph.sub(above, below)
+        }
+        ("clamp", &[a, low, high]) => graph.clamp(a, low, high),
+        ("lerp", &[a, b, weight]) => {
+            let distance = graph.sub(b, a);
+            let moved = graph.mul(distance, weight);
+            graph.add(moved, a)
+        }
+        ("sqrt", _) => graph.apply(Prim::Sqrt, operands),
+        ("abs", _) => graph.apply(Prim::Abs, operands),
+        ("exp", _) => graph.apply(Prim::Exp, operands),
+        ("log", _) => graph.apply(Prim::Log, operands),
+        ("cos", _) => graph.apply(Prim::Cos, operands),
+        ("floor", _) => graph.apply(Prim::Floor, operands),
+        ("min", _) => graph.apply(Prim::Min, operands),
+        ("max", _) => graph.apply(Prim::Max, operands),
+        _ => unreachable!("`{name}` passed `check_call`"),
+    }
+}

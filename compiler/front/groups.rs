@@ -1,0 +1,193 @@
+//! `[[group]]`: which settings each parameter gets.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::{Map, Value as Json, json};
+
+use super::ast::{Expr, Form, Rule};
+use super::document::{Entry, Table, Value};
+use super::expr::evaluate;
+use super::globs::Globs;
+use super::hypers::{self, Bound, Given, Setting};
+use super::source::Span;
+use super::tables::Storage;
+use crate::Result;
+
+/// The elements that share a `per block` value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Block {
+    Tensor,
+    Head,
+    Rows(u64),
+    Element,
+}
+
+impl Block {
+    const WORDS: [(&str, Self); 4] = [
+        ("tensor", Self::Tensor),
+        ("head", Self::Head),
+        ("row", Self::Rows(1)),
+        ("element", Self::Element),
+    ];
+
+    fn read(entry: &Entry) -> Result<Self> {
+        let Value::Table(table) = &entry.item.value else { return entry.word(&Self::WORDS) };
+        table.allow("key of `block`", &["rows"])?;
+        table
+            .read("rows", |rows| rows.integer(1))?
+            .map(Self::Rows)
+            .ok_or_else(|| entry.expected("{ rows = N }"))
+    }
+
+    /// Reads the value of a rule's `default block = ..`.
+    pub fn from_rule(value: &Expr) -> Result<Self> {
+        let word = value.span.text();
+        let found = Self::WORDS.iter().find(|known| known.0 == word);
+        found
+            .map(|known| known.1)
+            .ok_or_else(|| value.span.unknown("block", word, &Self::WORDS.map(|known| known.0)))
+    }
+}
+
+impl fmt::Display for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (Self::WORDS.iter().find(|word| word.1 == *self), self) {
+            (Some(word), _) => f.pad(word.0),
+            (None, Self::Rows(rows)) => f.pad(&format!("{rows} rows")),
+            (None, _) => Ok(()),
+        }
+    }
+}
+
+/// One `[[group]]`.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub globs: Option<Globs>,
+    max_ndim: Option<u64>,
+    rule: Option<Arc<Rule>>,
+    given: Given,
+    lr_scale: Option<f64>,
+    storage: Option<Storage>,
+    pub block: Option<(Block, Span)>,
+    frozen: Option<bool>,
+}
+
+impl Group {
+    /// Reads a group that chooses `rule`, in a recipe whose optimizers are `rules`.
+    pub fn read(
+        table: &Table,
+        header: &Span,
+        rule: Option<Arc<Rule>>,
+        rules: &[&Arc<Rule>],
+    ) -> Result<Self> {
+        let own = ["match", "max_ndim", "rule", "source", "lr_scale", "state", "block", "frozen"];
+        let rules = rule.as_ref().map_or(rules.to_vec(), |rule| vec![rule]);
+        let lr_scale =
+            |entry: &Entry| entry.number("0 or more", |x| (0.0..f64::INFINITY).contains(&x));
+        let group = Self {
+            given: hypers::given(table, "key of [[group]]", &own, &rules)?,
+            globs: table.read("match", Entry::globs)?,
+            max_ndim: table.read("max_ndim", |entry| entry.integer(0))?,
+            lr_scale: table.read("lr_scale", lr_scale)?,
+            storage: table.read("state", Storage::read)?,
+            block: table
+                .read("block", |entry| Ok((Block::read(entry)?, entry.item.span.clone())))?,
+            frozen: table.read("frozen", Entry::truth)?,
+            rule: rule.clone(),
+        };
+        if group.globs.is_none() && group.max_ndim.is_none() {
+            return Err(
+                header.error("this group selects no parameters", "give it `match` or `max_ndim`")
+            );
+        }
+        Ok(group)
+    }
+
+    /// Whether it applies to a parameter.
+    pub fn selects(&self, names: &[String], ndim: usize) -> bool {
+        self.globs.as_ref().is_none_or(|globs| globs.matches(names))
+            && self.max_ndim.is_none_or(|max| ndim as u64 <= max)
+    }
+
+    pub fn to_json(&self) -> Json {
+        let block = |(block, _): &(Block, Span)| match block {
+            Block::Rows(rows @ 2..) => json!({ "rows": rows }),
+            block => json!(block.to_string()),
+        };
+        let fixed = [
+            ("match", json!(self.globs.as_ref().map(|globs| &globs.patterns))),
+            ("max_ndim", json!(self.max_ndim)),
+            ("rule", json!(self.rule.as_ref().map(|rule| rule.name.text()))),
+            ("lr_scale", json!(self.lr_scale)),
+            ("state", json!(self.storage)),
+            ("block", json!(self.block.as_ref().map(block))),
+            ("frozen", json!(self.frozen)),
+        ];
+        let mut table: Map<_, _> =
+            fixed.into_iter().filter(|e| !e.1.is_null()).map(|(k, v)| (k.to_owned(), v)).collect();
+        for (key, expr) in &self.given {
+            let value =
+                if let Form::Number(value) = expr.form { Ok(value) } else { evaluate(expr, &[]) };
+            table.insert(
+                key.clone(),
+                value.map_or(Setting::Formula(expr.clone()), Setting::Value).to_json(),
+            );
+        }
+        table.into()
+    }
+}
+
+/// `[optimizer]`, which is where every parameter's settings start.
+#[derive(Clone, Debug)]
+pub struct Base {
+    pub rule: Arc<Rule>,
+    pub given: Given,
+    pub storage: Storage,
+}
+
+/// What a parameter gets once its groups have been applied.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    pub bound: Bound,
+    pub lr_scale: f64,
+    pub storage: Storage,
+    /// The block, and where it was asked for.
+    pub block: (Block, Span),
+    pub frozen: bool,
+}
+
+impl Base {
+    /// The rule that these groups leave in force.
+    pub fn rule<'a>(&'a self, groups: &[&'a Group]) -> &'a Arc<Rule> {
+        groups.iter().rev().find_map(|group| group.rule.as_ref()).unwrap_or(&self.rule)
+    }
+
+    /// Applies some of the rule's defaults by name, of which the first wins, and then groups, of
+    /// which the last wins.
+    pub fn choose(
+        &self,
+        groups: &[&Group],
+        defaults: &[usize],
+        steps: Option<u64>,
+    ) -> Result<Choice> {
+        let rule = self.rule(groups);
+        let mut given = self.given.clone();
+        let mut block = (Block::Tensor, rule.name.clone());
+        for default in defaults.iter().rev().map(|&index| &rule.defaults[index]) {
+            match default.key.text() {
+                "block" => block = (Block::from_rule(&default.value)?, default.value.span.clone()),
+                key => given.push((key.to_owned(), default.value.clone())),
+            }
+        }
+        given.extend(groups.iter().flat_map(|group| group.given.iter().cloned()));
+        let last = || groups.iter().rev();
+        Ok(Choice {
+            bound: Bound::new(rule, &given, steps)?,
+            lr_scale: last().find_map(|group| group.lr_scale).unwrap_or(1.0),
+            storage: last().find_map(|group| group.storage).unwrap_or(self.storage),
+            block: last().find_map(|group| group.block.clone()).unwrap_or(block),
+            frozen: last().find_map(|group| group.frozen).unwrap_or(false),
+        })
+    }
+}

@@ -1,0 +1,195 @@
+//! The verdict on a step, and what follows from it for the scaler, the clock and the statistics.
+
+use super::super::settings::Fixed;
+use super::super::tables::Clock;
+use super::Lowering;
+use crate::compiler::ir::{Column, Id, Input, Level, Outcome, Place, Prim, Reduction, Var};
+
+/// A clipped gradient above this is an overflow, because its square is near the end of f32.
+const MAX_CLIPPED: f64 = 1e19;
+
+/// More than any tensor's index.
+const RANK: f64 = (1_u64 << 32) as f64;
+
+/// Run-level values about this call.
+pub struct Verdict {
+    /// There are gradients, and none has overflowed.
+    pub clean: Id,
+    /// It is clean, and no rule skips it.
+    pub applied: Id,
+    overflow: Id,
+    idle: Id,
+    offender: Id,
+}
+
+impl Lowering<'_> {
+    /// Judges the gradients, given for each variant before and after clipping, and records their norms.
+    /// `checked` and `unscaled` differ in baselines only, which check in one pass and measure in the next.
+    pub(super) fn verdict(
+        &mut self,
+        checked: &[Id],
+        unscaled: &[Id],
+        clipped: &[Id],
+        vetoes: &[Id],
+        factor: Id,
+    ) -> Verdict {
+        let g = &mut self.graph;
+        let one = g.number(1.0);
+        let [squares, peaks, clipped_peaks] = [
+            (Reduction::SumSquares, unscaled),
+            (Reduction::AbsMax, checked),
+            (Reduction::AbsMax, clipped),
+        ]
+        .map(|(kind, grads)| {
+            let reduce = |(variant, &grad): (usize, &Id)| {
+                g.reduce(variant, kind, grad, Level::Element, Level::Tensor)
+            };
+            grads.iter().enumerate().map(reduce).collect::<Vec<_>>()
+        });
+        let total = g.total(Reduction::Sum, &squares);
+        let norm = g.apply(Prim::Sqrt, &[total]);
+        g.write(Place::Variable(Var::Norm as usize), Level::Run, None, norm);
+
+        let present = g.total(Reduction::Sum, &vec![one; checked.len()]);
+        let idle = g.not(present);
+        // NaN fails both tests.
+        let [finite, small] =
+            [(&peaks, f32::MAX.into()), (&clipped_peaks, MAX_CLIPPED)].map(|(peaks, limit)| {
+                let peak = g.total(Reduction::AbsMax, peaks);
+                g.with(Prim::AtMost, peak, limit)
+            });
+        let clean = g.only(finite, small);
+        let clean = g.only(present, clean);
+        let ended = g.or(idle, clean);
+        let overflow = g.not(ended);
+
+        // A schedule that gives no finite factor would destroy the weights, so it skips the step.
+        let size = g.apply(Prim::Abs, &[factor]);
+        let mut allowed = g.with(Prim::Less, size, f64::INFINITY);
+        for &veto in vetoes {
+            let passes = g.not(veto);
+            allowed = g.only(passes, allowed);
+        }
+        let applied = g.only(clean, allowed);
+
+        // One non-finite tensor can spoil every clipped one, so those rank second.
+        let mut ranks = Vec::new();
+        for (variant, &squares) in squares.iter().enumerate() {
+            let norm = g.apply(Prim::Sqrt, &[squares]);
+            g.write(Place::Column(Column::Norm), Level::Tensor, Some(variant), norm);
+            let index = g.input(variant, Input::Index);
+            let mut rank = g.number(0.0);
+            for (peaks, limit, top) in
+                [(&clipped_peaks, MAX_CLIPPED, RANK), (&peaks, f32::MAX.into(), 2.0 * RANK)]
+            {
+                let (fine, top) = (g.with(Prim::AtMost, peaks[variant], limit), g.number(top));
+                let ranked = g.sub(top, index);
+                rank = g.select(fine, rank, ranked);
+            }
+            ranks.push(rank);
+        }
+        let rank = g.total(Reduction::AbsMax, &ranks);
+        let (second, tops) = (
+            g.with(Prim::AtMost, rank, RANK),
+            [RANK + 1.0, 2.0 * RANK + 1.0].map(|top| g.number(top)),
+        );
+        let top = g.select(second, tops[0], tops[1]);
+        let offender = g.sub(top, rank);
+        let offender = g.only(rank, offender);
+
+        let named = [
+            (clean, "clean"),
+            (applied, "applied"),
+            (overflow, "overflow"),
+            (idle, "idle"),
+            (norm, "grad_norm"),
+        ];
+        named.into_iter().for_each(|(id, name)| _ = g.name(id, name));
+        Verdict { clean, applied, overflow, idle, offender }
+    }
+
+    /// Moves the run's variables on by one call.
+    pub(super) fn advance(&mut self, verdict: &Verdict, lr: Id) {
+        let &Verdict { applied, overflow, idle, offender, .. } = verdict;
+        let [zero, one] = [0.0, 1.0].map(|n| self.graph.number(n));
+        let unapplied = self.graph.not(applied);
+        let skipped = self.graph.select(idle, zero, unapplied);
+        let mut outcome = self.graph.number(Outcome::Vetoed.code());
+        for (case, name) in
+            [(overflow, Outcome::Overflow), (idle, Outcome::Idle), (applied, Outcome::Applied)]
+        {
+            let code = self.graph.number(name.code());
+            outcome = self.graph.select(case, code, outcome);
+        }
+        self.set(Var::Outcome, one, outcome);
+        self.set(Var::Offender, skipped, offender);
+        self.set(Var::Lr, applied, lr);
+
+        let (step, due) = (self.var(Var::Step), self.reset_due());
+        self.set(Var::Settled, applied, step);
+        let reset = self.graph.only(applied, due);
+        self.set(Var::Reset, one, reset);
+        let ticks = if self.recipe.step.clock == Clock::Applied { applied } else { one };
+        for (var, when) in [(Var::Step, ticks), (Var::Applied, applied), (Var::Skipped, skipped)] {
+            let next = self.next(var);
+            self.set(var, when, next);
+        }
+
+        let scale = if self.recipe.scaler.is_some() { self.scaler(verdict) } else { one };
+        let (streak, limit) = (self.next(Var::Streak), self.fixed(Fixed::MaxSkips));
+        let full = self.graph.apply(Prim::AtMost, &[limit, streak]);
+        let stalled = self.graph.only(unapplied, full);
+        let restarts = self.graph.or(applied, full);
+        let streak = self.graph.select(restarts, zero, streak);
+        self.set(Var::Streak, one, streak);
+        let stall = [
+            (Var::StallOutcome, outcome),
+            (Var::StallScale, scale),
+            (Var::StallOffender, offender),
+        ];
+        for (var, value) in stall.into_iter().chain([(Var::Stalls, self.next(Var::Stalls))]) {
+            self.set(var, stalled, value);
+        }
+    }
+
+    /// Updates the scaler, and gives the new scale.
+    fn scaler(&mut self, &Verdict { applied, overflow, .. }: &Verdict) -> Id {
+        let mut scale = self.var(Var::Scale);
+        let judged = self.graph.or(applied, overflow);
+        let sides = [
+            (applied, Var::Growth, Fixed::GrowthInterval, Fixed::Growth),
+            (overflow, Var::Overflows, Fixed::Hysteresis, Fixed::Backoff),
+        ];
+        for (happened, streak, limit, factor) in sides {
+            let (mut count, limit, factor) =
+                (self.next(streak), self.fixed(limit), self.fixed(factor));
+            let g = &mut self.graph;
+            let reached = g.apply(Prim::AtMost, &[limit, count]);
+            let (moves, moved) = (g.only(happened, reached), g.mul(scale, factor));
+            scale = g.select(moves, moved, scale);
+            if streak == Var::Growth {
+                let short = g.not(reached);
+                count = g.only(short, count);
+            }
+            let count = g.only(happened, count);
+            self.set(streak, judged, count);
+        }
+        let (floor, cap) = (self.fixed(Fixed::Floor), self.fixed(Fixed::Cap));
+        let scale = self.graph.clamp(scale, floor, cap);
+        self.graph.write(Place::Variable(Var::Scale as usize), Level::Run, None, scale);
+        scale
+    }
+
+    /// One more than a variable.
+    fn next(&mut self, var: Var) -> Id {
+        let old = self.var(var);
+        self.graph.with(Prim::Add, old, 1.0)
+    }
+
+    /// Sets a variable in the calls where a condition holds.
+    fn set(&mut self, var: Var, when: Id, value: Id) {
+        let old = self.var(var);
+        let value = self.graph.select(when, value, old);
+        self.graph.write(Place::Variable(var as usize), Level::Run, None, value);
+    }
+}

@@ -1,0 +1,361 @@
+//! Lowers a whole step: unscale, clip, verdict, reset, update, scaler and clock.
+
+mod control;
+mod reset;
+mod rule;
+mod state;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use self::control::Verdict;
+pub use self::reset::{SEARCH_ROUNDS, threshold_search};
+use self::rule::Lowered;
+use super::Fusion;
+use super::bind::Class;
+use super::expr::{self, Lane, Typed};
+use super::hypers::{Bound, Setting};
+use super::recipe::Recipe;
+use super::settings::{Fixed, Settings};
+use crate::Result;
+use crate::compiler::ir::{
+    Array, Column, Format, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, Turn, Update,
+    Var, Variant,
+};
+
+/// The array in which a baseline keeps its master weights.
+pub const MASTER: &str = "master copy";
+
+/// Lowers a recipe for these classes of tensor, which become the program's variants.
+pub fn step(recipe: &Recipe, classes: &[Class], fusion: Fusion) -> Result<Program> {
+    // State that never leaves zero is found by lowering, and left out by lowering again.
+    let mut absent = HashSet::new();
+    loop {
+        let mut lowering = Lowering::new(recipe, classes, fusion, absent.clone());
+        lowering.run()?;
+        if lowering.absent == absent {
+            let Lowering { graph, variants, variables, .. } = lowering;
+            return Ok(Program { graph, variants, variables, fused: fusion == Fusion::Fused });
+        }
+        absent = lowering.absent;
+    }
+}
+
+/// A program under construction.
+struct Lowering<'a> {
+    recipe: &'a Recipe,
+    classes: &'a [Class],
+    fusion: Fusion,
+    settings: Settings,
+    graph: Graph,
+    variants: Vec<Variant>,
+    variables: Vec<String>,
+    /// The state that a variant does not need to hold, by name.
+    absent: HashSet<(usize, String)>,
+}
+
+/// The values that a rule can read in one variant.
+#[derive(Clone, Copy)]
+struct Inputs {
+    grad: Id,
+    param: Id,
+    t: Id,
+}
+
+impl<'a> Lowering<'a> {
+    fn new(
+        recipe: &'a Recipe,
+        classes: &'a [Class],
+        fusion: Fusion,
+        absent: HashSet<(usize, String)>,
+    ) -> Self {
+        let variant = |class: &Class| {
+            let mut arrays = vec![
+                Array::of_elements("param", class.param),
+                Array::of_elements("grad", Format::Plain(class.grad)),
+            ];
+            if let (
+                Format::Split16(dtype) | Format::Split8(dtype),
+                Fusion::Staged | Fusion::PerOp,
+            ) = (class.param, fusion)
+            {
+                arrays[Array::PARAM].format = Format::Plain(dtype);
+                arrays.push(Array::of_elements(MASTER, Format::F32));
+            }
+            let block = if class.block == Level::Tensor {
+                String::new()
+            } else {
+                format!(" by {}", class.block.noun())
+            };
+            Variant {
+                label: format!("{}{block}", class.bound.rule.name.text()),
+                arrays,
+                updates: vec![],
+            }
+        };
+        Self {
+            recipe,
+            classes,
+            fusion,
+            settings: Settings::new(recipe, &[]),
+            graph: Graph::default(),
+            variants: classes.iter().map(variant).collect(),
+            variables: Var::NAMES.iter().map(|&name| name.to_owned()).collect(),
+            absent,
+        }
+    }
+
+    fn run(&mut self) -> Result<()> {
+        let recipe = self.recipe;
+        let all: Vec<usize> = (0..self.classes.len()).collect();
+        let (checked, mut inputs): (Vec<Id>, Vec<Inputs>) =
+            all.iter().map(|&variant| self.unscale(variant)).unzip();
+        let unscaled: Vec<Id> = inputs.iter().map(|inputs| inputs.grad).collect();
+
+        let mut rules = Vec::new();
+        let mut factor = self.graph.number(1.0);
+        if let Some(schedule) = &recipe.schedule {
+            let hypers = self.run_hypers(schedule, self.settings.schedule)?;
+            rules.push(self.rule(&schedule.rule, &all, vec![hypers; all.len()], &inputs)?);
+            factor = rules[0].result[0].id;
+        }
+        let mut clipped = checked.clone();
+        if let Some(clip) = &recipe.clip {
+            let hypers = self.run_hypers(clip, self.settings.clip)?;
+            let lowered = self.rule(&clip.rule, &all, vec![hypers; all.len()], &inputs)?;
+            clipped = lowered.result.iter().map(|value| value.id).collect();
+            inputs
+                .iter_mut()
+                .zip(&clipped)
+                .for_each(|(inputs, &grad)| inputs.grad = self.stage(grad));
+            rules.push(lowered);
+        }
+        let vetoes: Vec<Id> = rules.iter().flat_map(|rule| rule.skips.clone()).collect();
+        let verdict = self.verdict(&checked, &unscaled, &clipped, &vetoes, factor);
+
+        let mut weights = vec![factor; all.len()];
+        for variants in self.by_rule() {
+            let hypers = variants
+                .iter()
+                .map(|&v| self.group_hypers(v, factor, None))
+                .collect::<Result<_>>()?;
+            let lowered =
+                self.rule(&self.classes[variants[0]].bound.rule, &variants, hypers, &inputs)?;
+            variants
+                .iter()
+                .zip(&lowered.result)
+                .for_each(|(&variant, value)| weights[variant] = value.id);
+            rules.push(lowered);
+        }
+        all.iter().for_each(|&variant| {
+            self.update(variant, weights[variant], inputs[variant].t, &verdict)
+        });
+        rules.iter().try_for_each(|rule| self.commit(rule, &verdict))?;
+
+        let first = self.group_hypers(0, factor, Some(self.settings.first_row))?;
+        let lr = first[self.classes[0].bound.rule.hyper("lr").expect("every optimizer has one")].id;
+        self.advance(&verdict, lr);
+        Ok(())
+    }
+
+    /// The variants of each optimizer.
+    fn by_rule(&self) -> Vec<Vec<usize>> {
+        let mut lists: Vec<Vec<usize>> = Vec::new();
+        for (variant, class) in self.classes.iter().enumerate() {
+            match lists
+                .iter_mut()
+                .find(|list| Arc::ptr_eq(&self.classes[list[0]].bound.rule, &class.bound.rule))
+            {
+                Some(list) => list.push(variant),
+                None => lists.push(vec![variant]),
+            }
+        }
+        lists
+    }
+
+    /// The unscaled gradient as the inf check sees it, and what the rules start from.
+    fn unscale(&mut self, variant: usize) -> (Id, Inputs) {
+        let mut grad = self.read(variant, Array::GRAD);
+        if self.classes[variant].grad.size() < 4 {
+            grad = self.stage(grad);
+        }
+        let mut checked = grad;
+        if self.recipe.scaler.is_some() {
+            let scale = self.var(Var::Scale);
+            checked = self.graph.div(grad, scale);
+            grad = self.stage(checked);
+        }
+        let (count, one) = (self.count(variant), self.graph.number(1.0));
+        let t = self.graph.add(count, one);
+        (
+            checked,
+            Inputs {
+                grad,
+                param: self.read(variant, self.weights(variant)),
+                t: self.graph.name(t, "t"),
+            },
+        )
+    }
+
+    /// Ends a stage of a baseline, which takes the value through memory.
+    fn stage(&mut self, value: Id) -> Id {
+        let node = self.graph[value].clone();
+        let is_stage = self.fusion != Fusion::Fused
+            && node.level == Level::Element
+            && !matches!(node.op, Op::Keep(_));
+        if is_stage {
+            self.graph.insert(Op::Keep(value), Level::Element, node.variant)
+        } else {
+            value
+        }
+    }
+
+    /// The array that holds the weights at master precision.
+    fn weights(&self, variant: usize) -> usize {
+        self.variants[variant]
+            .arrays
+            .iter()
+            .position(|array| array.name == MASTER)
+            .unwrap_or(Array::PARAM)
+    }
+
+    /// Stores the new weights and the update count. The state's stores join them later.
+    fn update(&mut self, variant: usize, weights: Id, t: Id, verdict: &Verdict) {
+        let active = self.graph.input(variant, Input::Active);
+        let guard = self.graph.only(verdict.applied, active);
+        let array = self.weights(variant);
+        let stores = vec![self.store(variant, array, weights)];
+        self.variants[variant].updates.push(Update { turn: Turn::Step, guard, stores });
+        if array != Array::PARAM {
+            let fresh = self.fresh(variant);
+            for (turn, guard, from, to) in [
+                (Turn::Before, fresh, Array::PARAM, array),
+                (Turn::After, guard, array, Array::PARAM),
+            ] {
+                let value = self.read(variant, from);
+                let stores = vec![self.store(variant, to, value)];
+                self.variants[variant].updates.push(Update { turn, guard, stores });
+            }
+        }
+        let (old, restarted) = (self.column(variant, Column::Count), self.count(variant));
+        let count = self.graph.select(active, t, restarted);
+        let count = self.graph.select(verdict.applied, count, old);
+        self.graph.write(Place::Column(Column::Count), Level::Tensor, Some(variant), count);
+    }
+
+    fn store(&mut self, variant: usize, array: usize, value: Id) -> Store {
+        let stochastic = self.variants[variant].arrays[array].format.is_stochastic();
+        Store { array, value, key: stochastic.then(|| self.key(variant, array)) }
+    }
+
+    /// A key for random bits, from the seed, the step, the tensor's name and the array they are for.
+    fn key(&mut self, variant: usize, array: usize) -> Id {
+        let parts = [
+            self.var(Var::Applied),
+            self.graph.number(array as f64),
+            self.graph.input(variant, Input::Name),
+        ];
+        let seed = self.fixed(Fixed::Seed);
+        parts.into_iter().fold(seed, |key, part| self.graph.apply(Prim::Mix, &[key, part]))
+    }
+
+    /// A rule's hyperparameters. `stored` gives the node for the n-th one that is a run-time value.
+    fn hypers(
+        &mut self,
+        bound: &Bound,
+        level: Level,
+        stored: impl Fn(&mut Graph, usize) -> Id,
+    ) -> Result<Vec<Typed>> {
+        let step = self.var(Var::Step);
+        let hyper = |(n, setting): (usize, &Setting)| {
+            let hyper = &bound.rule.hypers[n];
+            let (id, level) = match setting {
+                Setting::Formula(formula) => {
+                    (expr::scalar(&mut self.graph, formula, &[("step", step)])?, level)
+                }
+                _ if hyper.is_const => (self.graph.number(setting.number()), Level::Run),
+                _ => (stored(&mut self.graph, n), level),
+            };
+            Ok(Typed { id: self.graph.name(id, hyper.name.text()), level })
+        };
+        bound.settings.iter().enumerate().map(hyper).collect()
+    }
+
+    fn run_hypers(&mut self, bound: &Bound, start: usize) -> Result<Vec<Typed>> {
+        self.hypers(bound, Level::Run, |graph, n| graph.setting(start + n))
+    }
+
+    /// An optimizer's hyperparameters, with `lr` scaled: each tensor's own, or those of one row.
+    fn group_hypers(
+        &mut self,
+        variant: usize,
+        factor: Id,
+        row: Option<usize>,
+    ) -> Result<Vec<Typed>> {
+        let entry = |graph: &mut Graph, n: usize| match row {
+            Some(row) => graph.setting(row + n),
+            None => graph.input(variant, Input::Hyper(n)),
+        };
+        let bound = &self.classes[variant].bound;
+        let mut hypers = self.hypers(bound, Level::Tensor, |graph, n| entry(graph, 1 + n))?;
+        let lr = &mut hypers[bound.rule.hyper("lr").expect("every optimizer has one")];
+        let lr_scale = entry(&mut self.graph, 0);
+        let scaled = self.graph.mul(lr.id, lr_scale);
+        let scheduled = self.graph.mul(scaled, factor);
+        self.graph.name(lr_scale, "lr_scale");
+        *lr = Typed { id: self.graph.name(scheduled, "lr"), level: Level::Tensor };
+        Ok(hypers)
+    }
+
+    fn lane(&self, variant: usize) -> Lane {
+        Lane { variant, block: self.classes[variant].block }
+    }
+
+    fn commit(&mut self, rule: &Lowered, verdict: &Verdict) -> Result<()> {
+        rule.states.iter().try_for_each(|state| self.commit_state(state, verdict.applied))?;
+        for (name, value) in &rule.reports {
+            // An optimizer's values mean nothing unless its update ran.
+            let valid = if rule.is_optimizer { verdict.applied } else { verdict.clean };
+            let nothing = self.graph.number(f64::NAN);
+            let value = self.graph.select(valid, *value, nothing);
+            let variable = self.variable(format!("{}{}", Program::REPORT, name.text()), name)?;
+            self.graph.write(Place::Variable(variable), Level::Run, None, value);
+        }
+        Ok(())
+    }
+
+    fn variable(&mut self, name: String, span: &super::source::Span) -> Result<usize> {
+        if self.variables.contains(&name) {
+            return Err(
+                span.error(format!("this recipe already has `{name}`"), "rename one of the two")
+            );
+        }
+        self.variables.push(name);
+        Ok(self.variables.len() - 1)
+    }
+
+    fn fixed(&mut self, entry: Fixed) -> Id {
+        self.graph.setting(entry as usize)
+    }
+
+    fn var(&mut self, var: Var) -> Id {
+        let id = self.graph.insert(Op::Read(Place::Variable(var as usize)), Level::Run, None);
+        self.graph.name(id, Var::NAMES[var as usize])
+    }
+
+    fn column(&mut self, variant: usize, column: Column) -> Id {
+        self.graph.insert(Op::Read(Place::Column(column)), Level::Tensor, Some(variant))
+    }
+
+    /// Whether a tensor has had no update yet.
+    fn fresh(&mut self, variant: usize) -> Id {
+        let count = self.column(variant, Column::Count);
+        self.graph.not(count)
+    }
+
+    fn read(&mut self, variant: usize, array: usize) -> Id {
+        let Array { name, level, .. } = &self.variants[variant].arrays[array];
+        let id = self.graph.insert(Op::Read(Place::Array(array)), *level, Some(variant));
+        self.graph.name(id, name)
+    }
+}

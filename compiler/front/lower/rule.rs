@@ -1,0 +1,196 @@
+//! Checks and lowers the statements of one rule.
+
+use std::collections::HashMap;
+
+use super::super::ast::{Expr, Kind, Rule, Statement};
+use super::super::expr::{Scope, Typed, Value};
+use super::super::source::Span;
+use super::state::Declared;
+use super::{Inputs, Lowering};
+use crate::Result;
+use crate::compiler::ir::{Id, Level, Var};
+
+/// What a rule computes. Its state and reports are stored once the verdict is known.
+pub struct Lowered {
+    pub is_optimizer: bool,
+    /// `param`, `grad` or `factor`.
+    pub result: Value,
+    pub states: Vec<Declared>,
+    pub reports: Vec<(Span, Id)>,
+    pub skips: Vec<Id>,
+}
+
+impl Lowering<'_> {
+    /// Lowers a rule for some variants, given the hyperparameters of each and the inputs of all.
+    pub(super) fn rule(
+        &mut self,
+        rule: &Rule,
+        variants: &[usize],
+        hypers: Vec<Vec<Typed>>,
+        inputs: &[Inputs],
+    ) -> Result<Lowered> {
+        let lanes = variants.iter().map(|&variant| self.lane(variant)).collect();
+        let mut scope = Scope { lanes, variants: self.classes.len(), names: HashMap::new() };
+        let step = self.var(Var::Step);
+        let input = |pick: fn(&Inputs) -> Id, level| {
+            variants.iter().map(|&v| Typed { id: pick(&inputs[v]), level }).collect()
+        };
+        let mut names: Vec<(&str, Value)> = vec![("step", scope.broadcast(step))];
+        if rule.kind != Kind::Schedule {
+            names.push(("grad", input(|inputs| inputs.grad, Level::Element)));
+            names.push(("param", input(|inputs| inputs.param, Level::Element)));
+            names.push(("t", input(|inputs| inputs.t, Level::Tensor)));
+        }
+        names.extend(
+            rule.hypers
+                .iter()
+                .enumerate()
+                .map(|(n, h)| (h.name.text(), hypers.iter().map(|lane| lane[n]).collect())),
+        );
+        scope.names = names.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+        // A start value is also needed for a tensor without a gradient.
+        let mut at_start = scope.clone();
+        at_start.names.retain(|name, _| name == "param" || rule.hyper(name).is_some());
+
+        let is_optimizer = rule.kind == Kind::Optimizer;
+        let mut lowered = Lowered {
+            is_optimizer,
+            result: vec![],
+            states: vec![],
+            reports: vec![],
+            skips: vec![],
+        };
+        for statement in &rule.body {
+            let (name, value) = match statement {
+                Statement::State(state) => {
+                    check_new(rule, &state.name, &lowered)?;
+                    let declared = self.declare(rule, state, &at_start)?;
+                    let value = declared.value.clone();
+                    lowered.states.push(declared);
+                    (&state.name, value)
+                }
+                Statement::Let(name, expr) => {
+                    check_new(rule, name, &lowered)?;
+                    (name, scope.lower(&mut self.graph, expr)?)
+                }
+                Statement::Assign(name, expr) => {
+                    (name, self.assign(rule, &scope, name, expr, &mut lowered)?)
+                }
+                Statement::Report(name, expr) => {
+                    lowered.reports.push((name.clone(), self.run_value(&scope, expr, "a report")?));
+                    continue;
+                }
+                Statement::Skip(expr) if rule.kind == Kind::Clip => {
+                    lowered.skips.push(self.run_value(
+                        &scope,
+                        expr,
+                        "the condition of `skip if`",
+                    )?);
+                    continue;
+                }
+                Statement::Skip(expr) => {
+                    return Err(expr.span.error(
+                        "only a clip rule may skip a step",
+                        "move this to the recipe's clip rule",
+                    ));
+                }
+            };
+            value.iter().for_each(|lane| _ = self.graph.name(lane.id, name.text()));
+            scope.names.insert(name.text().to_owned(), value);
+        }
+        if lowered.result.is_empty() {
+            if rule.kind != Kind::Clip {
+                let result = rule.kind.result();
+                return Err(rule.name.error(
+                    format!("this rule never sets `{result}`"),
+                    format!("end it with `{result} = ..`"),
+                ));
+            }
+            lowered.result = scope.names["grad"].clone();
+        }
+        Ok(lowered)
+    }
+
+    fn assign(
+        &mut self,
+        rule: &Rule,
+        scope: &Scope,
+        name: &Span,
+        expr: &Expr,
+        lowered: &mut Lowered,
+    ) -> Result<Value> {
+        let (text, result) = (name.text(), rule.kind.result());
+        let mut value = scope.lower(&mut self.graph, expr)?;
+        let target = match lowered.states.iter_mut().find(|state| state.name.text() == text) {
+            Some(state) => &mut state.value,
+            None if text == result => {
+                let level = if rule.kind == Kind::Schedule { Level::Run } else { Level::Element };
+                lowered.result = value.iter().map(|lane| Typed { level, ..*lane }).collect();
+                &mut lowered.result
+            }
+            None => {
+                let hint = format!(
+                    "this rule may assign its state and `{result}`; `let {text} = ..` names a new value"
+                );
+                return Err(name.error(format!("cannot assign to `{text}`"), hint));
+            }
+        };
+        for (new, old) in value.iter_mut().zip(&*target) {
+            if new.level > old.level {
+                let message = format!(
+                    "`{text}` has one value per {}, and this has one per {}",
+                    old.level.noun(),
+                    new.level.noun()
+                );
+                return Err(expr.span.error(message, mismatch_hint(new.level)));
+            }
+            new.level = old.level;
+        }
+        target.clone_from(&value);
+        Ok(value)
+    }
+
+    fn run_value(&mut self, scope: &Scope, expr: &Expr, what: &str) -> Result<Id> {
+        let value = scope.lower(&mut self.graph, expr)?;
+        if let Some(finer) = value.iter().find(|lane| lane.level > Level::Run) {
+            let message = format!(
+                "{what} has one value per run, and this has one per {}",
+                finer.level.noun()
+            );
+            return Err(expr.span.error(message, mismatch_hint(finer.level)));
+        }
+        shared(&value, &expr.span)
+    }
+}
+
+/// The one node of a run-level value.
+pub fn shared(value: &Value, span: &Span) -> Result<Id> {
+    if value.iter().any(|lane| lane.id != value[0].id) {
+        return Err(span.error(
+            "this run-level value differs between groups",
+            "give them the same `const` hyperparameters",
+        ));
+    }
+    Ok(value[0].id)
+}
+
+fn mismatch_hint(found: Level) -> String {
+    let groups = if found == Level::Tensor {
+        "; an optimizer's hyperparameters are per tensor unless `const`"
+    } else {
+        ""
+    };
+    format!("reduce it first, with sum, mean, norm, rms or amax{groups}")
+}
+
+/// Refuses a new name that would hide something that the rule must assign.
+fn check_new(rule: &Rule, name: &Span, lowered: &Lowered) -> Result<()> {
+    let text = name.text();
+    if text == rule.kind.result() || lowered.states.iter().any(|state| state.name.text() == text) {
+        return Err(name.error(
+            format!("`{text}` already exists"),
+            format!("to change it, write `{text} = ..` alone"),
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! The front end: a recipe's TOML and its rules, checked and lowered into one [`Program`].
+//!
+//! [`Program`]: super::ir::Program
+
+#![allow(
+    missing_docs,
+    reason = "fields that mirror a recipe's keys are described in docs/recipe.md"
+)]
+
+mod ast;
+mod bind;
+mod document;
+mod expr;
+mod globs;
+mod groups;
+mod hypers;
+pub mod library;
+pub mod lower;
+mod parse;
+mod recipe;
+mod settings;
+mod source;
+mod tables;
+
+pub use ast::Kind;
+pub use bind::{Binding, Class, ParamSpec, Tensor, foreseen};
+pub use hypers::library_names;
+pub use recipe::Recipe;
+pub use settings::Settings;
+pub use source::suggest;
+
+/// How much of a step is fused. Anything less than all of it is a baseline for benchmarks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fusion {
+    /// As few passes as the reductions allow.
+    #[default]
+    Fused,
+    /// One pass each for the cast, the unscale and check, the norm, the clip, the update and the
+    /// cast back, with master weights in a copy of their own.
+    Staged,
+    /// As `Staged`, with one pass for each operation.
+    PerOp,
+}

@@ -1,0 +1,303 @@
+//! From a rule's text to its [`ast`](super::ast).
+
+use std::sync::LazyLock;
+
+use pest::Parser;
+use pest::error::{ErrorVariant, InputLocation};
+use pest::iterators::{Pair, Pairs};
+use pest::pratt_parser::{Assoc, Op, PrattParser};
+
+use self::grammar::{Grammar, Rule as Token};
+use super::ast::{Expr, Form, Hyper, Interval, Kind, NamedDefault, Rule, State, Statement};
+use super::globs::Globs;
+use super::source::Span;
+use crate::Result;
+
+mod grammar {
+    #[derive(pest_derive::Parser)]
+    #[grammar = "grammar/rule.pest"]
+    pub struct Grammar;
+}
+
+/// Bounds on a rule, which keep the recursion of the parser and the checker within a small stack.
+const MAX_BYTES: usize = 64 << 10;
+const MAX_PARENTHESES: usize = 32;
+const MAX_CHOICES: usize = 64;
+const MAX_DEPTH: usize = 128;
+
+static PRECEDENCE: LazyLock<PrattParser<Token>> = LazyLock::new(|| {
+    let left = |token| Op::infix(token, Assoc::Left);
+    PrattParser::new()
+        .op(left(Token::or))
+        .op(left(Token::and))
+        .op(Op::prefix(Token::not))
+        .op(left(Token::compare))
+        .op(left(Token::add) | left(Token::subtract))
+        .op(left(Token::multiply) | left(Token::divide))
+        .op(Op::prefix(Token::negate))
+        .op(Op::infix(Token::power, Assoc::Right))
+});
+
+/// Parses a whole rule.
+pub fn rule(text: &Span) -> Result<Rule> {
+    let reader = Reader(text);
+    let mut rule = Rule {
+        kind: Kind::Optimizer,
+        name: text.clone(),
+        hypers: vec![],
+        defaults: vec![],
+        body: vec![],
+    };
+    for pair in reader.tokens(Token::file)? {
+        match pair.as_rule() {
+            Token::kind if pair.as_str() == "clip" => rule.kind = Kind::Clip,
+            Token::kind if pair.as_str() == "schedule" => rule.kind = Kind::Schedule,
+            Token::name => rule.name = reader.span(&pair),
+            Token::hyper => rule.hypers.push(reader.hyper(&pair)?),
+            Token::default => rule.defaults.push(reader.default(&pair)?),
+            Token::state => rule.body.extend(reader.states(&pair)?),
+            Token::binding => {
+                rule.body.push(Statement::Let(reader.name(&pair), reader.value(&pair)?))
+            }
+            Token::assign => {
+                rule.body.push(Statement::Assign(reader.name(&pair), reader.value(&pair)?))
+            }
+            Token::report => {
+                rule.body.push(Statement::Report(reader.name(&pair), reader.value(&pair)?))
+            }
+            Token::skip => rule.body.push(Statement::Skip(reader.value(&pair)?)),
+            _ => {}
+        }
+    }
+    Ok(rule)
+}
+
+/// Parses an expression that stands alone, such as `2^15` in a recipe.
+pub fn formula(text: &Span) -> Result<Expr> {
+    let reader = Reader(text);
+    reader.expr(reader.tokens(Token::formula)?.next().expect("the grammar requires an expression"))
+}
+
+fn children<'a>(
+    pair: &Pair<'a, Token>,
+    token: Token,
+) -> impl Iterator<Item = Pair<'a, Token>> + use<'a> {
+    pair.clone().into_inner().filter(move |child| child.as_rule() == token)
+}
+
+fn required<'a>(pair: &Pair<'a, Token>, token: Token) -> Pair<'a, Token> {
+    children(pair, token).next().expect("the grammar requires it")
+}
+
+/// Turns the tokens of one text into syntax.
+struct Reader<'a>(&'a Span);
+
+impl<'a> Reader<'a> {
+    fn tokens(&self, start: Token) -> Result<Pairs<'a, Token>> {
+        self.check_size()?;
+        Grammar::parse(start, self.0.text()).map_err(|error| {
+            let (InputLocation::Pos(at) | InputLocation::Span((at, _))) = error.location;
+            let rest = &self.0.text()[at..];
+            let word = rest.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(rest.len());
+            let found = &rest[..word.max(rest.chars().next().map_or(0, char::len_utf8))];
+            let mut expected: Vec<&str> = Vec::new();
+            if let ErrorVariant::ParsingError { positives, .. } = error.variant {
+                for word in positives.into_iter().map(describe) {
+                    if !expected.contains(&word) {
+                        expected.push(word);
+                    }
+                }
+            }
+            let message = if found.is_empty() {
+                "the text ends too soon".into()
+            } else {
+                format!("unexpected `{found}`")
+            };
+            self.0
+                .slice(at..at + found.len())
+                .error(message, format!("expected {}", expected.join(" or ")))
+        })
+    }
+
+    fn check_size(&self) -> Result<()> {
+        let text = self.0.text();
+        let too_large = |message: String| {
+            Err(self.0.slice(0..0).error(message, "break it up with `let`, or shorten it"))
+        };
+        if text.len() > MAX_BYTES {
+            return too_large(format!(
+                "a rule may have {MAX_BYTES} bytes, and this has {}",
+                text.len()
+            ));
+        }
+        let (mut open, mut choices) = (0_usize, 0);
+        // A `#` inside a glob starts no comment, so only whole lines of comment are passed over.
+        for line in text.split(['\n', '\r']).filter(|line| !line.trim_start().starts_with('#')) {
+            choices += line
+                .split(|c: char| !c.is_ascii_alphanumeric())
+                .filter(|&word| word == "if")
+                .count();
+            let mut in_comment = false;
+            for c in line.chars() {
+                in_comment |= c == '#';
+                open = (open + usize::from(c == '('))
+                    .saturating_sub(usize::from(!in_comment && matches!(c, ')' | ']')));
+                if open > MAX_PARENTHESES {
+                    return too_large(format!("parentheses may nest {MAX_PARENTHESES} deep"));
+                }
+            }
+        }
+        if choices > MAX_CHOICES {
+            too_large(format!("a rule may have {MAX_CHOICES} `if`s"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn span(&self, pair: &Pair<'_, Token>) -> Span {
+        let start = pair.as_span().start();
+        self.0.slice(start..start + pair.as_str().trim_end().len())
+    }
+
+    fn name(&self, pair: &Pair<'_, Token>) -> Span {
+        self.span(&required(pair, Token::name))
+    }
+
+    fn value(&self, pair: &Pair<'_, Token>) -> Result<Expr> {
+        self.expr(required(pair, Token::expr))
+    }
+
+    fn values(&self, pair: &Pair<'_, Token>) -> Result<Vec<Expr>> {
+        children(pair, Token::expr).map(|child| self.expr(child)).collect()
+    }
+
+    fn hyper(&self, pair: &Pair<'_, Token>) -> Result<Hyper> {
+        let range = children(pair, Token::range).next().map(|range| {
+            let ends = self.values(&range)?.try_into().expect("the grammar requires two ends");
+            let closed = [range.as_str().starts_with('['), range.as_str().ends_with(']')];
+            Ok(Interval { span: self.span(&range), ends, closed })
+        });
+        Ok(Hyper {
+            name: self.name(pair),
+            is_const: children(pair, Token::const_).next().is_some(),
+            default: self.values(pair)?.pop(),
+            range: range.transpose()?,
+        })
+    }
+
+    fn default(&self, pair: &Pair<'_, Token>) -> Result<NamedDefault> {
+        let globs = children(pair, Token::glob)
+            .map(|glob| (self.span(&glob), glob.as_str().trim_matches('"').into()));
+        let key = self.name(pair);
+        Ok(NamedDefault {
+            globs: Globs::new(&key, globs.collect())?,
+            value: self.value(pair)?,
+            key,
+        })
+    }
+
+    fn states(&self, pair: &Pair<'_, Token>) -> Result<Vec<Statement>> {
+        let mut names: Vec<Span> =
+            children(pair, Token::name).map(|name| self.span(&name)).collect();
+        let level = children(pair, Token::per_).next().and_then(|_| names.pop());
+        let marked = |mark| children(pair, Token::mark).any(|found| found.as_str() == mark);
+        let (nonnegative, exact, start) =
+            (marked("nonnegative"), marked("exact"), self.values(pair)?.pop());
+        let state =
+            |name| State { name, level: level.clone(), nonnegative, exact, start: start.clone() };
+        Ok(names.into_iter().map(state).map(Statement::State).collect())
+    }
+
+    fn expr(&self, pair: Pair<'_, Token>) -> Result<Expr> {
+        let parts: Vec<_> = pair.clone().into_inner().collect();
+        if parts.len() > 2 * MAX_DEPTH {
+            return Err(too_deep(&self.span(&pair)));
+        }
+        PRECEDENCE
+            .map_primary(|operand| self.operand(operand))
+            .map_prefix(|op, operand| {
+                let (op, operand) = (self.span(&op), operand?);
+                call(op.to(&operand.span), op, vec![operand])
+            })
+            .map_infix(|left, op, right| {
+                let (left, right, span) = (left?, right?, self.span(&op));
+                let chained = matches!(&left.form, Form::Call(inner, _)
+                    if ["<", "<=", ">", ">=", "==", "!="].contains(&inner.text()) && !left.span.text().ends_with(')'));
+                if op.as_rule() == Token::compare && chained {
+                    return Err(span.error("comparisons do not chain", "write `a < b and b < c`"));
+                }
+                call(left.span.to(&right.span), span, vec![left, right])
+            })
+            .parse(parts.into_iter())
+    }
+
+    fn operand(&self, pair: Pair<'_, Token>) -> Result<Expr> {
+        let span = self.span(&pair);
+        let form = match pair.as_rule() {
+            Token::number => Form::Number(
+                pair.as_str().replace('_', "").parse().expect("the grammar's numbers parse"),
+            ),
+            Token::truth => Form::Number(f64::from(pair.as_str() == "true")),
+            Token::name => Form::Name(pair.as_str().into()),
+            Token::call => return call(span, self.name(&pair), self.values(&pair)?),
+            Token::choice => {
+                return call(span, self.span(&required(&pair, Token::if_)), self.values(&pair)?);
+            }
+            _ => return Ok(Expr { span, ..self.value(&pair)? }),
+        };
+        Ok(Expr { span, form, depth: 1 })
+    }
+}
+
+fn call(span: Span, function: Span, operands: Vec<Expr>) -> Result<Expr> {
+    let depth = 1 + operands.iter().map(|operand| operand.depth).max().unwrap_or(0);
+    if depth > MAX_DEPTH {
+        Err(too_deep(&span))
+    } else {
+        Ok(Expr { span, form: Form::Call(function, operands), depth })
+    }
+}
+
+fn too_deep(span: &Span) -> crate::Error {
+    span.slice(0..1).error(
+        format!("an expression may nest {MAX_DEPTH} operations deep"),
+        "break it up with `let`",
+    )
+}
+
+/// What an error calls a token that could have come next.
+fn describe(token: Token) -> &'static str {
+    match token {
+        Token::kind => "`optimizer`, `clip` or `schedule`",
+        Token::name | Token::hyper | Token::const_ => "a name",
+        Token::state
+        | Token::binding
+        | Token::report
+        | Token::skip
+        | Token::default
+        | Token::assign => "a statement",
+        Token::state_ | Token::let_ | Token::report_ | Token::skip_ | Token::default_ => {
+            "a statement"
+        }
+        Token::power | Token::add | Token::subtract | Token::multiply | Token::divide => {
+            "an operator"
+        }
+        Token::compare | Token::and | Token::or => "an operator",
+        Token::range | Token::lower => "a range such as `[0, 1)`",
+        Token::upper => "`]` or `)`",
+        Token::mark => "`nonnegative` or `exact`",
+        Token::glob => "a glob in double quotes",
+        Token::begin => "`{`",
+        Token::end => "`}`",
+        Token::close => "`)`",
+        Token::comma => "`,`",
+        Token::equals => "`=`",
+        Token::then_ => "`then`",
+        Token::else_ => "`else`",
+        Token::for_ => "`for`",
+        Token::in_ => "`in`",
+        Token::per_ => "`per`",
+        Token::EOI => "nothing more",
+        _ => "a value",
+    }
+}

@@ -1,0 +1,304 @@
+//! A checked recipe.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::ast::Kind;
+use super::document::{Entry, Table};
+use super::groups::{Base, Block, Group};
+use super::hypers::{self, Bound, Rules};
+use super::source::{Span, suggest};
+use super::tables::{Master, Precision, Reset, Scaler, Step};
+use super::{Fusion, bind, library, lower};
+use crate::Result;
+use crate::compiler::ir::DType;
+use crate::error::bail;
+
+/// An optimizer, a precision, a scaler, a clip policy, a schedule and resets, checked together.
+///
+/// ```
+/// let recipe = recipe::Recipe::load("adam_fp16")?.with("optimizer.lr", 3e-4)?.with("schedule", false)?;
+/// assert_eq!(recipe.dtype(), recipe::DType::F16);
+/// # Ok::<(), recipe::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    origin: Origin,
+    pub(crate) base: Base,
+    pub(crate) optimizer: Bound,
+    pub(crate) precision: Precision,
+    pub(crate) scaler: Option<Scaler>,
+    pub(crate) clip: Option<Bound>,
+    pub(crate) schedule: Option<Bound>,
+    pub(crate) reset: Option<Reset>,
+    pub(crate) step: Step,
+    pub(crate) groups: Vec<Group>,
+}
+
+/// What a recipe is resolved from.
+#[derive(Clone, Debug)]
+struct Origin {
+    name: String,
+    from_library: bool,
+    file: Span,
+    document: Table,
+    rules: Rules,
+    steps: Option<u64>,
+}
+
+impl Recipe {
+    /// Loads a TOML file, or, if there is no such file, the library's recipe of that name.
+    pub fn load(path_or_name: impl AsRef<Path>) -> Result<Self> {
+        let path = path_or_name.as_ref();
+        let shown = path.display().to_string();
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let library = library::recipes();
+        let listed =
+            library.iter().find(|file| file.name == shown.strip_suffix(".toml").unwrap_or(&shown));
+        match (std::fs::read_to_string(path), listed) {
+            (Ok(text), _) => Self::read(&name, &shown, &text, path.parent().unwrap_or(path), false),
+            (Err(_), Some(file)) if !path.is_file() => Self::read(
+                file.name,
+                &format!("{}.toml", file.name),
+                file.text,
+                Path::new(""),
+                true,
+            ),
+            (Err(cause), _) if cause.kind() == std::io::ErrorKind::NotFound => {
+                let hint =
+                    suggest(&name, &library.iter().map(|file| file.name).collect::<Vec<_>>());
+                bail!(Recipe, "there is no file or library recipe called `{shown}`\n  help: {hint}")
+            }
+            (Err(cause), _) => bail!(Recipe, "cannot read the recipe {shown}: {cause}"),
+        }
+    }
+
+    /// Parses a recipe's text. Paths of rule files start from the working directory.
+    pub fn parse(toml: &str) -> Result<Self> {
+        Self::read("recipe", "recipe", toml, Path::new(""), false)
+    }
+
+    /// The recipe with one key set, as by `--set key=value`.
+    ///
+    /// The key is dotted: `scaler.cap`, `group.0.weight_decay`, or `clip` for a whole table. The value
+    /// is read as TOML, and failing that as a string.
+    pub fn with(&self, key: &str, value: impl Display) -> Result<Self> {
+        self.with_all([(key, value.to_string().as_str())])
+    }
+
+    /// The file's stem, or the library's name for it.
+    pub fn name(&self) -> &str {
+        &self.origin.name
+    }
+
+    /// `precision.dtype`: the type of the model that the recipe is meant for.
+    pub fn dtype(&self) -> DType {
+        self.precision.dtype
+    }
+
+    /// What is legal in it, but likely to harm training.
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings_for(&[(self.dtype(), self.dtype())])
+    }
+
+    /// The warnings for a model with these types of parameter and gradient.
+    pub(crate) fn warnings_for(&self, dtypes: &[(DType, DType)]) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if self.scaler.is_none() && dtypes.iter().any(|&(_, grad)| grad == DType::F16) {
+            warnings.push(
+                "fp16 without a scaler: gradients below 3e-8 become zero; add a [scaler] table"
+                    .into(),
+            );
+        }
+        if self.precision.master == Master::None
+            && dtypes.iter().any(|&(param, _)| param != DType::F32)
+        {
+            let why = "updates below half of a weight's last place are lost; use \"fp32\", \"24bit\" or \"stochastic\"";
+            warnings.push(format!("16-bit parameters with master = \"none\": {why}"));
+        }
+        warnings
+    }
+
+    /// Sets several keys, and checks only the result.
+    pub(crate) fn with_all<'a>(
+        &self,
+        changes: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self> {
+        let mut origin = self.origin.clone();
+        changes.into_iter().try_for_each(|(key, value)| origin.document.set(key, value))?;
+        origin.resolve()
+    }
+
+    /// The recipe for a run of this length.
+    pub(crate) fn for_steps(&self, steps: u64) -> Result<Self> {
+        Origin { steps: Some(steps), ..self.origin.clone() }.resolve()
+    }
+
+    pub(crate) fn steps(&self) -> Option<u64> {
+        self.origin.steps
+    }
+
+    /// For a model that is made up to try the recipe: names that meet each of its globs, and a number
+    /// of rows that each of its blocks divides.
+    pub(crate) fn examples(&self) -> (Vec<String>, usize) {
+        let defaults = self
+            .groups
+            .iter()
+            .map(|group| self.base.rule(&[group]).clone())
+            .chain([self.base.rule.clone()]);
+        let mut names: Vec<String> = defaults
+            .flat_map(|rule| rule.defaults.iter().map(|d| d.globs.example()).collect::<Vec<_>>())
+            .collect();
+        let globs = self
+            .groups
+            .iter()
+            .map(|group| &group.globs)
+            .chain(self.reset.iter().map(|reset| &reset.globs));
+        names.extend(globs.flatten().map(|globs| globs.example()));
+        names.sort();
+        names.dedup();
+        let blocks = self.groups.iter().filter_map(|group| {
+            if let Some((Block::Rows(rows), _)) = group.block { Some(rows as usize) } else { None }
+        });
+        (
+            names,
+            blocks.fold(2, |rows, block| {
+                if rows.is_multiple_of(block) { rows } else { rows.saturating_mul(block) }
+            }),
+        )
+    }
+
+    pub(crate) fn is_from_library(&self) -> bool {
+        self.origin.from_library
+    }
+
+    /// Every table with its defaults filled in.
+    pub(crate) fn to_json(&self) -> Value {
+        let tables = [
+            ("optimizer", self.optimizer.to_json()),
+            ("precision", self.precision.to_json()),
+            ("scaler", self.scaler.as_ref().map_or(json!(false), |scaler| json!(scaler))),
+            ("clip", self.clip.as_ref().map_or(json!(false), Bound::to_json)),
+            ("schedule", self.schedule.as_ref().map_or(json!(false), Bound::to_json)),
+            ("reset", self.reset.as_ref().map_or(json!(false), Reset::to_json)),
+            ("step", json!(self.step)),
+            ("group", self.groups.iter().map(Group::to_json).collect()),
+        ];
+        let without_nulls = |(key, mut table): (&str, Value)| {
+            table
+                .as_object_mut()
+                .into_iter()
+                .for_each(|table| table.retain(|_, value| !value.is_null()));
+            (key.to_owned(), table)
+        };
+        tables.into_iter().map(without_nulls).collect::<Map<_, _>>().into()
+    }
+
+    /// The same as TOML.
+    pub(crate) fn to_toml(&self) -> String {
+        let mut tables = self.to_json();
+        tables
+            .as_object_mut()
+            .into_iter()
+            .for_each(|tables| tables.retain(|_, table| *table != json!([])));
+        toml::to_string(&tables).expect("a resolved recipe has no nulls")
+    }
+
+    fn read(
+        name: &str,
+        shown: &str,
+        text: &str,
+        folder: &Path,
+        from_library: bool,
+    ) -> Result<Self> {
+        let file = Span::file(shown, text.trim_start_matches('\u{feff}'));
+        let mut rules = Rules::default();
+        rules.folder = folder.to_owned();
+        Origin {
+            name: name.to_owned(),
+            from_library,
+            document: Table::parse(&file)?,
+            file,
+            rules,
+            steps: None,
+        }
+        .resolve()
+    }
+}
+
+impl Origin {
+    fn resolve(mut self) -> Result<Recipe> {
+        let tables =
+            ["optimizer", "precision", "scaler", "clip", "schedule", "reset", "step", "group"];
+        self.document.allow("table", &tables)?;
+        let precision = Precision::read(&self.table("precision")?.unwrap_or_default())?;
+        let step = Step::read(&self.table("step")?.unwrap_or_default())?;
+        let scaler = self.table("scaler")?.map(|table| Scaler::read(&table)).transpose()?;
+        let reset = self
+            .table("reset")?
+            .map(|table| Reset::read(&table, &self.header("reset"), step.clock))
+            .transpose()?;
+        let Some((optimizer, given)) = self.rule(Kind::Optimizer)? else {
+            let hint = "the shortest recipe is `[optimizer]`, then `rule = \"adamw\"`";
+            return Err(self.header("optimizer").error("this recipe has no optimizer", hint));
+        };
+        let clip = self.rule(Kind::Clip)?.map(|(bound, _)| bound);
+        let schedule = self.rule(Kind::Schedule)?.map(|(bound, _)| bound);
+        let base = Base { rule: optimizer.rule.clone(), given, storage: precision.state };
+        let groups = self.groups(&base)?;
+        let recipe = Recipe {
+            origin: self,
+            base,
+            optimizer,
+            precision,
+            scaler,
+            clip,
+            schedule,
+            reset,
+            step,
+            groups,
+        };
+        // Names and levels are checked by lowering, here for every kind of tensor the recipe foresees.
+        lower::step(&recipe, &bind::foreseen(&recipe)?, Fusion::Fused)?;
+        Ok(recipe)
+    }
+
+    fn table(&self, name: &str) -> Result<Option<Table>> {
+        Ok(self.document.read(name, Entry::table)?.flatten())
+    }
+
+    fn header(&self, name: &str) -> Span {
+        self.document.get(name).map_or(self.file.slice(0..0), |entry| entry.span.clone())
+    }
+
+    fn rule(&mut self, kind: Kind) -> Result<Option<(Bound, hypers::Given)>> {
+        let Some(table) = self.table(&kind.to_string())? else { return Ok(None) };
+        let Some(rule) = self.rules.chosen(&table, kind)? else {
+            let hint =
+                format!("add `rule`, which may be {}", hypers::library_names(kind).join(", "));
+            return Err(self
+                .header(&kind.to_string())
+                .error(format!("[{kind}] names no rule"), hint));
+        };
+        let what = format!("hyperparameter of {}", rule.name.text());
+        let given = hypers::given(&table, &what, &["rule", "source"], &[&rule])?;
+        Ok(Some((Bound::new(&rule, &given, self.steps)?, given)))
+    }
+
+    fn groups(&mut self, base: &Base) -> Result<Vec<Group>> {
+        let mut tables = Vec::new();
+        for entry in self.document.get("group").map(Entry::each).unwrap_or_default() {
+            if let Some(table) = entry.table()? {
+                tables.push((self.rules.chosen(&table, Kind::Optimizer)?, table, entry.item.span));
+            }
+        }
+        let rules: Vec<_> =
+            tables.iter().filter_map(|table| table.0.as_ref()).chain([&base.rule]).collect();
+        tables
+            .iter()
+            .map(|(rule, table, header)| Group::read(table, header, rule.clone(), &rules))
+            .collect()
+    }
+}

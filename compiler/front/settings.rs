@@ -1,0 +1,76 @@
+//! The settings table: every number that can change without changing the program.
+//!
+//! It holds the [`Fixed`] entries, the reset's steps, the clip's and the schedule's hyperparameters,
+//! and then a row for each group: its `lr_scale`, and its rule's hyperparameters.
+
+use super::groups::Choice;
+use super::hypers::{Bound, Setting};
+use super::recipe::Recipe;
+use crate::compiler::ir::mix;
+
+/// The entries that every recipe has. Those of a table that is off are 0.
+#[derive(Clone, Copy)]
+pub enum Fixed {
+    Cap,
+    Floor,
+    Growth,
+    Backoff,
+    GrowthInterval,
+    Hysteresis,
+    MaxSkips,
+    Seed,
+    ResetEvery,
+    ResetRatio,
+}
+
+/// The table's values, and where its parts start.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub values: Vec<f64>,
+    pub reset_at: usize,
+    pub clip: usize,
+    pub schedule: usize,
+    /// The first group's row.
+    pub first_row: usize,
+    /// Each group's row.
+    pub rows: Vec<usize>,
+}
+
+impl Settings {
+    pub fn new(recipe: &Recipe, groups: &[Choice]) -> Self {
+        let mut values = vec![0.0; Fixed::ResetRatio as usize + 1];
+        let mut set = |entry: Fixed, value: f64| values[entry as usize] = value;
+        if let Some(scaler) = &recipe.scaler {
+            set(Fixed::Cap, scaler.cap);
+            set(Fixed::Floor, scaler.floor);
+            set(Fixed::Growth, scaler.growth);
+            set(Fixed::Backoff, scaler.backoff);
+            set(Fixed::GrowthInterval, scaler.growth_interval as f64);
+            set(Fixed::Hysteresis, scaler.hysteresis as f64);
+        }
+        if let Some(reset) = &recipe.reset {
+            set(Fixed::ResetEvery, reset.every.unwrap_or(0) as f64);
+            set(Fixed::ResetRatio, reset.ratio.unwrap_or(0.0));
+        }
+        set(Fixed::MaxSkips, recipe.step.max_skips as f64);
+        set(Fixed::Seed, mix((recipe.step.seed >> 32) as u32, recipe.step.seed as u32).into());
+
+        let mut append = |part: Vec<f64>| {
+            values.extend(&part);
+            values.len() - part.len()
+        };
+        let numbers =
+            |bound: &Bound| bound.settings.iter().map(Setting::number).collect::<Vec<_>>();
+        let reset_at = append(
+            recipe.reset.iter().flat_map(|reset| &reset.at).map(|&step| step as f64).collect(),
+        );
+        let clip = append(recipe.clip.iter().flat_map(numbers).collect());
+        let schedule = append(recipe.schedule.iter().flat_map(numbers).collect());
+        let first_row = append(vec![]);
+        let rows = groups
+            .iter()
+            .map(|group| append([vec![group.lr_scale], numbers(&group.bound)].concat()))
+            .collect();
+        Self { values, reset_at, clip, schedule, first_row, rows }
+    }
+}

@@ -1,0 +1,210 @@
+//! The recipe's tables of plain settings: `precision`, `scaler`, `reset` and `step`.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::document::{Entry, Table};
+use super::globs::Globs;
+use super::source::Span;
+use crate::Result;
+use crate::compiler::ir::{DType, Format};
+
+/// Declares an enum whose values a recipe spells as words.
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+        pub enum $name { $(#[serde(rename = $word)] $variant),+ }
+
+        impl $name {
+            /// Reads one of its words.
+            pub fn read(entry: &Entry) -> Result<Self> {
+                entry.word(&[$(($word, Self::$variant)),+])
+            }
+        }
+    };
+}
+
+words! {
+    /// What a 16-bit parameter keeps beyond its 16 bits.
+    Master { Full = "fp32", Short = "24bit", Stochastic = "stochastic", None = "none" }
+}
+words! {
+    /// How an optimizer's element-level state is stored.
+    Storage { F32 = "fp32", BF16 = "bf16", Int8 = "int8" }
+}
+words! {
+    /// What a reset keeps.
+    Mode { Zero = "zero", Random = "random", Magnitude = "magnitude" }
+}
+words! {
+    /// Which calls the clock counts.
+    Clock { Applied = "applied", Attempted = "attempted" }
+}
+
+/// `[precision]`
+#[derive(Clone, Debug)]
+pub struct Precision {
+    pub dtype: DType,
+    pub master: Master,
+    pub state: Storage,
+}
+
+impl Precision {
+    pub fn read(table: &Table) -> Result<Self> {
+        table.allow("key of [precision]", &["dtype", "master", "state"])?;
+        let dtypes = [("fp32", DType::F32), ("bf16", DType::BF16), ("fp16", DType::F16)];
+        Ok(Self {
+            dtype: table.read("dtype", |entry| entry.word(&dtypes))?.unwrap_or(DType::F32),
+            master: table.read("master", Master::read)?.unwrap_or(Master::Full),
+            state: table.read("state", Storage::read)?.unwrap_or(Storage::F32),
+        })
+    }
+
+    /// How a parameter of this type is stored.
+    pub fn format(&self, dtype: DType) -> Format {
+        match (dtype, self.master) {
+            (DType::F32, _) | (_, Master::None) => Format::Plain(dtype),
+            (_, Master::Full) => Format::Split16(dtype),
+            (_, Master::Short) => Format::Split8(dtype),
+            (_, Master::Stochastic) => Format::Stochastic(dtype),
+        }
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({ "dtype": self.dtype.to_string(), "master": self.master, "state": self.state })
+    }
+}
+
+/// `[scaler]`
+#[derive(Clone, Debug, Serialize)]
+pub struct Scaler {
+    pub init: f64,
+    pub cap: f64,
+    pub floor: f64,
+    pub growth: f64,
+    pub backoff: f64,
+    pub growth_interval: u64,
+    pub hysteresis: u64,
+}
+
+impl Scaler {
+    pub fn read(table: &Table) -> Result<Self> {
+        let keys = ["init", "cap", "floor", "growth", "backoff", "growth_interval", "hysteresis"];
+        table.allow("key of [scaler]", &keys)?;
+        // Within these bounds a scale and its inverse are both normal f32 values.
+        let scale = |entry: &Entry| {
+            entry.number("a number from 2^-126 to 2^126", |x| x.log2().abs() <= 126.0)
+        };
+        let cap = table.read("cap", scale)?.unwrap_or(16_777_216.0);
+        let floor = table.read("floor", scale)?.unwrap_or(1.0);
+        if let Some(entry) = table.get("floor").or(table.get("cap")).filter(|_| floor > cap) {
+            let message = format!("the scaler's floor, {floor}, is above its cap, {cap}");
+            return Err(entry.item.span.error(message, "lower `floor` or raise `cap`"));
+        }
+        let growth =
+            |entry: &Entry| entry.number("1 or more", |x| (1.0..f64::INFINITY).contains(&x));
+        let backoff =
+            |entry: &Entry| entry.number("above 0 and at most 1", |x| x > 0.0 && x <= 1.0);
+        Ok(Self {
+            init: table.read("init", scale)?.unwrap_or(32768.0).clamp(floor, cap),
+            cap,
+            floor,
+            growth: table.read("growth", growth)?.unwrap_or(2.0),
+            backoff: table.read("backoff", backoff)?.unwrap_or(0.5),
+            growth_interval: table
+                .read("growth_interval", |entry| entry.integer(1))?
+                .unwrap_or(2000),
+            hysteresis: table.read("hysteresis", |entry| entry.integer(1))?.unwrap_or(1),
+        })
+    }
+}
+
+/// `[reset]`
+#[derive(Clone, Debug)]
+pub struct Reset {
+    pub every: Option<u64>,
+    pub at: Vec<u64>,
+    pub mode: Mode,
+    pub ratio: Option<f64>,
+    pub globs: Option<Globs>,
+    pub restart_count: bool,
+}
+
+impl Reset {
+    /// The longest list of steps. Each one is a few instructions of the kernel.
+    const MAX_AT: usize = 256;
+
+    pub fn read(table: &Table, header: &Span, clock: Clock) -> Result<Self> {
+        table
+            .allow("key of [reset]", &["every", "at", "mode", "ratio", "match", "restart_count"])?;
+        let at = |entry: &Entry| match entry.each() {
+            steps if steps.len() > Self::MAX_AT => {
+                Err(entry.expected(&format!("at most {} steps", Self::MAX_AT)))
+            }
+            steps => steps.iter().map(|step| step.integer(1)).collect(),
+        };
+        let mode = table.read("mode", Mode::read)?.unwrap_or(Mode::Zero);
+        let ratio = |entry: &Entry| entry.number("from 0 to 1", |x| (0.0..=1.0).contains(&x));
+        let reset = Self {
+            every: table.read("every", |entry| entry.integer(1))?,
+            at: table.read("at", at)?.unwrap_or_default(),
+            mode,
+            ratio: table.read("ratio", ratio)?,
+            globs: table.read("match", Entry::globs)?.filter(|globs| globs.patterns != ["*"]),
+            restart_count: table.read("restart_count", Entry::truth)?.unwrap_or(mode == Mode::Zero),
+        };
+        let blame = |key| table.get(key).map_or(header, |entry| &entry.item.span);
+        if reset.every.is_none() && reset.at.is_empty() {
+            Err(header.error("this reset never happens", "give it `every = N` or `at = [..]`"))
+        } else if mode == Mode::Zero && reset.ratio.is_some() {
+            Err(blame("ratio")
+                .error("a zero reset has no ratio", "set `mode` to \"random\" or \"magnitude\""))
+        } else if mode != Mode::Zero && reset.ratio.is_none() {
+            Err(blame("mode").error(
+                "this mode needs a `ratio`",
+                "it is the share of elements to clear, such as 0.9",
+            ))
+        } else if mode == Mode::Magnitude && clock == Clock::Applied {
+            let message =
+                "a magnitude reset is prepared by the host, which cannot follow the applied clock";
+            Err(blame("mode").error(message, "set `clock = \"attempted\"` in [step]"))
+        } else {
+            Ok(reset)
+        }
+    }
+
+    /// Whether a reset is set for this reading of the clock.
+    pub fn falls_on(&self, step: u64) -> bool {
+        step > 0
+            && (self.every.is_some_and(|every| step.is_multiple_of(every))
+                || self.at.contains(&step))
+    }
+
+    pub fn to_json(&self) -> Value {
+        let patterns = self.globs.as_ref().map_or(json!("*"), |globs| json!(globs.patterns));
+        json!({
+            "every": self.every, "at": self.at, "mode": self.mode, "ratio": self.ratio,
+            "match": patterns, "restart_count": self.restart_count,
+        })
+    }
+}
+
+/// `[step]`
+#[derive(Clone, Debug, Serialize)]
+pub struct Step {
+    pub clock: Clock,
+    pub max_skips: u64,
+    pub seed: u64,
+}
+
+impl Step {
+    pub fn read(table: &Table) -> Result<Self> {
+        table.allow("key of [step]", &["clock", "max_skips", "seed"])?;
+        Ok(Self {
+            clock: table.read("clock", Clock::read)?.unwrap_or(Clock::Applied),
+            max_skips: table.read("max_skips", |entry| entry.integer(1))?.unwrap_or(100),
+            seed: table.read("seed", |entry| entry.integer(0))?.unwrap_or(0),
+        })
+    }
+}

@@ -1,0 +1,167 @@
+//! The intermediate representation: one dataflow graph for a whole step.
+//!
+//! # Meaning
+//!
+//! A node stands for one number for each item of its [`Level`]. Nodes refer backwards only, so
+//! index order is evaluation order. A node below the run level belongs to one [`Variant`], and has
+//! values for that variant's tensors alone. An operand of a coarser level is broadcast.
+//!
+//! Element-level nodes are f32, and all others f64. A coarser operand is rounded to f32 once, where
+//! an element-level node uses it. Every [`Prim`] is rounded as IEEE 754 says, with subnormals kept,
+//! and nothing is contracted or reassociated after this point, so back ends agree bit for bit. The
+//! exceptions are the transcendental functions and the order of a reduction's additions. A truth
+//! value is 1 or 0.
+//!
+//! Every read sees memory as it was before the step.
+
+mod build;
+mod format;
+mod prim;
+mod program;
+
+pub use build::Graph;
+pub use format::{DType, Format, GROUP};
+pub use prim::{Prim, Reduction, mix, noise};
+pub use program::{Array, Column, Outcome, Program, Store, Turn, Update, Var, Variant};
+
+/// How many values a node has. Each level's items are contiguous runs of the next one's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Level {
+    /// Known when compiling.
+    Const,
+    /// One value for the step.
+    Run,
+    /// One for each tensor. A group's hyperparameters are here too.
+    Tensor,
+    /// One for each block of several rows. Other kinds of block take the level they equal.
+    Block,
+    /// One for each index of a tensor's first axis.
+    Row,
+    /// One for each element.
+    Element,
+}
+
+impl Level {
+    /// Every level, from the coarsest.
+    pub const ALL: [Self; 6] =
+        [Self::Const, Self::Run, Self::Tensor, Self::Block, Self::Row, Self::Element];
+
+    /// The word for one of its items.
+    pub fn noun(self) -> &'static str {
+        ["constant", "run", "tensor", "block", "row", "element"][self as usize]
+    }
+}
+
+/// One `T` for each level, indexed by `level as usize`.
+pub type PerLevel<T> = [T; Level::ALL.len()];
+
+/// A node's index in its [`Graph`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(u32);
+
+impl Id {
+    /// The index, for tables kept beside the graph.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A value that no step changes, which any phase may therefore read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Input {
+    /// An entry of the settings table.
+    Setting(usize),
+    /// An entry of the tensor's group, which is a row of the settings table.
+    Hyper(usize),
+    /// Whether the tensor has a gradient in this call.
+    Active,
+    /// The tensor's position in the list of trained tensors.
+    Index,
+    /// A 32-bit hash of the tensor's name.
+    Name,
+    /// How many items of a level the tensor has.
+    Items(Level),
+}
+
+/// Memory that lasts from step to step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    /// An f64 of the run: see [`Program::variables`].
+    Variable(usize),
+    /// An f64 of each tensor.
+    Column(Column),
+    /// One of [`Variant::arrays`].
+    Array(usize),
+}
+
+/// What a node computes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// The bits of an f64.
+    Const(u64),
+    /// A value given by the host.
+    Input(Input),
+    /// What a place held before the step.
+    Read(Place),
+    /// Arithmetic.
+    Apply(Prim, Vec<Id>),
+    /// [`noise`] of a tensor-level key and the element's index, scaled to `[0, 1)`.
+    Noise(Id),
+    /// Reduces a finer node to this node's level. Elements of a tensor without a gradient give 0.
+    Reduce(Reduction, Id),
+    /// Reduces over all tensors. There is one operand for each variant, in order.
+    Total(Reduction, Vec<Id>),
+    /// The first operand, stored above element level. Any further operand is only waited for.
+    Write(Place, Vec<Id>),
+    /// The operand, taken through memory in a pass of its own. This is how fusion is switched off.
+    Keep(Id),
+    /// Planner only: the reduction of an element-level operand over each piece of a tensor.
+    Fold(Reduction, Id),
+    /// Planner only: a tensor's operand of a `Total`. The number tells the totals apart.
+    Share(usize, Id),
+}
+
+impl Op {
+    /// The nodes it refers to.
+    pub fn operands(&self) -> &[Id] {
+        match self {
+            Self::Const(_) | Self::Input(_) | Self::Read(_) => &[],
+            Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => ids,
+            Self::Noise(id)
+            | Self::Reduce(_, id)
+            | Self::Keep(id)
+            | Self::Fold(_, id)
+            | Self::Share(_, id) => std::slice::from_ref(id),
+        }
+    }
+
+    /// The same operation on other nodes.
+    pub fn map(&self, to: impl Fn(Id) -> Id) -> Self {
+        let mut op = self.clone();
+        match &mut op {
+            Self::Const(_) | Self::Input(_) | Self::Read(_) => {}
+            Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => {
+                ids.iter_mut().for_each(|id| *id = to(*id));
+            }
+            Self::Noise(id)
+            | Self::Reduce(_, id)
+            | Self::Keep(id)
+            | Self::Fold(_, id)
+            | Self::Share(_, id) => {
+                *id = to(*id);
+            }
+        }
+        op
+    }
+}
+
+/// An operation, and the items it has values for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Node {
+    /// What it computes.
+    pub op: Op,
+    /// How many values it has.
+    pub level: Level,
+    /// Whose tensors those are. It is `None` at the run level and for constants.
+    pub variant: Option<usize>,
+}

@@ -1,0 +1,114 @@
+//! Arithmetic, defined once for constant folding, the reference evaluator and the CPU.
+
+/// An operation on one item's values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "`Prim::f32` and `Prim::f64` are the definition")]
+pub enum Prim {
+    Copy,
+    Add,
+    Mul,
+    Div,
+    Fma,
+    Sqrt,
+    Abs,
+    Floor,
+    Min,
+    Max,
+    Less,
+    AtMost,
+    Equal,
+    Select,
+    Pow,
+    Exp,
+    Log,
+    Cos,
+    /// Hashes two 32-bit integers into one. Above element level only.
+    Mix,
+    /// The f32 with the given bits. Above element level only.
+    FromBits,
+}
+
+macro_rules! evaluate {
+    ($float:ident) => {
+        /// The result in this precision. Operands that the operation does not have are ignored.
+        #[inline(always)]
+        pub fn $float(self, a: $float, b: $float, c: $float) -> $float {
+            let pick = |condition: bool, yes: $float, no: $float| if condition { yes } else { no };
+            match self {
+                Self::Copy => a,
+                Self::Add => a + b,
+                Self::Mul => a * b,
+                Self::Div => a / b,
+                Self::Fma => a.mul_add(b, c),
+                Self::Sqrt => a.sqrt(),
+                Self::Abs => a.abs(),
+                Self::Floor => a.floor(),
+                // Spelled as comparisons, because targets disagree on NaN and on the sign of zero.
+                Self::Min => pick(b < a, b, a),
+                Self::Max => pick(a < b, b, a),
+                Self::Less => pick(a < b, 1.0, 0.0),
+                Self::AtMost => pick(a <= b, 1.0, 0.0),
+                Self::Equal => pick(a == b, 1.0, 0.0),
+                Self::Select => pick(a != 0.0, b, c),
+                Self::Pow => a.powf(b),
+                Self::Exp => a.exp(),
+                Self::Log => a.ln(),
+                Self::Cos => a.cos(),
+                Self::Mix => mix(a as u32, b as u32) as $float,
+                Self::FromBits => f32::from_bits(a as u32) as $float,
+            }
+        }
+    };
+}
+
+impl Prim {
+    evaluate!(f32);
+    evaluate!(f64);
+}
+
+/// How many values become one. All three start from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// The sum.
+    Sum,
+    /// The sum of squares, which neither overflows nor underflows for f32 operands.
+    SumSquares,
+    /// The largest magnitude, or NaN if there is one.
+    AbsMax,
+}
+
+impl Reduction {
+    /// The reduction that merges partial results of this one.
+    pub fn merge(self) -> Self {
+        if self == Self::SumSquares { Self::Sum } else { self }
+    }
+
+    /// Takes one more value into a result.
+    #[inline(always)]
+    pub fn step(self, result: f64, value: f64) -> f64 {
+        match self {
+            Self::Sum => result + value,
+            Self::SumSquares => result + value * value,
+            Self::AbsMax => f64::from_bits(result.to_bits().max(value.abs().to_bits())),
+        }
+    }
+}
+
+/// A bijection in which every input bit flips about half of the output (Wellons's `lowbias32`).
+#[inline(always)]
+fn scramble(mut x: u32) -> u32 {
+    x = (x ^ (x >> 16)).wrapping_mul(0x7feb_352d);
+    x = (x ^ (x >> 15)).wrapping_mul(0x846c_a68b);
+    x ^ (x >> 16)
+}
+
+/// Derives a key from another and a number.
+pub fn mix(key: u32, value: u32) -> u32 {
+    scramble(scramble(key).wrapping_add(0x9e37_79b9) ^ value)
+}
+
+/// 24 random bits for an element. The index is taken modulo 2^32.
+#[inline(always)]
+pub fn noise(key: u32, index: u32) -> u32 {
+    scramble(index.wrapping_mul(0x9e37_79b9) ^ key) >> 8
+}

@@ -1,0 +1,214 @@
+//! A graph, together with the memory it works on and what it writes there.
+
+use super::{Format, Graph, Id, Level};
+
+macro_rules! variables {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)+) => {
+        /// The run's own variables, which come first in [`Program::variables`].
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Var { $($(#[$doc])* $variant,)+ }
+
+        impl Var {
+            /// Their names, in order. Checkpoints store them under these.
+            pub const NAMES: &[&str] = &[$($name),+];
+        }
+    };
+}
+
+variables! {
+    /// The loss scale for the next backward pass.
+    Scale = "scale",
+    /// Applied steps since the scale last grew or overflowed.
+    Growth = "growth_count",
+    /// Overflows since the last applied step.
+    Overflows = "overflow_streak",
+    /// The clock.
+    Step = "step",
+    /// Applied steps.
+    Applied = "applied",
+    /// What the clock read in the last applied step. Resets up to there are done.
+    Settled = "settled",
+    /// The [`Outcome`] of the last call.
+    Outcome = "outcome",
+    /// Skipped steps.
+    Skipped = "skipped_total",
+    /// Calls since the last applied step or stall.
+    Streak = "skip_streak",
+    /// How often the streak has reached `max_skips`.
+    Stalls = "stalls",
+    /// The outcome of the call that stalled last.
+    StallOutcome = "stall_outcome",
+    /// The scale after that call.
+    StallScale = "stall_scale",
+    /// The offender of that call.
+    StallOffender = "stall_offender",
+    /// One more than the index of the last skip's first non-finite tensor; 0 if it had none.
+    Offender = "offender",
+    /// The last call's gradient norm.
+    Norm = "grad_norm",
+    /// The first tensor's learning rate in the last applied step.
+    Lr = "lr",
+    /// Whether the last call made a reset.
+    Reset = "reset",
+}
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    /// It updated the parameters.
+    Applied,
+    /// A gradient was not finite, or too large.
+    Overflow,
+    /// A rule skipped it.
+    Vetoed,
+    /// It had no gradient.
+    Idle,
+}
+
+impl Outcome {
+    /// Its value in a variable.
+    pub fn code(self) -> f64 {
+        (self as u8).into()
+    }
+}
+
+/// An f64 that every tensor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Column {
+    /// Its update count.
+    Count,
+    /// The norm of its gradient in the last call.
+    Norm,
+    /// The bits of the f32 above which a magnitude reset keeps an element.
+    Threshold,
+    /// The weight of the next digit in the search for that threshold; 0 outside a search.
+    Digit,
+}
+
+impl Column {
+    /// How many there are.
+    pub const COUNT: usize = 4;
+}
+
+/// Memory that a tensor has one entry of for each item of a level.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Array {
+    /// What checkpoints call it.
+    pub name: String,
+    /// What it has entries for.
+    pub level: Level,
+    /// How they are stored. Above element level that is always f32.
+    pub format: Format,
+}
+
+impl Array {
+    /// The index of the parameter in [`Variant::arrays`].
+    pub const PARAM: usize = 0;
+    /// The index of the gradient.
+    pub const GRAD: usize = 1;
+
+    /// Whether it is the optimizer rule's own, given its index. No other's name is an identifier.
+    pub fn is_optimizer_state(&self, index: usize) -> bool {
+        index > Self::GRAD && !self.name.contains([' ', '.'])
+    }
+
+    /// An array with an entry for each element.
+    pub fn of_elements(name: impl Into<String>, format: Format) -> Self {
+        Self { name: name.into(), level: Level::Element, format }
+    }
+}
+
+/// A value for each element of an array.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Store {
+    /// The array.
+    pub array: usize,
+    /// The value.
+    pub value: Id,
+    /// A tensor-level key for the random bits, if the array's format takes any.
+    pub key: Option<Id>,
+}
+
+/// When an [`Update`] happens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    /// In the last pass of an ordinary step.
+    Step,
+    /// In the last pass, but seldom, so that its bytes are not counted.
+    Seldom,
+    /// Baselines only: before anything else, and seldom. Later reads see what it stored.
+    Before,
+    /// Baselines only: in a pass after the last. Its reads see what the step stored.
+    After,
+}
+
+/// Element-level stores that happen together or not at all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Update {
+    /// When.
+    pub turn: Turn,
+    /// For which tensors. The guards of a variant's `Step` and `Seldom` updates exclude each other.
+    pub guard: Id,
+    /// What.
+    pub stores: Vec<Store>,
+}
+
+/// The code for tensors that share a rule, a kind of block and their formats.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Variant {
+    /// A description for people, made of checked identifiers only.
+    pub label: String,
+    /// The parameter, the gradient, then the state.
+    pub arrays: Vec<Array>,
+    /// What it stores at element level.
+    pub updates: Vec<Update>,
+}
+
+/// A checked step. Only the front end makes one.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Program {
+    /// All values. Every [`Op::Write`](super::Op::Write) in it takes effect.
+    pub graph: Graph,
+    /// The kinds of tensor.
+    pub variants: Vec<Variant>,
+    /// The names of the run's variables: [`Var`], then the rules' run-level state and reports.
+    pub variables: Vec<String>,
+    /// Whether to fuse. If not, reductions run as early as they can.
+    pub fused: bool,
+}
+
+impl Program {
+    /// The prefix of the variables that hold reports.
+    pub const REPORT: &str = "report.";
+
+    /// The nodes whose values reach memory, and those that decide whether they do.
+    pub fn outputs(&self) -> Vec<Id> {
+        let writes =
+            self.graph.ids().filter(|&id| matches!(self.graph[id].op, super::Op::Write(..)));
+        writes
+            .chain(self.variants.iter().flat_map(|v| &v.updates).flat_map(Update::operands))
+            .collect()
+    }
+}
+
+impl Update {
+    /// The nodes it refers to.
+    pub fn operands(&self) -> impl Iterator<Item = Id> + '_ {
+        self.stores
+            .iter()
+            .flat_map(|store| [Some(store.value), store.key])
+            .flatten()
+            .chain([self.guard])
+    }
+
+    /// The same update from other nodes.
+    pub fn map(&self, to: impl Fn(Id) -> Id) -> Self {
+        let store = |s: &Store| Store { array: s.array, value: to(s.value), key: s.key.map(&to) };
+        Self {
+            turn: self.turn,
+            guard: to(self.guard),
+            stores: self.stores.iter().map(store).collect(),
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! Turns scheduled nodes into the straight-line code of each phase.
+
+use std::collections::HashMap;
+
+use super::schedule::{Slot, is_job};
+use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, Source};
+use crate::compiler::ir::{
+    Array, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Turn,
+};
+
+pub fn emit(program: &Program, slots: &[Slot]) -> Plan {
+    let graph = &program.graph;
+    let layout = |variant: &crate::compiler::ir::Variant| {
+        let mut uses = PerLevel::default();
+        variant.arrays.iter().for_each(|array| uses[array.level as usize] = true);
+        Layout { label: variant.label.clone(), arrays: variant.arrays.clone(), uses }
+    };
+    let mut emitter = Emitter {
+        program,
+        graph,
+        layouts: program.variants.iter().map(layout).collect(),
+        cells: HashMap::new(),
+        next_cell: HashMap::new(),
+        totals: vec![],
+        kept: HashMap::new(),
+    };
+    for id in graph.ancestors(program.outputs(), |_| true) {
+        let level =
+            if let Op::Input(Input::Items(level)) = graph[id].op { level } else { graph[id].level };
+        graph[id]
+            .variant
+            .into_iter()
+            .for_each(|variant| emitter.layouts[variant].uses[level as usize] = true);
+        if let Op::Share(total, _) = graph[id].op
+            && !emitter.totals.contains(&total)
+        {
+            emitter.totals.push(total);
+        }
+    }
+    emitter.place_kept(slots);
+
+    // Backwards, so that a phase knows which of its values later ones ask for.
+    let mut phases: Vec<Phase> = slots.iter().rev().map(|slot| emitter.phase(slot)).collect();
+    phases.reverse();
+    let mut cells = PerLevel::<usize>::default();
+    cells[Level::Tensor as usize] = emitter.totals.len();
+    emitter
+        .next_cell
+        .iter()
+        .for_each(|(&(level, _), &next)| cells[level as usize] = next.max(cells[level as usize]));
+    Plan { phases, layouts: emitter.layouts, cells, variables: program.variables.clone() }
+}
+
+struct Emitter<'a> {
+    program: &'a Program,
+    graph: &'a Graph,
+    layouts: Vec<Layout>,
+    cells: HashMap<Id, usize>,
+    next_cell: HashMap<(Level, Option<usize>), usize>,
+    /// A total's position here is the tensor-level cell of its shares, in every variant.
+    totals: Vec<usize>,
+    /// The array that holds each `Keep`.
+    kept: HashMap<Id, usize>,
+}
+
+impl Emitter<'_> {
+    /// The element-level nodes that a loop computes to get these values.
+    fn cone(&self, values: impl IntoIterator<Item = Id>) -> Vec<Id> {
+        let is_element = |id: Id| self.graph[id].level == Level::Element;
+        let mut ids = self.graph.ancestors(values, |id| is_element(id) && !is_job(self.graph, id));
+        ids.retain(|&id| is_element(id));
+        ids
+    }
+
+    /// Gives each `Keep` an array. As in the pipelines that a baseline stands for, it overwrites the
+    /// stage before it, an fp32 gradient included, unless a later pass still reads that.
+    fn place_kept(&mut self, slots: &[Slot]) {
+        let (graph, mut last_read) = (self.graph, HashMap::new());
+        let passes = || {
+            slots.iter().filter_map(|slot| {
+                if let Slot::Pass(jobs, turns) = slot { Some((jobs, turns)) } else { None }
+            })
+        };
+        for (pass, (jobs, turns)) in passes().enumerate() {
+            let updates = self
+                .program
+                .variants
+                .iter()
+                .flat_map(|v| &v.updates)
+                .filter(|u| turns.contains(&u.turn));
+            let values = jobs
+                .iter()
+                .map(|&job| graph[job].op.operands()[0])
+                .chain(updates.flat_map(|u| u.operands()));
+            last_read.extend(self.cone(values).into_iter().map(|id| (id, pass)));
+        }
+        let mut busy: HashMap<(usize, usize), usize> = HashMap::new();
+        for (variant, layout) in self.layouts.iter().enumerate() {
+            let grad =
+                graph.find(Op::Read(Place::Array(Array::GRAD)), Level::Element, Some(variant));
+            if layout.arrays[Array::GRAD].format == Format::F32 {
+                busy.insert(
+                    (variant, Array::GRAD),
+                    grad.and_then(|grad| last_read.get(&grad)).copied().unwrap_or(0),
+                );
+            }
+        }
+        for (pass, (jobs, _)) in passes().enumerate() {
+            for &job in jobs {
+                let (Op::Keep(_), Some(variant)) = (&graph[job].op, graph[job].variant) else {
+                    continue;
+                };
+                let arrays = &mut self.layouts[variant].arrays;
+                let free = (0..arrays.len())
+                    .find(|&array| busy.get(&(variant, array)).is_some_and(|&until| until <= pass));
+                let array = free.unwrap_or_else(|| {
+                    arrays.push(Array::of_elements(format!("stage {}", arrays.len()), Format::F32));
+                    arrays.len() - 1
+                });
+                busy.insert((variant, array), last_read.get(&job).copied().unwrap_or(pass + 1));
+                self.kept.insert(job, array);
+            }
+        }
+    }
+
+    fn cell(&mut self, id: Id) -> usize {
+        let node = &self.graph[id];
+        *self.cells.entry(id).or_insert_with(|| {
+            if let Op::Share(total, _) = node.op {
+                return self
+                    .totals
+                    .iter()
+                    .position(|&known| known == total)
+                    .expect("every live share was listed");
+            }
+            let first = if node.level == Level::Tensor { self.totals.len() } else { 0 };
+            let next = self.next_cell.entry((node.level, node.variant)).or_insert(first);
+            *next += 1;
+            *next - 1
+        })
+    }
+
+    fn source(&mut self, id: Id) -> Source {
+        match self.graph[id].op {
+            Op::Const(bits) => Source::Const(f64::from_bits(bits)),
+            Op::Input(input) => Source::Input(input),
+            _ => Source::Cell(self.graph[id].level, self.cell(id)),
+        }
+    }
+
+    fn named<T>(&self, id: Id, op: T) -> Named<T> {
+        Named { op, name: self.graph.name_of(id).map(str::to_owned) }
+    }
+
+    fn phase(&mut self, slot: &Slot) -> Phase {
+        let graph = self.graph;
+        let of = |ids: &[Id], variant| {
+            ids.iter().copied().filter(|&id| graph[id].variant == variant).collect::<Vec<_>>()
+        };
+        let variants = 0..self.layouts.len();
+        match slot {
+            Slot::Sweep(Level::Run, nodes) => Phase::Sweep(Level::Run, vec![self.body(nodes)]),
+            Slot::Sweep(level, nodes) => {
+                Phase::Sweep(*level, variants.map(|v| self.body(&of(nodes, Some(v)))).collect())
+            }
+            Slot::Pass(jobs, turns) => {
+                Phase::Pass(variants.map(|v| self.loops(v, &of(jobs, Some(v)), turns)).collect())
+            }
+        }
+    }
+
+    fn body(&mut self, nodes: &[Id]) -> Vec<Named<Scalar>> {
+        let mut body = Vec::new();
+        let mut known: HashMap<Id, usize> = HashMap::new();
+        for &id in nodes {
+            let mut value = |this: &mut Self, id: Id| {
+                *known.entry(id).or_insert_with(|| {
+                    let source = this.source(id);
+                    body.push(this.named(id, Scalar::Get(source)));
+                    body.len() - 1
+                })
+            };
+            let op = match &self.graph[id].op {
+                Op::Read(place) => Scalar::Read(*place),
+                Op::Apply(prim, operands) => {
+                    Scalar::Apply(*prim, operands.iter().map(|&id| value(self, id)).collect())
+                }
+                Op::Reduce(kind, operand) => {
+                    Scalar::Gather(*kind, self.graph[*operand].level, self.cell(*operand))
+                }
+                Op::Total(kind, shares) => {
+                    let cells: Vec<usize> = shares.iter().map(|&share| self.cell(share)).collect();
+                    Scalar::Gather(*kind, Level::Tensor, cells[0])
+                }
+                Op::Write(place, operands) => Scalar::Write(*place, value(self, operands[0])),
+                Op::Share(_, operand) => Scalar::Save(self.cell(id), value(self, *operand)),
+                op => unreachable!("{op:?} is never in a sweep"),
+            };
+            let has_value = !matches!(op, Scalar::Save(..) | Scalar::Write(..));
+            body.push(self.named(id, op));
+            known.insert(id, body.len() - 1);
+            if let Some(&cell) = self.cells.get(&id).filter(|_| has_value) {
+                body.push(Named { op: Scalar::Save(cell, body.len() - 1), name: None });
+            }
+        }
+        body
+    }
+
+    /// A variant's loops in one pass. Jobs read the old values, so they come before the step's stores.
+    fn loops(&mut self, variant: usize, jobs: &[Id], turns: &[Turn]) -> Vec<Loop> {
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        for update in self.program.variants[variant]
+            .updates
+            .iter()
+            .filter(|update| turns.contains(&update.turn))
+        {
+            let stores: Vec<_> =
+                update.stores.iter().map(|store| (store.array, store.value, store.key)).collect();
+            let guard = self.source(update.guard);
+            let code = Loop {
+                seldom: matches!(update.turn, Turn::Seldom | Turn::Before),
+                ..self.code(variant, guard, &[], &stores)
+            };
+            if update.turn == Turn::Before { before.push(code) } else { after.push(code) }
+        }
+        if !jobs.is_empty() {
+            let (keeps, folds): (Vec<Id>, Vec<Id>) =
+                jobs.iter().partition(|job| self.kept.contains_key(job));
+            let stores: Vec<_> = keeps
+                .iter()
+                .map(|keep| (self.kept[keep], self.graph[*keep].op.operands()[0], None))
+                .collect();
+            before.push(self.code(variant, Source::Input(Input::Active), &folds, &stores));
+        }
+        [before, after].concat()
+    }
+
+    fn code(
+        &mut self,
+        variant: usize,
+        guard: Source,
+        folds: &[Id],
+        stores: &[(usize, Id, Option<Id>)],
+    ) -> Loop {
+        let graph = self.graph;
+        let mut code = Loop {
+            guard,
+            seldom: false,
+            uniforms: vec![],
+            keys: vec![],
+            instrs: vec![],
+            folds: vec![],
+            puts: vec![],
+        };
+        let mut args: HashMap<Id, Arg> = HashMap::new();
+        let values = folds
+            .iter()
+            .map(|&fold| graph[fold].op.operands()[0])
+            .chain(stores.iter().map(|store| store.1));
+        for id in self.cone(values) {
+            let instr = match &graph[id].op {
+                Op::Read(Place::Array(array)) => Instr::Load(*array),
+                Op::Keep(_) => Instr::Load(self.kept[&id]),
+                Op::Noise(key) => Instr::Noise(self.key(&mut code, *key)),
+                Op::Apply(prim, operands) => Instr::Apply(
+                    *prim,
+                    operands.iter().map(|&id| self.arg(&mut code, &mut args, id)).collect(),
+                ),
+                op => unreachable!("{op:?} is never in a loop"),
+            };
+            args.insert(id, Arg::Value(code.instrs.len()));
+            code.instrs.push(self.named(id, instr));
+        }
+        for &fold in folds {
+            let Op::Fold(kind, operand) = graph[fold].op else {
+                unreachable!("the other jobs are stores")
+            };
+            let Arg::Value(value) = args[&operand] else {
+                unreachable!("a fold's operand is per element")
+            };
+            let arrays = &self.layouts[variant].arrays;
+            let narrow = matches!(code.instrs[value].op, Instr::Load(a) if arrays[a].format == Format::Plain(DType::F16));
+            code.folds.push(Fold { kind, value, cell: self.cell(fold), narrow });
+        }
+        for &(array, value, key) in stores {
+            let value = match self.arg(&mut code, &mut args, value) {
+                Arg::Value(value) if !matches!(code.instrs[value].op, Instr::Load(_)) => value,
+                arg => {
+                    code.instrs.push(Named { op: Instr::Apply(Prim::Copy, vec![arg]), name: None });
+                    code.instrs.len() - 1
+                }
+            };
+            let key = key.map(|key| self.key(&mut code, key));
+            code.puts.push(Put { array, value, key });
+        }
+        code
+    }
+
+    fn arg(&mut self, code: &mut Loop, args: &mut HashMap<Id, Arg>, id: Id) -> Arg {
+        *args.entry(id).or_insert_with(|| {
+            let source = self.source(id);
+            code.uniforms.push(self.named(id, source));
+            Arg::Uniform(code.uniforms.len() - 1)
+        })
+    }
+
+    fn key(&mut self, code: &mut Loop, id: Id) -> usize {
+        code.keys.push(self.source(id));
+        code.keys.len() - 1
+    }
+}

@@ -1,0 +1,249 @@
+//! The planner: cuts a program into passes over the elements and sweeps over the coarser levels.
+//!
+//! # Meaning
+//!
+//! The phases of a [`Plan`] run in order, and the items of one phase in any order. A tensor's
+//! elements are cut into *pieces*, none of which crosses an item of a level that its variant uses,
+//! so every coarser value is constant within a piece. Each value above element level is computed
+//! once, and later phases find it in a *cell* of f64 scratch memory. Element-level values are
+//! computed again by each pass that needs them.
+
+mod describe;
+mod emit;
+mod hoist;
+mod place;
+mod schedule;
+mod unfuse;
+
+pub use place::{Location, Need, assign};
+
+use super::front::Fusion;
+use super::ir::{Array, Input, Level, PerLevel, Place, Prim, Program, Reduction};
+
+/// A value above element level that a phase does not compute itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    /// A constant.
+    Const(f64),
+    /// A value given by the host.
+    Input(Input),
+    /// A numbered cell of the enclosing item of that level.
+    Cell(Level, usize),
+}
+
+/// An operation and, where the rule gave its result one, a name.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Named<T> {
+    /// The operation.
+    pub op: T,
+    /// The name, which need not be an identifier.
+    pub name: Option<String>,
+}
+
+/// An instruction of a sweep, in f64. Operands are the positions of earlier instructions.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Scalar {
+    /// Fetches a value.
+    Get(Source),
+    /// Reads the item's lasting memory.
+    Read(Place),
+    /// Reduces a cell of the item's children at a finer level. The children at element level are
+    /// pieces, of which a tensor without a gradient has none.
+    Gather(Reduction, Level, usize),
+    /// Arithmetic.
+    Apply(Prim, Vec<usize>),
+    /// Puts a value in a cell of the item.
+    Save(usize, usize),
+    /// Writes the item's lasting memory.
+    Write(Place, usize),
+}
+
+/// An operand in a loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arg {
+    /// The result of an earlier instruction.
+    Value(usize),
+    /// One of [`Loop::uniforms`].
+    Uniform(usize),
+}
+
+/// An instruction of a loop, in f32.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Instr {
+    /// Decodes an array's element.
+    Load(usize),
+    /// A number in `[0, 1)` from one of [`Loop::keys`].
+    Noise(usize),
+    /// Arithmetic.
+    Apply(Prim, Vec<Arg>),
+}
+
+impl Instr {
+    /// The earlier instructions that it uses.
+    pub fn values(&self) -> Vec<usize> {
+        let Self::Apply(_, args) = self else { return vec![] };
+        args.iter()
+            .filter_map(|arg| if let Arg::Value(value) = arg { Some(*value) } else { None })
+            .collect()
+    }
+}
+
+/// Reduces a value over a piece, into one of the piece's cells.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fold {
+    /// How.
+    pub kind: Reduction,
+    /// The instruction.
+    pub value: usize,
+    /// The cell.
+    pub cell: usize,
+    /// Whether the value is an fp16, so that f32 holds the sum of its squares.
+    pub narrow: bool,
+}
+
+/// Encodes a value into an array. It is never a bare load, so stores can be made in any order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Put {
+    /// The array.
+    pub array: usize,
+    /// The instruction.
+    pub value: usize,
+    /// One of [`Loop::keys`], if the array's format takes random bits.
+    pub key: Option<usize>,
+}
+
+/// Straight-line code for each element of a piece. All loads come before all stores.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Loop {
+    /// It runs for the tensors where this is not 0.
+    pub guard: Source,
+    /// Whether an ordinary step leaves it out.
+    pub seldom: bool,
+    /// Values rounded to f32 once for the piece.
+    pub uniforms: Vec<Named<Source>>,
+    /// Values taken as u32 once for the piece.
+    pub keys: Vec<Source>,
+    /// The code.
+    pub instrs: Vec<Named<Instr>>,
+    /// Its reductions.
+    pub folds: Vec<Fold>,
+    /// Its stores.
+    pub puts: Vec<Put>,
+}
+
+impl Loop {
+    /// The arrays that it loads.
+    pub fn loads(&self) -> impl Iterator<Item = usize> + '_ {
+        self.instrs
+            .iter()
+            .filter_map(|instr| if let Instr::Load(array) = instr.op { Some(array) } else { None })
+    }
+
+    /// The arrays that it stores.
+    pub fn stores(&self) -> impl Iterator<Item = usize> + '_ {
+        self.puts.iter().map(|put| put.array)
+    }
+
+    /// The arrays that it loads or stores, each once.
+    pub fn arrays(&self) -> Vec<usize> {
+        self.loads()
+            .chain(self.stores().filter(|array| self.loads().all(|load| load != *array)))
+            .collect()
+    }
+}
+
+/// Work that needs everything before it to have ended.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Phase {
+    /// For each variant, the loops that run one after another on each piece.
+    Pass(Vec<Vec<Loop>>),
+    /// For each variant, the code for each item of a level. The run level has one body in all.
+    Sweep(Level, Vec<Vec<Named<Scalar>>>),
+}
+
+/// The memory of one variant.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    /// A description for people.
+    pub label: String,
+    /// The program's arrays, then any temporary ones of a baseline.
+    pub arrays: Vec<Array>,
+    /// Which levels it has values at.
+    pub uses: PerLevel<bool>,
+}
+
+/// Everything that a back end needs. Only [`Plan::new`] makes one.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The work.
+    pub phases: Vec<Phase>,
+    /// The memory of each variant.
+    pub layouts: Vec<Layout>,
+    /// How many cells an item of each level has.
+    pub cells: PerLevel<usize>,
+    /// The names of the run's variables.
+    pub variables: Vec<String>,
+}
+
+impl Plan {
+    /// Plans a program that was lowered with the same `fusion`.
+    pub fn new(program: &Program, fusion: Fusion) -> Self {
+        let program = hoist::hoist(program);
+        let mut plan = emit::emit(&program, &schedule::schedule(&program));
+        if fusion == Fusion::PerOp {
+            unfuse::split_loops(&mut plan);
+        }
+        plan
+    }
+
+    /// The passes.
+    pub fn passes(&self) -> impl Iterator<Item = &Vec<Vec<Loop>>> {
+        self.phases
+            .iter()
+            .filter_map(|phase| if let Phase::Pass(loops) = phase { Some(loops) } else { None })
+    }
+
+    /// Whether a sweep writes this place.
+    pub fn writes(&self, place: Place) -> bool {
+        let writes = |step: &Named<Scalar>| matches!(step.op, Scalar::Write(to, _) if to == place);
+        self.phases.iter().any(
+            |phase| matches!(phase, Phase::Sweep(_, bodies) if bodies.iter().flatten().any(writes)),
+        )
+    }
+
+    /// The loops of a variant that an ordinary step runs.
+    pub fn usual_loops(&self, variant: usize) -> impl Iterator<Item = &Loop> {
+        self.passes().flat_map(move |pass| &pass[variant]).filter(|code| !code.seldom)
+    }
+
+    /// The bytes that an ordinary step moves for each element of a variant: those of arrays that a
+    /// loop only reads, and all others.
+    pub fn traffic(&self, variant: usize) -> [f64; 2] {
+        let bytes = |array: usize| self.layouts[variant].arrays[array].format.bytes();
+        let mut traffic = [0.0; 2];
+        for code in self.usual_loops(variant) {
+            for array in code.loads().chain(code.stores()) {
+                traffic[usize::from(code.stores().any(|stored| stored == array))] += bytes(array);
+            }
+        }
+        traffic
+    }
+
+    /// The bytes that an ordinary step reads and writes for each element of a variant.
+    pub fn bytes_moved(&self, variant: usize) -> f64 {
+        self.traffic(variant).iter().sum()
+    }
+
+    /// The bytes held for each element of a variant, weight and gradient included.
+    pub fn bytes_held(&self, variant: usize) -> f64 {
+        let arrays =
+            self.layouts[variant].arrays.iter().filter(|array| array.level == Level::Element);
+        arrays.map(|array| array.format.bytes()).sum()
+    }
+
+    /// The most arrays that a variant has.
+    pub fn arrays(&self) -> usize {
+        self.layouts.iter().map(|layout| layout.arrays.len()).max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,161 @@
+//! Gives each node its phase.
+//!
+//! A *job* (a `Fold` or a `Keep`) takes a pass, and its result is there after it. *Gap* `n` is the
+//! sweeps before pass `n`. The longest chain of jobs sets the number of passes. A job runs as late
+//! as it may, unless an earlier pass loads its arrays anyway.
+
+use std::collections::BTreeSet;
+
+use crate::compiler::ir::{Graph, Id, Level, Op, Program, Turn, Update};
+
+/// The contents of one phase.
+pub enum Slot {
+    /// Nodes of one level, in order.
+    Sweep(Level, Vec<Id>),
+    /// Jobs, and the updates of these turns.
+    Pass(Vec<Id>, Vec<Turn>),
+}
+
+/// Whether any phase can have the node's value for the asking.
+pub fn is_free(graph: &Graph, id: Id) -> bool {
+    matches!(graph[id].op, Op::Const(_) | Op::Input(_))
+}
+
+/// Whether the node takes a pass.
+pub fn is_job(graph: &Graph, id: Id) -> bool {
+    matches!(graph[id].op, Op::Fold(..) | Op::Keep(_))
+}
+
+pub fn schedule(program: &Program) -> Vec<Slot> {
+    let graph = &program.graph;
+    let live = graph.ancestors(program.outputs(), |_| true);
+    let writes: Vec<Id> =
+        live.iter().copied().filter(|&id| matches!(graph[id].op, Op::Write(..))).collect();
+    let updates = |turns: &[Turn]| -> Vec<Id> {
+        let updates = program.variants.iter().flat_map(|variant| &variant.updates);
+        updates.filter(|update| turns.contains(&update.turn)).flat_map(Update::operands).collect()
+    };
+    let stored = updates(&[Turn::Step, Turn::Seldom, Turn::After]);
+
+    // The earliest gap in which each node can be had.
+    let mut earliest = vec![0_usize; graph.ids().len()];
+    for &id in &live {
+        let operands = graph[id].op.operands().iter().map(|operand| earliest[operand.index()]);
+        earliest[id.index()] = operands.max().unwrap_or(0) + usize::from(is_job(graph, id));
+    }
+    // The last pass may still reduce, for a write that no stored element depends on.
+    let ends = writes.iter().map(|id| earliest[id.index()].saturating_sub(1));
+    let last = stored.iter().map(|id| earliest[id.index()]).chain(ends).max().unwrap_or(0);
+
+    // The latest gap in which it must be had.
+    let mut latest = vec![usize::MAX; graph.ids().len()];
+    writes.iter().for_each(|id| latest[id.index()] = last.max(earliest[id.index()]));
+    stored.iter().for_each(|id| latest[id.index()] = last);
+    updates(&[Turn::Before]).iter().for_each(|id| latest[id.index()] = 0);
+    for &id in live.iter().rev() {
+        let needed = latest[id.index()] - usize::from(is_job(graph, id));
+        graph[id]
+            .op
+            .operands()
+            .iter()
+            .for_each(|operand| latest[operand.index()] = needed.min(latest[operand.index()]));
+    }
+
+    let mut planner =
+        Planner { graph, done: graph.ids().map(|id| is_free(graph, id)).collect(), slots: vec![] };
+    for pass in 0..=last {
+        let waiting =
+            live.iter().copied().filter(|&id| is_job(graph, id) && !planner.done[id.index()]);
+        let (mut jobs, mut optional): (Vec<Id>, Vec<Id>) =
+            waiting.partition(|id| latest[id.index()] <= pass + 1);
+        let loaded = planner.loads(&jobs);
+        optional.retain(|&job| {
+            planner.is_ready(job) && (!program.fused || planner.loads(&[job]).is_subset(&loaded))
+        });
+        jobs.extend(optional);
+        jobs.sort_unstable();
+
+        let turns = [(Turn::Before, 0), (Turn::Step, last), (Turn::Seldom, last)];
+        let turns: Vec<Turn> =
+            turns.into_iter().filter(|turn| turn.1 == pass).map(|turn| turn.0).collect();
+        let mut needed = [jobs.clone(), updates(&turns)].concat();
+        if pass == last {
+            needed.extend(writes.iter().chain(&stored).filter(|id| latest[id.index()] <= last));
+        }
+        planner.sweep(&needed);
+        jobs.iter().for_each(|job| planner.done[job.index()] = true);
+        planner.slots.push(Slot::Pass(jobs, turns));
+    }
+    planner.sweep(&writes);
+    if !updates(&[Turn::After]).is_empty() {
+        planner.slots.push(Slot::Pass(vec![], vec![Turn::After]));
+    }
+    planner.slots
+}
+
+struct Planner<'a> {
+    graph: &'a Graph,
+    done: Vec<bool>,
+    slots: Vec<Slot>,
+}
+
+impl Planner<'_> {
+    /// What these nodes depend on and no phase has computed.
+    fn pending(&self, roots: &[Id]) -> Vec<Id> {
+        let mut ids = self.graph.ancestors(roots.iter().copied(), |id| !self.done[id.index()]);
+        ids.retain(|id| !self.done[id.index()]);
+        ids
+    }
+
+    fn is_ready(&self, job: Id) -> bool {
+        self.pending(&[job]).into_iter().all(|id| id == job || !is_job(self.graph, id))
+    }
+
+    /// The element-level reads that these jobs make.
+    fn loads(&self, jobs: &[Id]) -> BTreeSet<Id> {
+        let is_element = |id: Id| self.graph[id].level == Level::Element;
+        let ids = self
+            .graph
+            .ancestors(jobs.iter().copied(), |id| is_element(id) && !self.done[id.index()]);
+        ids.into_iter()
+            .filter(|&id| is_element(id) && matches!(self.graph[id].op, Op::Read(_)))
+            .collect()
+    }
+
+    /// Adds the sweeps that these nodes need. Each takes the level at the head of the chain with the
+    /// most changes of level, and everything of that level that is ready.
+    fn sweep(&mut self, roots: &[Id]) {
+        let graph = self.graph;
+        let mut waiting = self.pending(roots);
+        waiting.retain(|&id| graph[id].level < Level::Element);
+        let mut changes = vec![0; graph.ids().len()];
+        for &id in waiting.iter().rev() {
+            for &operand in graph[id].op.operands() {
+                let through =
+                    changes[id.index()] + usize::from(graph[operand].level != graph[id].level);
+                changes[operand.index()] = through.max(changes[operand.index()]);
+            }
+        }
+        let is_ready = |done: &[bool], id: Id| {
+            graph[id].op.operands().iter().all(|operand| done[operand.index()])
+        };
+        // On a tie the run level goes first: it needs no barrier of its own.
+        let urgency =
+            |id: &&Id| (changes[id.index()], graph[**id].level == Level::Run, graph[**id].level);
+        while let Some(&head) =
+            waiting.iter().filter(|&&id| is_ready(&self.done, id)).max_by_key(urgency)
+        {
+            let (level, mut nodes) = (graph[head].level, Vec::new());
+            waiting.retain(|&id| {
+                let joins = graph[id].level == level && is_ready(&self.done, id);
+                if joins {
+                    self.done[id.index()] = true;
+                    nodes.push(id);
+                }
+                !joins
+            });
+            self.slots.push(Slot::Sweep(level, nodes));
+        }
+        assert!(waiting.is_empty(), "a sweep waits for a pass that has not run");
+    }
+}

@@ -1,0 +1,163 @@
+//! Judges whether two trials have taken the same step.
+
+use super::trial::Trial;
+use crate::Result;
+use crate::compiler::ir::{Array, Column, DType, Format, GROUP, Program, Var};
+
+/// The error allowed in a value, as a share of the largest of its kind in the tensor. For weights
+/// that is the largest change, so that a wrong update cannot hide behind a large weight.
+pub const TOLERANCE: f64 = 1e-5;
+
+/// How far two trials are apart.
+#[derive(Clone, Debug, Default)]
+pub struct Difference {
+    /// How many values were compared.
+    pub values: usize,
+    /// How many of them had the same bits, or were both NaN.
+    pub identical: usize,
+    /// The first that is too far off, in words.
+    pub failure: Option<String>,
+}
+
+/// The gap between the values that a format can hold near `value`, in a tensor that reaches `peak`.
+fn gap(format: Format, value: f64, peak: f64) -> f64 {
+    let (dtype, more) = match format {
+        Format::Int8 | Format::Root8 => return peak / 60.0,
+        Format::Plain(dtype) | Format::Stochastic(dtype) => (dtype, 0),
+        Format::Split8(dtype) => (dtype, 8),
+        Format::Split16(dtype) => (dtype, 16),
+    };
+    let (bits, smallest) = match dtype {
+        DType::F32 => (23, -126),
+        DType::BF16 => (7, -126),
+        DType::F16 => (10, -14),
+    };
+    value.abs().max(2_f64.powi(smallest)) * 2_f64.powi(-(bits + more).min(23))
+}
+
+fn peak(values: impl Iterator<Item = f64>) -> f64 {
+    values.filter(|value| value.is_finite()).fold(0.0, |peak, value| value.abs().max(peak))
+}
+
+impl Difference {
+    /// Compares the weights, the state and the statistics, given the master weights before the step.
+    pub fn add(&mut self, found: &Trial, expected: &Trial, before: &[Vec<f32>]) -> Result<()> {
+        let [own, other] = [&found.optimizer, &expected.optimizer];
+        for (n, (name, pair)) in own
+            .compiled
+            .plan
+            .variables
+            .iter()
+            .zip(own.variables()?.into_iter().zip(other.variables()?))
+            .enumerate()
+        {
+            let is_exact = n < Var::NAMES.len() && n != Var::Norm as usize && n != Var::Lr as usize;
+            // A rule's own values may be differences of numbers the size of the norm.
+            let size = if n < Var::NAMES.len() {
+                0.0
+            } else {
+                peak([other.variables()?[Var::Norm as usize]].into_iter())
+            };
+            let slack = if is_exact { 0.0 } else { TOLERANCE * (pair.1.abs() + 1e-2 * size) };
+            self.values(
+                name.strip_prefix(Program::REPORT).unwrap_or(name),
+                [pair],
+                |_| [slack; 2],
+                0,
+            );
+        }
+        let pairs = |column| {
+            Ok::<_, crate::Error>(own.column(column)?.into_iter().zip(other.column(column)?))
+        };
+        self.values("the update counts", pairs(Column::Count)?, |_| [0.0; 2], 0);
+        self.values("the tensors' norms", pairs(Column::Norm)?, |norm| [TOLERANCE * norm; 2], 0);
+        for (n, tensor) in own.binding.tensors.iter().enumerate() {
+            let at = tensor.position;
+            self.weights(found, expected, at, &before[at], TOLERANCE)?;
+            for array in &own.arrays(n)[Array::GRAD + 1..] {
+                let [found, expected] = [
+                    own.state(&tensor.name, &array.name)?,
+                    other.state(&tensor.name, &array.name)?,
+                ];
+                let size = peak(expected.iter().map(|&value| value.into()));
+                self.array(
+                    &format!("{} of `{}`", array.name, tensor.name),
+                    &found,
+                    &expected,
+                    array.format,
+                    TOLERANCE * size,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Compares one parameter's master weights, within a share of their largest change.
+    pub fn weights(
+        &mut self,
+        found: &Trial,
+        expected: &Trial,
+        at: usize,
+        before: &[f32],
+        tolerance: f64,
+    ) -> Result<()> {
+        let tensors = &found.optimizer.binding.tensors;
+        let Some(n) = tensors.iter().position(|tensor| tensor.position == at) else {
+            return Ok(());
+        };
+        let (format, expected) =
+            (found.optimizer.arrays(n)[Array::PARAM].format, expected.masters(at)?);
+        let change =
+            peak(expected.iter().zip(before).map(|(&new, &old)| f64::from(new) - f64::from(old)));
+        self.array(
+            &format!("`{}`", tensors[n].name),
+            &found.masters(at)?,
+            &expected,
+            format,
+            tolerance * change,
+        );
+        Ok(())
+    }
+
+    /// Beyond the slack and two f32 roundings, a few values may have fallen on the other side of a
+    /// coarser format's own rounding. In a grouped format, that of a scale moves a whole group.
+    fn array(&mut self, what: &str, found: &[f32], expected: &[f32], format: Format, slack: f64) {
+        let size = peak(expected.iter().map(|&value| value.into()));
+        let limits = |value: f64| {
+            [0.0, gap(format, value, size)]
+                .map(|coarse| slack + 2.0 * gap(Format::F32, value, size) + coarse)
+        };
+        let flips = 2 + found.len() / 20 + if format.is_grouped() { GROUP } else { 0 };
+        self.values(
+            what,
+            found.iter().zip(expected).map(|(&a, &b)| (a.into(), b.into())),
+            limits,
+            flips,
+        );
+    }
+
+    /// Each error must be within the first limit, except that `flips` of them may reach the second.
+    fn values(
+        &mut self,
+        what: &str,
+        pairs: impl IntoIterator<Item = (f64, f64)>,
+        limits: impl Fn(f64) -> [f64; 2],
+        mut flips: usize,
+    ) {
+        for (n, (found, expected)) in pairs.into_iter().enumerate() {
+            let identical =
+                found.to_bits() == expected.to_bits() || (found.is_nan() && expected.is_nan());
+            self.values += 1;
+            self.identical += usize::from(identical);
+            let ([near, far], error) = (limits(expected), (found - expected).abs());
+            if identical || (error.is_finite() && error <= near) {
+            } else if error.is_finite() && error <= far && flips > 0 {
+                flips -= 1;
+            } else {
+                self.failure.get_or_insert_with(|| {
+                    format!("{what}, entry {n}: {found:e} where {expected:e} is right")
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Cuts tensors into pieces, and pieces and coarser items into jobs.
+//!
+//! The cut depends on the shapes alone, never on how many threads or blocks there are. That is why
+//! reductions add in the same order on any of them.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Result;
+use crate::compiler::front::Tensor;
+use crate::compiler::ir::{GROUP, Level, PerLevel};
+use crate::compiler::plan::Layout;
+use crate::error::bail;
+
+const WARP: usize = 32;
+/// Elements that a GPU thread loads at once.
+const PACK: usize = 4;
+
+/// The sizes that suit a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    /// The most elements in a piece, a multiple of [`GROUP`]. A job has about as many.
+    pub piece: usize,
+    /// The threads in a GPU's block, or the items that a CPU sweeps at once.
+    pub threads: usize,
+    /// Whether several threads can work on one item.
+    pub teams: bool,
+}
+
+/// A tensor, as executors see it. `Record` in `templates/frame.cuh` has the same layout.
+///
+/// At element level, the tables count pieces.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Record {
+    /// How many elements it has.
+    pub elements: u64,
+    /// The length of the runs that no piece crosses.
+    pub segment: u64,
+    /// Its variant.
+    pub variant: u32,
+    /// Where its group's row of the settings table starts.
+    pub settings: u32,
+    /// A hash of its name.
+    pub name: u32,
+    /// Pieces in each segment.
+    pub pieces_per_segment: u32,
+    /// Pieces in each job.
+    pub pieces_per_job: u32,
+    unused: u32,
+    /// How many items it has; 0 at a level that its variant does not use.
+    pub items: PerLevel<u32>,
+    /// Its first item, among those of all tensors.
+    pub first: PerLevel<u32>,
+    /// Threads in the team that works on one item: a power of two up to a warp, or the whole block.
+    pub width: PerLevel<u32>,
+}
+
+/// The `index`-th batch of a tensor's items.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Job {
+    /// The tensor.
+    pub tensor: u32,
+    /// The batch.
+    pub index: u32,
+}
+
+/// Where a piece lies in its tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    /// Its first element.
+    pub start: usize,
+    /// How many elements it has.
+    pub length: usize,
+    /// Its first [`GROUP`].
+    pub group: usize,
+}
+
+impl Record {
+    /// Where the tensor's `index`-th piece lies.
+    pub fn piece(&self, index: usize, most: usize) -> Piece {
+        let (per_segment, length) = (self.pieces_per_segment as usize, self.segment as usize);
+        let (segment, offset) = (index / per_segment, index % per_segment * most);
+        let group = segment * length.div_ceil(GROUP) + offset / GROUP;
+        Piece { start: segment * length + offset, length: most.min(length - offset), group }
+    }
+
+    /// How many items of a level one job has.
+    pub fn per_job(&self, level: Level, tiling: Tiling) -> usize {
+        if level == Level::Element {
+            self.pieces_per_job as usize
+        } else {
+            tiling.threads / self.width[level as usize] as usize
+        }
+    }
+}
+
+/// The cut of all tensors.
+#[derive(Clone, Debug, Default)]
+pub struct Geometry {
+    /// One for each tensor.
+    pub records: Vec<Record>,
+    /// The jobs of each level.
+    pub jobs: PerLevel<Vec<Job>>,
+    /// The items of each level, over all tensors.
+    pub items: PerLevel<u32>,
+}
+
+impl Geometry {
+    /// Cuts tensors, whose groups' settings start at `rows`.
+    pub fn new(
+        tensors: &[Tensor],
+        layouts: &[Layout],
+        rows: &[usize],
+        tiling: Tiling,
+    ) -> Result<Self> {
+        let mut geometry = Self::default();
+        geometry.items[Level::Run as usize] = 1;
+        for (index, tensor) in tensors.iter().enumerate() {
+            let (mut record, items) = cut(tensor, &layouts[tensor.variant], tiling);
+            record.settings = rows[tensor.choice] as u32;
+            for level in [Level::Tensor, Level::Block, Level::Row, Level::Element] {
+                let (at, first) = (level as usize, geometry.items[level as usize]);
+                // Half of the range, so that a kernel can step past the last item without wrapping.
+                let Ok(end) = i32::try_from(first as usize + items[at]) else {
+                    bail!(
+                        Parameter,
+                        "with `{}` the model has over 2^31 rows or blocks; use larger blocks",
+                        tensor.name
+                    );
+                };
+                (record.first[at], record.items[at], geometry.items[at]) =
+                    (first, items[at] as u32, end as u32);
+                let jobs = items[at].div_ceil(record.per_job(level, tiling)) as u32;
+                geometry.jobs[at]
+                    .extend((0..jobs).map(|job| Job { tensor: index as u32, index: job }));
+            }
+            geometry.records.push(record);
+        }
+        Ok(geometry)
+    }
+}
+
+/// A tensor's record without its place among the others, and its items of each level.
+fn cut(tensor: &Tensor, layout: &Layout, tiling: Tiling) -> (Record, PerLevel<usize>) {
+    let (elements, rows) = (tensor.items(Level::Element), tensor.items(Level::Row).max(1));
+    let mut items =
+        Level::ALL.map(|level| if layout.uses[level as usize] { tensor.items(level) } else { 0 });
+    let grouped = layout.arrays.iter().any(|array| array.format.is_grouped());
+    let finest = items[Level::Block as usize].max(items[Level::Row as usize]).max(1);
+    // Groups start anew in each row, which only shows if rows are not made of whole groups.
+    let segments = if grouped && !(elements / rows).is_multiple_of(GROUP) { rows } else { finest };
+    let segment = elements / segments;
+    let pieces_per_segment = segment.div_ceil(tiling.piece);
+    let pieces = segments * pieces_per_segment;
+    (items[Level::Tensor as usize], items[Level::Element as usize]) = (1, pieces);
+
+    // The team for `work` loads. The whole block pays for its barriers once warps would have `many`.
+    let team = |work: usize, many: usize, least: usize| match tiling.teams {
+        true if work > many => tiling.threads,
+        true => work.next_power_of_two().clamp(least, WARP),
+        false => 1,
+    };
+    let mut width =
+        Level::ALL.map(|level| team(pieces / items[level as usize].max(1) / 2, 2 * WARP, 1));
+    let length = segment.clamp(1, tiling.piece);
+    let many = if pieces == 1 { WARP } else { 2 * tiling.piece / PACK * WARP / tiling.threads };
+    width[Level::Element as usize] =
+        team(length.div_ceil(PACK), many, if grouped { GROUP / PACK } else { 1 });
+    let teams = if tiling.teams { tiling.threads / width[Level::Element as usize] } else { 1 };
+
+    let record = Record {
+        elements: elements as u64,
+        segment: segment as u64,
+        variant: tensor.variant as u32,
+        name: tensor.name.bytes().fold(0, |hash, byte| crate::compiler::ir::mix(hash, byte.into())),
+        pieces_per_segment: pieces_per_segment as u32,
+        pieces_per_job: ((tiling.piece / length / teams).max(1) * teams) as u32,
+        width: width.map(|width| width as u32),
+        ..Record::default()
+    };
+    (record, items)
+}

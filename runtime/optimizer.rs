@@ -1,0 +1,315 @@
+//! The optimizer: a compiled recipe with its state.
+
+use std::fmt::{self, Display, Write};
+
+use super::builder::OptimizerBuilder;
+use super::device::Device;
+use super::param::{Param, RawParam};
+use super::stats::{self, Stats};
+use super::workspace::Workspace;
+use super::{Executor, Stream};
+use crate::Result;
+use crate::compiler::front::{Binding, Fusion, ParamSpec, Recipe, Settings, lower};
+use crate::compiler::ir::{Column, Program, Var};
+use crate::compiler::plan::Plan;
+use crate::error::bail;
+
+/// A recipe, compiled for one model on one device, with the state of the optimizer, the scaler and
+/// the clock. The caller owns the parameters and gradients, and lends them to each step.
+///
+/// On a GPU, [`step`](Self::step) only queues work. Whatever returns statistics or state waits for it.
+pub struct Optimizer {
+    pub(super) recipe: Recipe,
+    pub(super) device: Device,
+    pub(super) binding: Binding,
+    pub(super) compiled: Compiled,
+    pub(super) warnings: Vec<String>,
+    /// The stream of the last step, which changes to settings and state are queued on.
+    pub(super) stream: Stream,
+    /// The calls so far, which is what an attempted clock reads.
+    pub(super) calls: u64,
+    /// The stalls that the caller has been told of.
+    pub(super) stalls: u64,
+    specs: Vec<ParamSpec>,
+    head_dim: Option<usize>,
+    /// This step's gradients, and stand-ins for them that mark the tensors of a magnitude reset.
+    grads: Vec<u64>,
+    searched: Vec<u64>,
+    warned_idle: bool,
+}
+
+/// The code and the memory of an optimizer.
+pub(super) struct Compiled {
+    pub step: Box<dyn Executor>,
+    pub search: Option<Box<dyn Executor>>,
+    pub workspace: Workspace,
+    pub fusion: Fusion,
+    pub program: Program,
+    pub plan: Plan,
+}
+
+impl Optimizer {
+    /// Starts making an optimizer for a recipe.
+    pub fn builder(recipe: &Recipe) -> OptimizerBuilder {
+        OptimizerBuilder::new(recipe)
+    }
+
+    pub(super) fn assemble(
+        recipe: Recipe,
+        device: Device,
+        specs: Vec<ParamSpec>,
+        head_dim: Option<usize>,
+        binding: Binding,
+        mut compiled: Compiled,
+    ) -> Result<Self> {
+        let workspace = &mut compiled.workspace;
+        let scale = recipe.scaler.as_ref().map_or(1.0, |scaler| scaler.init);
+        workspace.set_numbers(workspace.frame.variables + 8 * Var::Scale as u64, &[scale], 0)?;
+        // The first step may be on any stream.
+        device.synchronize()?;
+        let (warnings, grads) = (binding.warnings.clone(), vec![0; binding.tensors.len()]);
+        let searched = grads.clone();
+        Ok(Self {
+            recipe,
+            device,
+            binding,
+            compiled,
+            warnings,
+            stream: 0,
+            calls: 0,
+            stalls: 0,
+            specs,
+            head_dim,
+            grads,
+            searched,
+            warned_idle: false,
+        })
+    }
+
+    /// Unscales, checks, clips and updates, and moves the scaler, the schedule and the resets on.
+    ///
+    /// `params` are in the order that they were declared in, frozen ones included. A step with a
+    /// non-finite gradient is skipped, which is no error. The `step.max_skips`-th skipped or idle call
+    /// in a row gives [`ErrorKind::Stalled`](crate::ErrorKind::Stalled): at once on the CPU, and 32
+    /// calls later on a GPU. The call that returns it has still done its work.
+    pub fn step(&mut self, params: &mut [Param<'_>]) -> Result<()> {
+        self.require_count(params.len())?;
+        for n in 0..self.binding.tensors.len() {
+            let tensor = &self.binding.tensors[n];
+            self.lend(n, params[tensor.position].checked(tensor, self.device.id())?);
+        }
+        // SAFETY: the sizes, types and device were checked, and the borrows rule out overlaps. On a GPU
+        // every later use of a buffer is ordered after this work.
+        unsafe { self.launch(0) }
+    }
+
+    /// As [`step`](Self::step), on memory and a stream that belong to another library.
+    ///
+    /// `stream` is a `CUstream`, or 0 for the default stream and on the CPU. After one ordinary step
+    /// with the same parameters, the call can be captured in a CUDA graph, unless the recipe has a
+    /// magnitude reset.
+    ///
+    /// # Safety
+    ///
+    /// - Each address must be that of a dense tensor on this device, with the declared shape and type.
+    /// - No parameter may overlap another parameter or a gradient.
+    /// - Until the work has ended, nothing else may use the parameters, or write the gradients.
+    /// - The stream must belong to the device's primary context, and outlive this optimizer's next
+    ///   step. If it is not the last step's stream, the caller must have ordered it after that one.
+    pub unsafe fn step_raw(&mut self, params: &[RawParam], stream: usize) -> Result<()> {
+        self.require_count(params.len())?;
+        for n in 0..self.binding.tensors.len() {
+            let tensor = &self.binding.tensors[n];
+            let (param, spec) = (params[tensor.position], &tensor.spec);
+            let aligned = param.value.is_multiple_of(spec.dtype.size() as u64)
+                && param.grad.is_multiple_of(spec.grad.size() as u64);
+            if spec.elements() > 0 && (param.value == 0 || !aligned) {
+                bail!(
+                    Parameter,
+                    "an address of `{}` is null, or no multiple of its element's size",
+                    tensor.name
+                );
+            }
+            self.lend(n, param);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(stream) }
+    }
+
+    fn require_count(&self, given: usize) -> Result<()> {
+        if given != self.specs.len() {
+            bail!(
+                Parameter,
+                "the step was given {given} parameters, and the optimizer was made for {}",
+                self.specs.len()
+            );
+        }
+        Ok(())
+    }
+
+    fn lend(&mut self, n: usize, param: RawParam) {
+        let tensor = &self.binding.tensors[n];
+        let exists = tensor.spec.elements() > 0;
+        self.compiled.workspace.point_at(n, param.value);
+        self.grads[n] = if exists { param.grad } else { 0 };
+        self.searched[n] =
+            if exists && self.binding.classes[tensor.variant].resets { param.value } else { 0 };
+    }
+
+    /// # Safety
+    ///
+    /// As for `step_raw`, for what `lend` was given.
+    unsafe fn launch(&mut self, stream: Stream) -> Result<()> {
+        let Compiled { step, search, workspace, .. } = &mut self.compiled;
+        self.stream = stream;
+        workspace.flush(stream)?;
+        // A skip changes no state, so thresholds that are found now hold until the reset is applied.
+        if let Some(search) = search
+            .as_mut()
+            .filter(|_| self.recipe.reset.as_ref().is_some_and(|r| r.falls_on(self.calls)))
+        {
+            for _ in 0..lower::SEARCH_ROUNDS {
+                // SAFETY: the search reads the workspace alone.
+                unsafe { search.run(&workspace.frame, &self.searched, stream)? };
+            }
+        }
+        // SAFETY: the caller's promise.
+        let stalls = unsafe { step.run(&workspace.frame, &self.grads, stream)? };
+        self.calls += 1;
+        if !self.warned_idle && self.grads.iter().all(|&grad| grad == 0) {
+            self.warned_idle = true;
+            self.warnings.push(format!(
+                "a step had no gradient at all, and updated nothing. {}",
+                stats::IDLE_CAUSES
+            ));
+        }
+        if stalls > self.stalls { self.stats().map(drop) } else { Ok(()) }
+    }
+
+    /// The state of the run after the last call. A stall that no step has reported yet is an error here, once.
+    pub fn stats(&mut self) -> Result<Stats> {
+        let variables = self.variables()?;
+        let stalls = variables[Var::Stalls as usize] as u64;
+        if std::mem::replace(&mut self.stalls, stalls) < stalls {
+            return Err(stats::stalled(&variables, &self.binding.tensors, &self.recipe));
+        }
+        Ok(Stats::new(&variables, &self.compiled.plan.variables, &self.binding.tensors))
+    }
+
+    /// The address, on the device, of the f64 scale for the next backward pass. A kernel that reads
+    /// it there spares the host the wait for [`stats`](Self::stats). It must not be written.
+    pub fn scale_address(&self) -> u64 {
+        self.compiled.workspace.frame.variables + 8 * Var::Scale as u64
+    }
+
+    /// Each trained parameter's name, and the norm of its unscaled gradient in the last call.
+    pub fn grad_norms(&self) -> Result<Vec<(String, f64)>> {
+        Ok(self
+            .binding
+            .tensors
+            .iter()
+            .map(|tensor| tensor.name.clone())
+            .zip(self.column(Column::Norm)?)
+            .collect())
+    }
+
+    /// Changes a number of the recipe, from the next step on: `set("clip.max_norm", 0.5)`.
+    ///
+    /// Nothing is compiled again, so a key that decides the code or the state is refused. A new cap
+    /// or floor takes hold at the end of the next step, whose gradients may already be scaled.
+    pub fn set(&mut self, key: &str, value: impl Display) -> Result<()> {
+        let recipe = self.recipe.with(key, value)?;
+        let Some(binding) = self.rebind(&recipe)? else {
+            bail!(
+                Recipe,
+                "this change to `{key}` needs other code or state; make a new optimizer with it"
+            );
+        };
+        self.adopt(recipe, binding)
+    }
+
+    /// Binds another recipe, if the code and state that there are would serve it.
+    pub(super) fn rebind(&self, recipe: &Recipe) -> Result<Option<Binding>> {
+        let binding = Binding::new(recipe, &self.specs, self.head_dim)?;
+        let same = binding.tensors == self.binding.tensors
+            && lower::step(recipe, &binding.classes, self.compiled.fusion)?
+                == self.compiled.program;
+        Ok(same.then_some(binding))
+    }
+
+    pub(super) fn adopt(&mut self, recipe: Recipe, binding: Binding) -> Result<()> {
+        let workspace = &mut self.compiled.workspace;
+        workspace.set_numbers(
+            workspace.frame.settings,
+            &Settings::new(&recipe, &binding.choices).values,
+            self.stream,
+        )?;
+        (self.recipe, self.binding) = (recipe, binding);
+        Ok(())
+    }
+
+    /// The recipe as it is now.
+    pub fn recipe(&self) -> &Recipe {
+        &self.recipe
+    }
+
+    /// The warnings that have come up since the last call, from building, stepping and restoring.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// For people: the plan, and the rule, block and settings that each parameter got.
+    pub fn explain(&self) -> String {
+        let mut text = format!(
+            "{} on {}\n{}\nparameters:",
+            self.recipe.name(),
+            self.device,
+            self.compiled.plan
+        );
+        let mut trained = self.binding.tensors.iter().peekable();
+        for (position, spec) in self.specs.iter().enumerate() {
+            let settings = trained.next_if(|tensor| tensor.position == position).map_or(
+                "frozen".to_owned(),
+                |tensor| {
+                    let choice = &self.binding.choices[tensor.choice];
+                    format!(
+                        "block {}, lr_scale {}, {}",
+                        choice.block.0,
+                        choice.lr_scale,
+                        choice.bound.to_json()
+                    )
+                },
+            );
+            let _ = write!(
+                text,
+                "\n  {} {:?} {}: {settings}",
+                spec.label(position),
+                spec.shape,
+                spec.dtype
+            );
+        }
+        text
+    }
+
+    pub(super) fn variables(&self) -> Result<Vec<f64>> {
+        let workspace = &self.compiled.workspace;
+        workspace.numbers(workspace.frame.variables, self.compiled.plan.variables.len())
+    }
+
+    pub(super) fn column(&self, column: Column) -> Result<Vec<f64>> {
+        let workspace = &self.compiled.workspace;
+        workspace.numbers(workspace.column(column), self.binding.tensors.len())
+    }
+}
+
+impl fmt::Debug for Optimizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Optimizer({} for {} tensors on {})",
+            self.recipe.name(),
+            self.binding.tensors.len(),
+            self.device
+        )
+    }
+}

@@ -1,0 +1,272 @@
+//! An optimizer's state, to and from a [`Checkpoint`]. The names are listed in `docs/rust.md`.
+
+use std::collections::{BTreeMap, HashSet};
+
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::checkpoint::{Checkpoint, Entry, stored_type};
+use super::optimizer::Optimizer;
+use super::workspace::{Extent, shapes};
+use crate::Result;
+use crate::compiler::front::{Binding, Recipe};
+use crate::compiler::ir::{Array, Column, Format, Program, Var};
+use crate::error::bail;
+
+const KEY: &str = "optimizer";
+
+/// What the state belongs to.
+#[derive(Serialize, Deserialize)]
+struct Description {
+    recipe: Value,
+    /// Each trained parameter's name, and its type and shape as text.
+    parameters: Vec<(String, String)>,
+}
+
+/// A tensor of the checkpoint, and where it lies in the workspace.
+struct Slot {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    extent: Extent,
+}
+
+/// The name's ending and the type of a format's two parts.
+fn parts(format: Format) -> [(&'static str, Dtype); 2] {
+    match format {
+        Format::Plain(dtype) | Format::Stochastic(dtype) => [("", stored_type(dtype)); 2],
+        Format::Split16(dtype) => [("", stored_type(dtype)), (".remainder", Dtype::I16)],
+        Format::Split8(dtype) => [("", stored_type(dtype)), (".remainder", Dtype::I8)],
+        Format::Int8 => [("", Dtype::I8), (".scale", Dtype::BF16)],
+        Format::Root8 => [("", Dtype::U8), (".scale", Dtype::BF16)],
+    }
+}
+
+impl Optimizer {
+    /// A copy of all its state: the rules', the master weights' remainders, the scaler's and the
+    /// clock's. The parameters themselves are the caller's to add.
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        let mut checkpoint = Checkpoint::default();
+        for Slot { name, dtype, shape, extent } in self.slots() {
+            let bytes = self.compiled.workspace.memory.read(extent.offset, extent.bytes)?;
+            checkpoint.tensors.insert(name, Entry { dtype, shape, bytes });
+        }
+        checkpoint.set_metadata(KEY, serde_json::json!(self.description()).to_string());
+        Ok(checkpoint)
+    }
+
+    /// Continues from a checkpoint, on any device. With the same parameters and gradients, the run then
+    /// has the same bits as one that never stopped.
+    ///
+    /// Nothing changes unless all of it fits. Where the checkpoint's hyperparameters differ from the
+    /// recipe's they win, with a warning, except for `steps`.
+    pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let Some(Ok(saved)) = checkpoint.metadata(KEY).map(serde_json::from_str::<Description>)
+        else {
+            bail!(Checkpoint, "the checkpoint holds no optimizer");
+        };
+        self.check_parameters(&saved)?;
+        let slots = self.slots();
+        let entries = self.entries(checkpoint, &slots)?;
+        let (adopted, warnings) = self.reconcile(&saved.recipe);
+
+        self.warnings.extend(warnings);
+        adopted.map_or(Ok(()), |(recipe, binding)| self.adopt(recipe, binding))?;
+        for (slot, entry) in entries {
+            self.compiled.workspace.memory.write(slot.extent.offset, &entry.bytes, self.stream)?;
+        }
+        let mut values = self.variables()?;
+        let scale = &mut values[Var::Scale as usize];
+        *scale = self
+            .recipe
+            .scaler
+            .as_ref()
+            .map_or(1.0, |scaler| scale.max(scaler.floor).min(scaler.cap));
+        // An offender is stored as its position, and the parameters may have been put in another order.
+        for var in [Var::Offender, Var::StallOffender] {
+            let name = (values[var as usize] as usize)
+                .checked_sub(1)
+                .and_then(|n| saved.parameters.get(n));
+            let position = name.and_then(|(name, _)| {
+                self.binding.tensors.iter().position(|tensor| tensor.name == *name)
+            });
+            values[var as usize] = position.map_or(0.0, |n| n as f64 + 1.0);
+        }
+        (self.calls, self.stalls) =
+            (values[Var::Step as usize] as u64, values[Var::Stalls as usize] as u64);
+        let workspace = &mut self.compiled.workspace;
+        workspace.set_numbers(workspace.frame.variables, &values, self.stream)?;
+        self.device.synchronize()
+    }
+
+    fn description(&self) -> Description {
+        let parameters = self
+            .binding
+            .tensors
+            .iter()
+            .map(|t| (t.name.clone(), format!("{} {:?}", t.spec.dtype, t.spec.shape)));
+        Description { recipe: self.recipe.to_json(), parameters: parameters.collect() }
+    }
+
+    fn slots(&self) -> Vec<Slot> {
+        let workspace = &self.compiled.workspace;
+        let number = |name: String, address: u64| {
+            let extent =
+                Extent { offset: (address - workspace.memory.address()) as usize, bytes: 8 };
+            Slot { name, dtype: Dtype::F64, shape: vec![], extent }
+        };
+        let variables = self.compiled.plan.variables.iter().zip(0..);
+        let mut slots: Vec<Slot> = variables
+            .map(|(name, n)| number(format!("{KEY}/run/{name}"), workspace.frame.variables + 8 * n))
+            .collect();
+        for (n, tensor) in self.binding.tensors.iter().enumerate() {
+            let prefix = format!("{KEY}/state/{}/", tensor.name);
+            let columns = [("step", Column::Count), ("reset.threshold", Column::Threshold)];
+            for (name, column) in
+                columns.into_iter().take(1 + usize::from(self.compiled.search.is_some()))
+            {
+                slots.push(number(
+                    format!("{prefix}{name}"),
+                    workspace.column(column) + 8 * n as u64,
+                ));
+            }
+            for (index, array) in self.arrays(n).iter().enumerate() {
+                for (part, ((ending, dtype), shape)) in
+                    parts(array.format).into_iter().zip(shapes(tensor, array)).enumerate()
+                {
+                    if array.format.sizes()[part] > 0 && (index > Array::GRAD || part > 0) {
+                        let name = format!("{prefix}{}{ending}", array.name);
+                        slots.push(Slot {
+                            name,
+                            dtype,
+                            shape,
+                            extent: workspace.extents[n][index][part],
+                        });
+                    }
+                }
+            }
+        }
+        slots
+    }
+
+    fn check_parameters(&self, saved: &Description) -> Result<()> {
+        let own = self.description().parameters;
+        let mut theirs: BTreeMap<_, _> =
+            saved.parameters.iter().map(|(name, kind)| (name, kind)).collect();
+        for (name, kind) in &own {
+            match theirs.remove(name) {
+                Some(saved) if saved == kind => {}
+                Some(saved) => {
+                    bail!(Checkpoint, "`{name}` is {saved} in the checkpoint, and {kind} here")
+                }
+                None => bail!(Checkpoint, "the checkpoint has no state for the parameter `{name}`"),
+            }
+        }
+        match theirs.keys().next() {
+            Some(name) => bail!(
+                Checkpoint,
+                "the checkpoint has state for `{name}`, which is not a trained parameter here"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Each slot's entry. Only reports may be missing or left over.
+    fn entries<'a>(
+        &self,
+        checkpoint: &'a Checkpoint,
+        slots: &'a [Slot],
+    ) -> Result<Vec<(&'a Slot, &'a Entry)>> {
+        let (report, why) = (
+            format!("{KEY}/run/{}", Program::REPORT),
+            "it was made with other rules, blocks or precision",
+        );
+        let mut entries = Vec::new();
+        for slot @ Slot { name, dtype, shape, .. } in slots {
+            match checkpoint.tensors.get(name) {
+                Some(entry) if (entry.dtype, &entry.shape) == (*dtype, shape) => {
+                    entries.push((slot, entry))
+                }
+                Some(entry) => bail!(
+                    Checkpoint,
+                    "the checkpoint's `{name}` is {} {:?}, not {dtype} {shape:?}: {why}",
+                    entry.dtype,
+                    entry.shape
+                ),
+                None if name.starts_with(&report) => {}
+                None => bail!(Checkpoint, "the checkpoint has no `{name}`: {why}"),
+            }
+        }
+        let known: HashSet<&str> = slots.iter().map(|slot| slot.name.as_str()).collect();
+        let prefix = format!("{KEY}/");
+        match checkpoint.names().find(|name| {
+            name.starts_with(&prefix) && !name.starts_with(&report) && !known.contains(name)
+        }) {
+            Some(name) => bail!(Checkpoint, "the checkpoint's `{name}` has no place here: {why}"),
+            None => Ok(entries),
+        }
+    }
+
+    /// The recipe with the checkpoint's numbers, if they differ and need no other code, and a warning
+    /// for each difference.
+    fn reconcile(&self, saved: &Value) -> (Option<(Recipe, Binding)>, Vec<String>) {
+        let (mut own, mut theirs) = (BTreeMap::new(), BTreeMap::new());
+        flatten("", &self.recipe.to_json(), &mut own);
+        flatten("", saved, &mut theirs);
+        let keys: std::collections::BTreeSet<&String> = own.keys().chain(theirs.keys()).collect();
+        let differing: Vec<&String> = keys
+            .into_iter()
+            .filter(|&key| own.get(key) != theirs.get(key) && !key.ends_with(".steps"))
+            .collect();
+
+        let is_number =
+            |value: Option<&Value>| value.is_some_and(|value| value.is_number() || value == "inf");
+        let same_rule = |key: &str| {
+            let rule = format!("{}.rule", key.rsplit_once('.').map_or(key, |parts| parts.0));
+            own.get(&rule) == theirs.get(&rule)
+        };
+        let numbers = differing.iter().filter(|&&key| {
+            is_number(own.get(key)) && is_number(theirs.get(key)) && same_rule(key)
+        });
+        let numbers: Vec<(&str, String)> =
+            numbers.map(|&key| (key.as_str(), theirs[key].to_string())).collect();
+        let adopted = Some(&numbers).filter(|numbers| !numbers.is_empty()).and_then(|numbers| {
+            let recipe = self
+                .recipe
+                .with_all(numbers.iter().map(|(key, value)| (*key, value.as_str())))
+                .ok()?;
+            Some((recipe.clone(), self.rebind(&recipe).ok()??))
+        });
+        let warning = |key: &&String| {
+            let [saved, own] = [&theirs, &own]
+                .map(|values| values.get(*key).map_or("unset".to_owned(), Value::to_string));
+            let winner = if adopted.is_some() && numbers.iter().any(|number| number.0 == *key) {
+                "checkpoint"
+            } else {
+                "recipe"
+            };
+            format!(
+                "`{key}` is {saved} in the checkpoint and {own} in the recipe; the {winner}'s is used"
+            )
+        };
+        let warnings = differing.iter().map(warning).collect();
+        (adopted, warnings)
+    }
+}
+
+/// Lists a resolved recipe's values under the dotted keys that set them.
+fn flatten(key: &str, value: &Value, values: &mut BTreeMap<String, Value>) {
+    let child = |name: &dyn std::fmt::Display| {
+        if key.is_empty() { name.to_string() } else { format!("{key}.{name}") }
+    };
+    match value {
+        Value::Object(table) => {
+            table.iter().for_each(|(name, value)| flatten(&child(name), value, values))
+        }
+        Value::Array(groups) if key == "group" => {
+            groups.iter().enumerate().for_each(|(n, group)| flatten(&child(&n), group, values))
+        }
+        _ => _ = values.insert(key.to_owned(), value.clone()),
+    }
+}

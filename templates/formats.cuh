@@ -1,0 +1,218 @@
+// ---- Storage formats. Each encodes exactly as the CPU back end's codec of the same name.
+
+struct F32 {
+    static constexpr u32 SIZE = 4;
+    static FN float widen(u32 bits) { return __uint_as_float(bits); }
+    static FN u32 narrow(float x) { return __float_as_uint(x); }
+};
+
+// A 16-bit type also has a fixed-point form: its own magnitude bits, with SHIFT more below them.
+struct BF16 {
+    static constexpr u32 SIZE = 2, SHIFT = 16, INFINITE = 0x7f80;
+    static FN float widen(u32 bits) { return __uint_as_float(bits << 16); }
+    static FN u32 to_fixed(float magnitude) { return __float_as_uint(magnitude); }
+    static FN float from_fixed(u32 fixed) { return __uint_as_float(fixed); }
+
+    static FN u32 narrow(float x) {
+        const u32 bits = __float_as_uint(x);
+        return x != x ? 0x7fff : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    }
+};
+
+struct F16 {
+    static constexpr u32 SIZE = 2, SHIFT = 13, INFINITE = 0x7c00, REBIAS = 112u << 23;
+
+    static FN float widen(u32 bits) {
+        float x;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(bits)));
+        return x;
+    }
+
+    static FN u32 narrow(float x) {
+        u16 bits;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+        return bits;
+    }
+
+    static FN u32 to_fixed(float magnitude) {
+        return __float_as_uint(fmaxf(magnitude, fmaf(magnitude, 0.5f, 0x1p-15f))) - REBIAS;
+    }
+
+    static FN float from_fixed(u32 fixed) {
+        const float x = __uint_as_float(fixed + REBIAS);
+        return fminf(x, fmaf(x, 2.0f, -0x1p-14f));
+    }
+};
+
+struct Encoded {
+    u32 main, extra;
+};
+
+template <class T> struct Plain {
+    static constexpr u32 MAIN = T::SIZE, EXTRA = 0;
+    static constexpr bool GROUPED = false;
+    static FN float decode(Encoded x) { return T::widen(x.main); }
+    static FN Encoded encode(float x, u32) { return {T::narrow(x), 0}; }
+};
+
+// The nearest 16-bit value and a signed remainder of BYTES bytes. What those cannot hold is
+// rounded stochastically, so with no remainder this is a stochastically rounded 16-bit value.
+template <class T, u32 BYTES> struct Split {
+    static constexpr u32 MAIN = 2, EXTRA = BYTES, BITS = BYTES == 2 ? T::SHIFT : 8 * BYTES, LOST = T::SHIFT - BITS;
+    static constexpr int HALF = (1 << BITS) / 2, MOST = BYTES ? HALF - 1 : 0;
+    static constexpr bool GROUPED = false;
+
+    static FN float decode(Encoded x) {
+        if (BYTES == 0) return T::widen(x.main);
+        const u32 magnitude = x.main & 0x7fff;
+        const int remainder = BYTES == 2 ? int(short(x.extra)) : int((signed char)x.extra);
+        const float joined = T::from_fixed(max(int(magnitude << T::SHIFT) + remainder * (1 << LOST), 0));
+        const float nearest = T::widen(x.main);
+        return magnitude >= T::INFINITE ? nearest : copysignf(joined, nearest);
+    }
+
+    static FN Encoded encode(float x, u32 noise) {
+        const u32 bits = __float_as_uint(x), sign = (bits >> 16) & 0x8000, magnitude = bits & 0x7fffffff;
+        const u32 rounded = (T::to_fixed(fabsf(x)) + (noise & ((1u << LOST) - 1))) >> LOST;
+        const u32 kept = min(rounded, ((T::INFINITE - 1) << BITS) + MOST);
+        const u32 nearest = (kept + HALF) >> BITS;
+        const int remainder = max(int(kept - (nearest << BITS)), -MOST);
+        if (magnitude >= 0x7f800000) return {magnitude > 0x7f800000 ? 0x7fffu : sign | T::INFINITE, 0};
+        return {sign | nearest, u32(remainder)};
+    }
+};
+
+// 8-bit codes, with a bf16 scale for each group of 32 that is no less than any `size` in it.
+struct Int8 {
+    static constexpr u32 MAIN = 1, EXTRA = 2;
+    static constexpr bool GROUPED = true;
+    static FN float size(float x) { return fabsf(x); }
+    static FN float bound(float size) { return size; }
+
+    static FN float decode(Encoded x) {
+        const float code = float(int((signed char)x.main));
+        return code / (254.0f - fabsf(code)) * BF16::widen(x.extra);
+    }
+
+    static FN u32 encode(float x, float scale, float, u32 noise) {
+        const float code = x / (scale + fabsf(x)) * 254.0f, below = floorf(code);
+        return u32(max(min(int(below + (fraction(noise) < code - below ? 1.0f : 0.0f)), 127), -127));
+    }
+};
+
+struct Root8 {
+    static constexpr u32 MAIN = 1, EXTRA = 2;
+    static constexpr bool GROUPED = true;
+    static FN float size(float x) { return x > 0.0f ? x : 0.0f; }
+    static FN float bound(float size) { return sqrtf(size); }
+
+    static FN float decode(Encoded x) {
+        const float root = float(x.main) * (BF16::widen(x.extra) * (1.0f / 255.0f));
+        return root * root;
+    }
+
+    static FN u32 encode(float x, float, float inverse, u32 noise) {
+        const float root = sqrtf(size(x)) * inverse * 255.0f, below = floorf(root);
+        const bool up = fraction(noise) * fmaf(below, 2.0f, 1.0f) < (root - below) * (root + below);
+        return u32(max(min(int(below + (up ? 1.0f : 0.0f)), 255), x > 0.0f ? 1 : 0));
+    }
+};
+
+// Four entries of N bytes, as they lie in memory. Data that the step is done with is STREAMED past the caches.
+template <u32 N> struct Pack {
+    u32 words[N ? N : 1] = {};
+
+    FN u32 get(u32 e) const { return N == 4 ? words[e] : N == 0 ? 0 : (words[e * N / 4] >> (e * N % 4 * 8)) & mask(); }
+    FN void set(u32 e, u32 x) { words[e * N / 4] |= (x & mask()) << (e * N % 4 * 8); }
+    static FN u32 mask() { return u32((1ull << 8 * N) - 1); }
+
+    template <bool STREAMED, class T> static FN T read(u64 address, u32 i) {
+        return STREAMED ? __ldcs(&at<T>(address, i)) : __ldcg(&at<T>(address, i));
+    }
+
+    template <bool STREAMED, class T> static FN void write(u64 address, u32 i, T x) {
+        STREAMED ? __stcs(&at<T>(address, i), x) : __stcg(&at<T>(address, i), x);
+    }
+
+    template <bool WHOLE, bool STREAMED> FN void load(u64 address, u32 n) {
+        if constexpr (WHOLE && N == 4) {
+            const uint4 x = read<STREAMED, uint4>(address, 0);
+            words[0] = x.x, words[1] = x.y, words[2] = x.z, words[3] = x.w;
+        } else if constexpr (WHOLE && N == 2) {
+            const uint2 x = read<STREAMED, uint2>(address, 0);
+            words[0] = x.x, words[1] = x.y;
+        } else if constexpr (WHOLE && N == 1) {
+            words[0] = read<STREAMED, u32>(address, 0);
+        } else if constexpr (N > 0) {
+            #pragma unroll
+            for (u32 e = 0; e < 4; ++e) {
+                if (e < n) set(e, N == 4 ? at<u32>(address, e) : N == 2 ? at<u16>(address, e) : at<u8>(address, e));
+            }
+        }
+    }
+
+    template <bool WHOLE, bool STREAMED> FN void store(u64 address, u32 n) const {
+        if constexpr (WHOLE && N == 4) {
+            write<STREAMED>(address, 0, uint4{words[0], words[1], words[2], words[3]});
+        } else if constexpr (WHOLE && N == 2) {
+            write<STREAMED>(address, 0, uint2{words[0], words[1]});
+        } else if constexpr (WHOLE && N == 1) {
+            write<STREAMED>(address, 0, words[0]);
+        } else if constexpr (N > 0) {
+            #pragma unroll
+            for (u32 e = 0; e < 4; ++e) {
+                if (e < n && N == 4) at<u32>(address, e) = get(e);
+                if (e < n && N == 2) at<u16>(address, e) = get(e);
+                if (e < n && N == 1) at<u8>(address, e) = get(e);
+            }
+        }
+    }
+};
+
+// Four elements of an array, not yet decoded.
+template <class F> struct Packed {
+    Pack<F::MAIN> main;
+    Pack<F::GROUPED ? 0 : F::EXTRA> extra;
+    FN float operator[](u32 e) const { return F::decode({main.get(e), F::GROUPED ? extra.words[0] : extra.get(e)}); }
+};
+
+// A piece's part of an array.
+template <class F, bool STREAMED> struct Stream {
+    const u64 main, extra;
+
+    FN Stream(const Piece& piece, u32 array)
+        : main(piece.pointer(array, 0) + piece.start * F::MAIN),
+          extra(F::EXTRA ? piece.pointer(array, 1) + (F::GROUPED ? piece.group : piece.start) * F::EXTRA : 0) {}
+
+    FN bool aligned() const { return main % (4 * F::MAIN) == 0 && (F::GROUPED || (extra & (4 * F::EXTRA - 1)) == 0); }
+
+    template <bool WHOLE> FN void load(Packed<F>& x, u32 i, u32 n) const {
+        x.main.template load<WHOLE, STREAMED>(main + i * F::MAIN, n);
+        x.extra.template load<WHOLE, STREAMED>(extra + i * F::EXTRA, n);
+        if (F::GROUPED) x.extra.words[0] = at<u16>(extra, i / 32);
+    }
+
+    // Eight neighbouring lanes hold a group, and all of them must call this, even with no element.
+    template <bool WHOLE> FN void store(const float (&values)[4], u32 i, u32 n, u32 key, u32 first) const {
+        Packed<F> x;
+        if constexpr (F::GROUPED) {
+            u32 size = 0;
+            for (u32 e = 0; e < 4; ++e) size = max(size, e < n ? __float_as_uint(F::size(values[e])) : 0);
+            for (u32 distance = 4; distance > 0; distance /= 2) size = max(size, __shfl_xor_sync(lanes_of(8), size, distance));
+            const u32 bits = min(max((__float_as_uint(F::bound(__uint_as_float(size))) + 0xffff) >> 16, 0x0080u), 0x7e80u);
+            const float scale = BF16::widen(bits), inverse = 1.0f / scale;
+            if (n == 0) return;
+            for (u32 e = 0; e < 4; ++e) x.main.set(e, F::encode(values[e], scale, inverse, noise(key, first + i + e)));
+            if (i % 32 == 0) at<u16>(extra, i / 32) = bits;
+        } else {
+            if (n == 0) return;
+            for (u32 e = 0; e < 4; ++e) {
+                const Encoded encoded = F::encode(values[e], noise(key, first + i + e));
+                x.main.set(e, encoded.main);
+                x.extra.set(e, encoded.extra);
+            }
+        }
+        x.main.template store<WHOLE, STREAMED>(main + i * F::MAIN, n);
+        x.extra.template store<WHOLE, STREAMED>(extra + i * F::EXTRA, n);
+    }
+};

@@ -1,0 +1,126 @@
+// ---- The launch's arguments, and the way from a job to its memory.
+
+#define FN __device__ __forceinline__
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+// Tables are indexed by level. At ELEMENT they count pieces.
+enum Level { RUN = 1, TENSOR, BLOCK, ROW, ELEMENT, LEVELS };
+
+struct Record {
+    u64 elements;
+    u64 segment;  // elements in a run that no piece crosses
+    u32 variant, settings, name;
+    u32 pieces_per_segment, pieces_per_job, unused;
+    u32 items[LEVELS];  // how many the tensor has
+    u32 first[LEVELS];  // its first, among those of all tensors
+    u32 width[LEVELS];  // threads in the team that works on one
+};
+
+struct alignas(8) Job {
+    u32 tensor, index;
+};
+
+// What stays the same from step to step. Every u64 is an address in global memory.
+struct Frame {
+    u64 records, pointers, settings, variables, columns;
+    u64 cells[LEVELS], jobs[LEVELS];
+    u32 items[LEVELS], job_count[LEVELS];
+};
+
+struct Call {
+    u64 sync;   // four zeroed u32, which only this kernel touches
+    u64 mail;   // host memory for the count of stalls, or 0
+    u64 table;  // the gradients' addresses, if UPLOADED
+    u64 number;
+    u64 grads[GRADS];  // 0 for a tensor without a gradient
+};
+
+// Naming the address space keeps the compiler from using generic loads and stores.
+template <class T> FN T& at(u64 address, u64 index) {
+    return static_cast<T*>(__cvta_global_to_generic(address))[index];
+}
+
+// A team of threads, and the item of level L that it works on.
+template <Level L> struct Item {
+    const Frame& frame;
+    const Call& call;
+    const u32 tensor;
+    const Record& record;
+    const u32 width, lane;
+    u32 index;  // within the tensor
+
+    FN Item(const Frame& frame, const Call& call, Job job)
+        : frame(frame), call(call), tensor(job.tensor), record(at<Record>(frame.records, job.tensor)),
+          width(L == RUN ? THREADS : record.width[L]), lane(threadIdx.x & (width - 1)),
+          index(job.index * per_job() + over_width(threadIdx.x)) {}
+
+    FN u32 over_width(u32 n) const { return n >> (31 - __clz(width)); }
+    FN u32 per_job() const { return L == ELEMENT ? record.pieces_per_job : over_width(THREADS); }
+    FN bool exists() const { return L == RUN || index < record.items[L]; }
+    FN u64 grad() const { return UPLOADED ? at<u64>(call.table, tensor) : call.grads[tensor]; }
+
+    // The index, within the tensor, of the item of level M that holds this one.
+    template <Level M> FN u32 within() const {
+        return M <= TENSOR ? 0 : M == L ? index : index / (record.items[L] / record.items[M]);
+    }
+
+    template <Level M> FN double& cell_of(u32 cell, u32 item) const {
+        return at<double>(frame.cells[M], u64(cell) * frame.items[M] + item);
+    }
+
+    template <Level M> FN double& cell(u32 cell) const {
+        return cell_of<M>(cell, M == RUN ? 0 : M == TENSOR ? tensor : record.first[M] + within<M>());
+    }
+
+    FN double& own_cell(u32 n) const { return cell<L>(n); }
+
+    // The items of the finer level M that this one holds. A tensor without a gradient has no pieces.
+    template <Level M> FN u32 children() const {
+        return L == RUN ? frame.items[M] : M == ELEMENT && !grad() ? 0 : record.items[M] / record.items[L];
+    }
+
+    template <Level M> FN u32 first_child() const { return L == RUN ? 0 : record.first[M] + index * children<M>(); }
+
+    FN double setting(u32 n) const { return at<double>(frame.settings, n); }
+    FN double hyper(u32 n) const { return setting(record.settings + n); }
+    FN double& variable(u32 n) const { return at<double>(frame.variables, n); }
+    FN double& column(u32 n) const { return at<double>(frame.columns, u64(n) * frame.items[TENSOR] + tensor); }
+    FN float& state(u32 array) const { return at<float>(pointer(array, 0), index); }
+
+    FN u64 pointer(u32 array, u32 part) const {
+        return array == 1 ? grad() : at<u64>(frame.pointers, (u64(tensor) * ARRAYS + array) * 2 + part);
+    }
+};
+
+// A run of elements. A team takes every (THREADS / width)-th piece of its block's job.
+struct Piece : Item<ELEMENT> {
+    const u32 end;
+    u32 length;
+    u64 start;  // its first element
+    u64 group;  // its first group of 32, counting a segment's short last group as one
+
+    FN Piece(const Frame& frame, const Call& call, Job job)
+        : Item(frame, call, job), end(min((job.index + 1) * per_job(), record.items[ELEMENT])) {}
+
+    FN void advance() { index += over_width(THREADS); }
+
+    FN bool locate() {
+        if (index >= end) return false;
+        const u32 segment = index / record.pieces_per_segment;
+        const u64 offset = u64(index - segment * record.pieces_per_segment) * PIECE;
+        length = u32(min(record.segment - offset, u64(PIECE)));
+        start = segment * record.segment + offset;
+        group = segment * ((record.segment + 31) / 32) + offset / 32;
+        return true;
+    }
+
+    // The first element of this thread's k-th pack of four after `base`.
+    FN u32 pack(u32 base, u32 k) const { return base + (k * width + lane) * 4; }
+
+    // How many elements of the pack at `i` exist. In a WHOLE piece that is all or none.
+    template <bool WHOLE> FN u32 present(u32 i) const { return i >= length ? 0 : WHOLE ? 4 : min(length - i, 4u); }
+};
