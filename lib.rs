@@ -32,6 +32,8 @@ mod cli;
 mod compiler;
 mod error;
 mod runtime;
+#[cfg(feature = "trainer")]
+mod trainer;
 
 pub use compiler::front::{ParamSpec, Recipe};
 pub use compiler::ir::DType;

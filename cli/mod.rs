@@ -4,6 +4,8 @@ mod bench;
 mod build;
 mod check;
 mod library;
+#[cfg(feature = "trainer")]
+mod run;
 mod verify;
 
 use std::collections::BTreeSet;
@@ -35,6 +37,9 @@ enum Command {
     Build(build::Args),
     /// Check a recipe, and print it with its defaults and its plan
     Check(check::Args),
+    /// Train a small built-in language model with a recipe
+    #[cfg(feature = "trainer")]
+    Run(run::Args),
     /// Time the fused step against unfused ones and the bandwidth floor
     Bench(bench::Args),
     /// Prove a recipe on a device, against the reference evaluator
@@ -139,6 +144,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let result = match &command {
         Command::Build(args) => build::run(args, &common),
         Command::Check(args) => check::run(args, &common),
+        #[cfg(feature = "trainer")]
+        Command::Run(args) => run::run(args, &common),
         Command::Bench(args) => bench::run(args, &common),
         Command::Verify(args) => verify::run(args, &common),
         Command::List => library::list(&common),

@@ -1,0 +1,177 @@
+//! `recipe run`: trains the built-in model with a recipe.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use clap::value_parser;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+
+use super::{Common, DeviceChoice, tell, warn};
+use crate::Result;
+use crate::trainer::{
+    self, EarlierRun, Files, Line, MAX_ACCUMULATE, Observer, Request, Setup, Summary, grouped,
+};
+
+/// Where there is no terminal for a bar, the longest wait for a line of progress.
+const LINE_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A recipe file, or the name of one in the library
+    recipe: String,
+    /// The text file to train on [default: a built-in text]
+    #[arg(long, value_name = "TEXT")]
+    data: Option<PathBuf>,
+    /// Train until the recipe's clock reaches N [default: 600]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+    /// The folder for the metrics, the checkpoint and the report [default: runs/NAME]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Where the optimizer's step runs; the model itself runs on the CPU
+    #[arg(long, value_enum, default_value = "auto")]
+    device: DeviceChoice,
+    /// Average the gradients of N batches for each step [default: 1]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_ACCUMULATE)))]
+    accumulate: Option<u32>,
+    /// Seeds the weights, the batches and the optimizer [default: the recipe's step.seed]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Save a checkpoint after every N attempted steps, as well as at the end
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
+    checkpoint_every: u64,
+    /// Save and stop after N more steps, leaving the rest for --resume
+    #[arg(long, value_name = "N")]
+    stop_after: Option<u64>,
+    /// Continue the run in the folder, with its own data, steps, seed and accumulation
+    #[arg(long)]
+    resume: bool,
+    /// Replace the run in the folder
+    #[arg(long, conflicts_with = "resume")]
+    overwrite: bool,
+}
+
+pub fn run(args: &Args, common: &Common) -> Result<()> {
+    keep_candle_on_one_thread();
+    let recipe = common.load(&args.recipe)?;
+    let device = args.device.open()?;
+    let folder = args.out.clone().unwrap_or_else(|| Path::new("runs").join(recipe.name()));
+    let request = Request {
+        data: args.data.clone(),
+        steps: args.steps,
+        seed: args.seed,
+        accumulate: args.accumulate,
+        files: Files::in_folder(folder),
+        earlier_run: match (args.resume, args.overwrite) {
+            (true, _) => EarlierRun::Resume,
+            (_, true) => EarlierRun::Overwrite,
+            _ => EarlierRun::Refuse,
+        },
+        checkpoint_every: args.checkpoint_every,
+        stop_after: args.stop_after,
+    };
+
+    let began = Instant::now();
+    let summary = trainer::train(&recipe, &device, &request, &mut Progress::new())?;
+    let seconds = began.elapsed().as_secs_f64();
+    let mut object = json!(summary);
+    object["seconds"] = json!(seconds);
+    object["out"] = json!(request.files.folder.display().to_string());
+    common.report(&object, &describe(&summary, &request.files, seconds))
+}
+
+/// The trainer spreads a batch over the cores itself. Without this variable candle also counts them
+/// for every matrix product, on Linux by reading `/proc/cpuinfo`, which is slower than the product.
+fn keep_candle_on_one_thread() {
+    // SAFETY: a command is its process's whole job, and this one has started no thread yet, so
+    // nothing else is reading the environment.
+    unsafe { std::env::set_var("RAYON_NUM_THREADS", "1") };
+}
+
+fn describe(summary: &Summary, files: &Files, seconds: f64) -> String {
+    let loss = |loss: Option<f64>| loss.map_or("n/a".into(), |loss| format!("{loss:.3}"));
+    let Summary { step, skipped_total, resets, scale, .. } = summary;
+    let state = if summary.finished {
+        format!("Finished at step {step} after {seconds:.1} s.")
+    } else {
+        let steps = summary.setup.steps;
+        format!("Stopped at step {step} of {steps} after {seconds:.1} s; --resume continues.")
+    };
+    let mut lines = vec![String::new(), "Sample:".into()];
+    lines.extend(summary.sample.lines().map(|line| format!("  | {line}")));
+    lines.extend([
+        String::new(),
+        state,
+        format!("  loss        {} -> {}", loss(summary.first_loss), loss(summary.final_loss)),
+        format!("  validation  {}", loss(summary.validation_loss)),
+        format!("  loss scale  {scale}"),
+        format!("  skipped     {skipped_total}"),
+        format!("  resets      {resets}"),
+        format!("  metrics     {}", files.metrics.display()),
+        format!("  checkpoint  {}", files.checkpoint.display()),
+        format!("  report      {}", files.report.display()),
+    ]);
+    lines.join("\n")
+}
+
+/// Shows the run on stderr: as a bar on a terminal, and otherwise as a line now and then.
+struct Progress {
+    bar: ProgressBar,
+    steps: u64,
+    /// The tenth of the run that the last line was in, and when it was written.
+    last_line: Option<(u64, Instant)>,
+}
+
+impl Progress {
+    fn new() -> Self {
+        Self { bar: ProgressBar::hidden(), steps: 0, last_line: None }
+    }
+}
+
+impl Observer for Progress {
+    fn warning(&mut self, message: &str) {
+        self.bar.suspend(|| warn(message));
+    }
+
+    fn started(&mut self, setup: &Setup, step: u64) {
+        tell(&format!(
+            "Training a byte-level transformer ({} parameters, {}) with {} on {}.",
+            grouped(setup.parameters as u64),
+            setup.dtype,
+            setup.recipe,
+            setup.device
+        ));
+        let bytes = grouped(setup.data_bytes as u64);
+        tell(&match &setup.data {
+            Some(path) => format!("Data: {path} ({bytes} bytes)."),
+            None => format!("Data: the built-in text ({bytes} bytes); --data trains on your own."),
+        });
+        if step > 0 {
+            tell(&format!("Resuming at step {step} of {}.", setup.steps));
+        }
+        let style = ProgressStyle::with_template("{bar:24} {pos}/{len}  eta {eta}  {wide_msg}");
+        self.steps = setup.steps;
+        self.bar = ProgressBar::new(setup.steps)
+            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+            .with_position(step);
+        self.bar.reset_eta();
+    }
+
+    fn attempted(&mut self, Line { loss, stats, .. }: &Line) {
+        let state =
+            format!("loss {loss:.3}  scale {}  skipped {}", stats.scale, stats.skipped_total);
+        if !self.bar.is_hidden() {
+            self.bar.set_message(state);
+            self.bar.set_position(stats.step);
+            return;
+        }
+        let tenth = stats.step.saturating_mul(10) / self.steps;
+        if self.last_line.is_none_or(|(last, at)| last != tenth || at.elapsed() > LINE_INTERVAL) {
+            tell(&format!("step {}/{}  {state}", stats.step, self.steps));
+            self.last_line = Some((tenth, Instant::now()));
+        }
+    }
+}
