@@ -32,10 +32,7 @@ pub fn list(common: &Common) -> Result<()> {
         files.iter().for_each(|file| _ = writeln!(text, "  {:<17}{}", file.name, file.summary()));
         json.insert(
             title.to_owned(),
-            files
-                .iter()
-                .map(|file| json!({ "name": file.name, "summary": file.summary() }))
-                .collect(),
+            files.iter().map(|file| json!({ "name": file.name, "summary": file.summary() })).collect(),
         );
     }
     common.report(&Value::Object(json), text.trim_end())
@@ -49,7 +46,6 @@ pub fn show(args: &ShowArgs, common: &Common) -> Result<()> {
         bail!(Usage, "the library has nothing called `{name}`\n  help: {}", suggest(name, &names));
     };
     // Changes leave no place for the file's comments, so they are shown on the resolved recipe.
-    let text =
-        if common.set.is_empty() { file.text.to_owned() } else { common.load(name)?.to_toml() };
+    let text = if common.set.is_empty() { file.text.to_owned() } else { common.load(name)?.to_toml() };
     common.report(&json!({ "name": name, "text": text }), text.trim_end())
 }

@@ -125,9 +125,7 @@ fn warn(message: &str) {
 /// A line on standard output. A reader that has gone away is no error.
 fn print(text: &str) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
-        Err(cause) if cause.kind() != IoKind::BrokenPipe => {
-            Err(Error::io("standard output".as_ref(), cause))
-        }
+        Err(cause) if cause.kind() != IoKind::BrokenPipe => Err(Error::io("standard output".as_ref(), cause)),
         _ => Ok(()),
     }
 }

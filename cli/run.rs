@@ -9,9 +9,7 @@ use serde_json::json;
 
 use super::{Common, DeviceChoice, tell, warn};
 use crate::Result;
-use crate::trainer::{
-    self, EarlierRun, Files, Line, MAX_ACCUMULATE, Observer, Request, Setup, Summary, grouped,
-};
+use crate::trainer::{self, EarlierRun, Files, Line, MAX_ACCUMULATE, Observer, Request, Setup, Summary, grouped};
 
 /// Where there is no terminal for a bar, the longest wait for a line of progress.
 const LINE_INTERVAL: Duration = Duration::from_secs(30);
@@ -161,8 +159,7 @@ impl Observer for Progress {
     }
 
     fn attempted(&mut self, Line { loss, stats, .. }: &Line) {
-        let state =
-            format!("loss {loss:.3}  scale {}  skipped {}", stats.scale, stats.skipped_total);
+        let state = format!("loss {loss:.3}  scale {}  skipped {}", stats.scale, stats.skipped_total);
         if !self.bar.is_hidden() {
             self.bar.set_message(state);
             self.bar.set_position(stats.step);

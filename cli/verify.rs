@@ -22,10 +22,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, common: &Common) -> Result<()> {
-    let names = args.recipe.as_deref().map_or_else(
-        || library::recipes().iter().map(|file| file.name).collect(),
-        |name| vec![name],
-    );
+    let names = args
+        .recipe
+        .as_deref()
+        .map_or_else(|| library::recipes().iter().map(|file| file.name).collect(), |name| vec![name]);
     let recipes = names.into_iter().map(|name| common.load(name)).collect::<Result<Vec<_>>>()?;
     let device = args.device.open()?;
     let progress = |line: String| if common.json { Ok(()) } else { super::print(&line) };
@@ -50,17 +50,10 @@ pub fn run(args: &Args, common: &Common) -> Result<()> {
         }));
     }
     if common.json {
-        super::print(&format!(
-            "{:#}",
-            json!({ "device": device.to_string(), "results": results })
-        ))?;
+        super::print(&format!("{:#}", json!({ "device": device.to_string(), "results": results })))?;
     }
     if failed > 0 {
-        bail!(
-            Device,
-            "{failed} of {} recipes disagree with the reference evaluator",
-            recipes.len()
-        );
+        bail!(Device, "{failed} of {} recipes disagree with the reference evaluator", recipes.len());
     }
     Ok(())
 }

@@ -57,13 +57,7 @@ pub struct OptimizerBuilder {
 
 impl OptimizerBuilder {
     pub(super) fn new(recipe: &Recipe) -> Self {
-        Self {
-            recipe: recipe.clone(),
-            device: Device::cpu(),
-            steps: None,
-            head_dim: None,
-            options: Options::default(),
-        }
+        Self { recipe: recipe.clone(), device: Device::cpu(), steps: None, head_dim: None, options: Options::default() }
     }
 
     /// Where the parameters are, and the step runs. The default is [`Device::cpu`].
@@ -99,24 +93,18 @@ impl OptimizerBuilder {
         });
 
         let Tuning { threads, piece, .. } = options.tuning;
-        let tiling =
-            if device.is_cuda() { Tiling { piece, threads, teams: true } } else { cpu::TILING };
+        let tiling = if device.is_cuda() { Tiling { piece, threads, teams: true } } else { cpu::TILING };
         let settings = Settings::new(&recipe, &binding.choices);
         let geometry = Geometry::new(&binding.tensors, &plan.layouts, &settings.rows, tiling)?;
         let executor = |program: &Program, plan: &Plan| -> Result<Box<dyn Executor>> {
-            let threads =
-                device.threads().min(geometry.jobs.iter().map(Vec::len).max().unwrap_or(1));
+            let threads = device.threads().min(geometry.jobs.iter().map(Vec::len).max().unwrap_or(1));
             Ok(match (options.engine, device.context()) {
-                (Engine::Native, Some(context)) => {
-                    Box::new(Kernel::new(&device, context, plan, &geometry, &options)?)
-                }
+                (Engine::Native, Some(context)) => Box::new(Kernel::new(&device, context, plan, &geometry, &options)?),
                 (Engine::Native, None) => Box::new(Cpu::new(plan, threads, Isa::best())),
                 (Engine::Portable, None) => Box::new(Cpu::new(plan, threads, Isa::PORTABLE)),
-                (engine, None) if program.fused => Box::new(Reference::new(
-                    program,
-                    &binding.tensors,
-                    engine == Engine::Reference32,
-                )),
+                (engine, None) if program.fused => {
+                    Box::new(Reference::new(program, &binding.tensors, engine == Engine::Reference32))
+                }
                 (engine, _) => bail!(Usage, "{engine:?} runs only a fused step on the CPU"),
             })
         };
@@ -126,14 +114,7 @@ impl OptimizerBuilder {
         let compiled = Compiled {
             step: executor(&program, &plan)?,
             search: search.as_ref().map(|(program, plan)| executor(program, plan)).transpose()?,
-            workspace: Workspace::new(
-                &device,
-                &plan,
-                cells,
-                &binding.tensors,
-                &geometry,
-                &settings.values,
-            )?,
+            workspace: Workspace::new(&device, &plan, cells, &binding.tensors, &geometry, &settings.values)?,
             fusion: options.fusion,
             program,
             plan,

@@ -60,19 +60,14 @@ pub(super) fn stored_type(dtype: DType) -> Dtype {
 impl Checkpoint {
     /// Adds a tensor, or replaces the one of that name.
     pub fn insert<T: Element>(&mut self, name: &str, shape: &[usize], data: &[T]) -> Result<()> {
-        if shape.iter().try_fold(1_usize, |product, &extent| product.checked_mul(extent))
-            != Some(data.len())
-        {
+        if shape.iter().try_fold(1_usize, |product, &extent| product.checked_mul(extent)) != Some(data.len()) {
             bail!(Usage, "`{name}` has {} elements, which is not the shape {shape:?}", data.len());
         }
         if name == "__metadata__" {
             bail!(Usage, "safetensors keeps the name `{name}` for itself");
         }
-        let entry = Entry {
-            dtype: stored_type(T::DTYPE),
-            shape: shape.to_vec(),
-            bytes: bytemuck::cast_slice(data).to_vec(),
-        };
+        let entry =
+            Entry { dtype: stored_type(T::DTYPE), shape: shape.to_vec(), bytes: bytemuck::cast_slice(data).to_vec() };
         self.tensors.insert(name.to_owned(), entry);
         Ok(())
     }
@@ -81,12 +76,7 @@ impl Checkpoint {
     pub fn get<T: Element>(&self, name: &str) -> Result<(Vec<usize>, Vec<T>)> {
         let entry = self.entry(name)?;
         if entry.dtype != stored_type(T::DTYPE) {
-            bail!(
-                Checkpoint,
-                "the checkpoint's `{name}` is {}, not {}",
-                entry.dtype,
-                stored_type(T::DTYPE)
-            );
+            bail!(Checkpoint, "the checkpoint's `{name}` is {}, not {}", entry.dtype, stored_type(T::DTYPE));
         }
         Ok((entry.shape.clone(), bytemuck::pod_collect_to_vec(&entry.bytes)))
     }
@@ -112,45 +102,28 @@ impl Checkpoint {
         let failed = |cause: &dyn fmt::Display| {
             Error::new(ErrorKind::Checkpoint, format!("cannot save {}: {cause}", path.display()))
         };
+        let header = Header { format: FORMAT, sha256: self.hash(), metadata: self.metadata.clone() };
         let header =
-            Header { format: FORMAT, sha256: self.hash(), metadata: self.metadata.clone() };
-        let header = HashMap::from([(
-            HEADER_KEY.to_owned(),
-            serde_json::to_string(&header).map_err(|cause| failed(&cause))?,
-        )]);
-        let views = self
-            .tensors
-            .iter()
-            .map(|(name, e)| Ok((name, TensorView::new(e.dtype, e.shape.clone(), &e.bytes)?)));
-        let bytes = views
-            .collect::<Result<Vec<_>, _>>()
-            .and_then(|views| safetensors::serialize(views, Some(header)));
+            HashMap::from([(HEADER_KEY.to_owned(), serde_json::to_string(&header).map_err(|cause| failed(&cause))?)]);
+        let views =
+            self.tensors.iter().map(|(name, e)| Ok((name, TensorView::new(e.dtype, e.shape.clone(), &e.bytes)?)));
+        let bytes = views.collect::<Result<Vec<_>, _>>().and_then(|views| safetensors::serialize(views, Some(header)));
         write_atomic(path, &bytes.map_err(|cause| failed(&cause))?)
     }
 
     /// Reads one, and refuses it if a single bit has changed.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let (bytes, shown) = (
-            std::fs::read(&path).map_err(|cause| Error::io(path.as_ref(), cause))?,
-            path.as_ref().display(),
-        );
+        let (bytes, shown) =
+            (std::fs::read(&path).map_err(|cause| Error::io(path.as_ref(), cause))?, path.as_ref().display());
         let damaged = |cause: &dyn fmt::Display| {
-            Error::new(
-                ErrorKind::Checkpoint,
-                format!("{shown} is damaged, or is no checkpoint: {cause}"),
-            )
+            Error::new(ErrorKind::Checkpoint, format!("{shown} is damaged, or is no checkpoint: {cause}"))
         };
         let (_, table) = SafeTensors::read_metadata(&bytes).map_err(|cause| damaged(&cause))?;
         let header = table.metadata().as_ref().and_then(|strings| strings.get(HEADER_KEY));
-        let header =
-            header.ok_or_else(|| damaged(&"it is a safetensors file without a `recipe` header"))?;
+        let header = header.ok_or_else(|| damaged(&"it is a safetensors file without a `recipe` header"))?;
         let header: Header = serde_json::from_str(header).map_err(|cause| damaged(&cause))?;
         if !(1..=FORMAT).contains(&header.format) {
-            bail!(
-                Checkpoint,
-                "{shown} has format {}, and this release of recipe reads up to {FORMAT}",
-                header.format
-            );
+            bail!(Checkpoint, "{shown} has format {}, and this release of recipe reads up to {FORMAT}", header.format);
         }
         let file = SafeTensors::deserialize(&bytes).map_err(|cause| damaged(&cause))?;
         let entry = |view: TensorView<'_>| Entry {
@@ -160,17 +133,13 @@ impl Checkpoint {
         };
         let tensors = file.iter().map(|(name, view)| (name.to_owned(), entry(view))).collect();
         let checkpoint = Self { tensors, metadata: header.metadata };
-        if checkpoint.hash() == header.sha256 {
-            Ok(checkpoint)
-        } else {
-            Err(damaged(&"its checksum does not match"))
-        }
+        if checkpoint.hash() == header.sha256 { Ok(checkpoint) } else { Err(damaged(&"its checksum does not match")) }
     }
 
     pub(super) fn entry(&self, name: &str) -> Result<&Entry> {
-        self.tensors.get(name).ok_or_else(|| {
-            Error::new(ErrorKind::Checkpoint, format!("the checkpoint has no `{name}`"))
-        })
+        self.tensors
+            .get(name)
+            .ok_or_else(|| Error::new(ErrorKind::Checkpoint, format!("the checkpoint has no `{name}`")))
     }
 
     fn hash(&self) -> String {
@@ -179,13 +148,9 @@ impl Checkpoint {
             hash.update((bytes.len() as u64).to_le_bytes());
             hash.update(bytes);
         };
-        self.metadata
-            .iter()
-            .flat_map(|(key, value)| [key, value])
-            .for_each(|text| field(text.as_bytes()));
+        self.metadata.iter().flat_map(|(key, value)| [key, value]).for_each(|text| field(text.as_bytes()));
         for (name, entry) in &self.tensors {
-            let shape: Vec<u8> =
-                entry.shape.iter().flat_map(|&extent| (extent as u64).to_le_bytes()).collect();
+            let shape: Vec<u8> = entry.shape.iter().flat_map(|&extent| (extent as u64).to_le_bytes()).collect();
             [name.as_bytes(), entry.dtype.to_string().as_bytes(), &shape, &entry.bytes]
                 .into_iter()
                 .for_each(&mut field);

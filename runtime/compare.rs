@@ -43,42 +43,25 @@ impl Difference {
     /// Compares the weights, the state and the statistics, given the master weights before the step.
     pub fn add(&mut self, found: &Trial, expected: &Trial, before: &[Vec<f32>]) -> Result<()> {
         let [own, other] = [&found.optimizer, &expected.optimizer];
-        for (n, (name, pair)) in own
-            .compiled
-            .plan
-            .variables
-            .iter()
-            .zip(own.variables()?.into_iter().zip(other.variables()?))
-            .enumerate()
+        for (n, (name, pair)) in
+            own.compiled.plan.variables.iter().zip(own.variables()?.into_iter().zip(other.variables()?)).enumerate()
         {
             let is_exact = n < Var::NAMES.len() && n != Var::Norm as usize && n != Var::Lr as usize;
             // A rule's own values may be differences of numbers the size of the norm.
-            let size = if n < Var::NAMES.len() {
-                0.0
-            } else {
-                peak([other.variables()?[Var::Norm as usize]].into_iter())
-            };
+            let size =
+                if n < Var::NAMES.len() { 0.0 } else { peak([other.variables()?[Var::Norm as usize]].into_iter()) };
             let slack = if is_exact { 0.0 } else { TOLERANCE * (pair.1.abs() + 1e-2 * size) };
-            self.values(
-                name.strip_prefix(Program::REPORT).unwrap_or(name),
-                [pair],
-                |_| [slack; 2],
-                0,
-            );
+            self.values(name.strip_prefix(Program::REPORT).unwrap_or(name), [pair], |_| [slack; 2], 0);
         }
-        let pairs = |column| {
-            Ok::<_, crate::Error>(own.column(column)?.into_iter().zip(other.column(column)?))
-        };
+        let pairs = |column| Ok::<_, crate::Error>(own.column(column)?.into_iter().zip(other.column(column)?));
         self.values("the update counts", pairs(Column::Count)?, |_| [0.0; 2], 0);
         self.values("the tensors' norms", pairs(Column::Norm)?, |norm| [TOLERANCE * norm; 2], 0);
         for (n, tensor) in own.binding.tensors.iter().enumerate() {
             let at = tensor.position;
             self.weights(found, expected, at, &before[at], TOLERANCE)?;
             for array in &own.arrays(n)[Array::GRAD + 1..] {
-                let [found, expected] = [
-                    own.state(&tensor.name, &array.name)?,
-                    other.state(&tensor.name, &array.name)?,
-                ];
+                let [found, expected] =
+                    [own.state(&tensor.name, &array.name)?, other.state(&tensor.name, &array.name)?];
                 let size = peak(expected.iter().map(|&value| value.into()));
                 self.array(
                     &format!("{} of `{}`", array.name, tensor.name),
@@ -105,17 +88,9 @@ impl Difference {
         let Some(n) = tensors.iter().position(|tensor| tensor.position == at) else {
             return Ok(());
         };
-        let (format, expected) =
-            (found.optimizer.arrays(n)[Array::PARAM].format, expected.masters(at)?);
-        let change =
-            peak(expected.iter().zip(before).map(|(&new, &old)| f64::from(new) - f64::from(old)));
-        self.array(
-            &format!("`{}`", tensors[n].name),
-            &found.masters(at)?,
-            &expected,
-            format,
-            tolerance * change,
-        );
+        let (format, expected) = (found.optimizer.arrays(n)[Array::PARAM].format, expected.masters(at)?);
+        let change = peak(expected.iter().zip(before).map(|(&new, &old)| f64::from(new) - f64::from(old)));
+        self.array(&format!("`{}`", tensors[n].name), &found.masters(at)?, &expected, format, tolerance * change);
         Ok(())
     }
 
@@ -124,16 +99,10 @@ impl Difference {
     fn array(&mut self, what: &str, found: &[f32], expected: &[f32], format: Format, slack: f64) {
         let size = peak(expected.iter().map(|&value| value.into()));
         let limits = |value: f64| {
-            [0.0, gap(format, value, size)]
-                .map(|coarse| slack + 2.0 * gap(Format::F32, value, size) + coarse)
+            [0.0, gap(format, value, size)].map(|coarse| slack + 2.0 * gap(Format::F32, value, size) + coarse)
         };
         let flips = 2 + found.len() / 20 + if format.is_grouped() { GROUP } else { 0 };
-        self.values(
-            what,
-            found.iter().zip(expected).map(|(&a, &b)| (a.into(), b.into())),
-            limits,
-            flips,
-        );
+        self.values(what, found.iter().zip(expected).map(|(&a, &b)| (a.into(), b.into())), limits, flips);
     }
 
     /// Each error must be within the first limit, except that `flips` of them may reach the second.
@@ -145,8 +114,7 @@ impl Difference {
         mut flips: usize,
     ) {
         for (n, (found, expected)) in pairs.into_iter().enumerate() {
-            let identical =
-                found.to_bits() == expected.to_bits() || (found.is_nan() && expected.is_nan());
+            let identical = found.to_bits() == expected.to_bits() || (found.is_nan() && expected.is_nan());
             self.values += 1;
             self.identical += usize::from(identical);
             let ([near, far], error) = (limits(expected), (found - expected).abs());
@@ -154,9 +122,7 @@ impl Difference {
             } else if error.is_finite() && error <= far && flips > 0 {
                 flips -= 1;
             } else {
-                self.failure.get_or_insert_with(|| {
-                    format!("{what}, entry {n}: {found:e} where {expected:e} is right")
-                });
+                self.failure.get_or_insert_with(|| format!("{what}, entry {n}: {found:e} where {expected:e} is right"));
             }
         }
     }

@@ -55,12 +55,7 @@ impl Device {
 
     /// A new buffer of zeros.
     pub fn zeros(&self, dtype: DType, len: usize) -> Result<Buffer> {
-        Ok(Buffer {
-            memory: Memory::new(self, len.saturating_mul(dtype.size()))?,
-            device: self.id(),
-            dtype,
-            len,
-        })
+        Ok(Buffer { memory: Memory::new(self, len.saturating_mul(dtype.size()))?, device: self.id(), dtype, len })
     }
 
     /// Waits until the device has ended all its work.
@@ -175,12 +170,7 @@ impl Buffer {
 
     fn require(&self, dtype: DType, len: usize) -> Result<()> {
         if (dtype, len) != (self.dtype, self.len) {
-            bail!(
-                Parameter,
-                "the buffer holds {} {} elements, not {len} {dtype} elements",
-                self.len,
-                self.dtype
-            );
+            bail!(Parameter, "the buffer holds {} {} elements, not {len} {dtype} elements", self.len, self.dtype);
         }
         Ok(())
     }

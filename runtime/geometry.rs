@@ -108,12 +108,7 @@ pub struct Geometry {
 
 impl Geometry {
     /// Cuts tensors, whose groups' settings start at `rows`.
-    pub fn new(
-        tensors: &[Tensor],
-        layouts: &[Layout],
-        rows: &[usize],
-        tiling: Tiling,
-    ) -> Result<Self> {
+    pub fn new(tensors: &[Tensor], layouts: &[Layout], rows: &[usize], tiling: Tiling) -> Result<Self> {
         let mut geometry = Self::default();
         geometry.items[Level::Run as usize] = 1;
         for (index, tensor) in tensors.iter().enumerate() {
@@ -129,11 +124,9 @@ impl Geometry {
                         tensor.name
                     );
                 };
-                (record.first[at], record.items[at], geometry.items[at]) =
-                    (first, items[at] as u32, end as u32);
+                (record.first[at], record.items[at], geometry.items[at]) = (first, items[at] as u32, end as u32);
                 let jobs = items[at].div_ceil(record.per_job(level, tiling)) as u32;
-                geometry.jobs[at]
-                    .extend((0..jobs).map(|job| Job { tensor: index as u32, index: job }));
+                geometry.jobs[at].extend((0..jobs).map(|job| Job { tensor: index as u32, index: job }));
             }
             geometry.records.push(record);
         }
@@ -144,8 +137,7 @@ impl Geometry {
 /// A tensor's record without its place among the others, and its items of each level.
 fn cut(tensor: &Tensor, layout: &Layout, tiling: Tiling) -> (Record, PerLevel<usize>) {
     let (elements, rows) = (tensor.items(Level::Element), tensor.items(Level::Row).max(1));
-    let mut items =
-        Level::ALL.map(|level| if layout.uses[level as usize] { tensor.items(level) } else { 0 });
+    let mut items = Level::ALL.map(|level| if layout.uses[level as usize] { tensor.items(level) } else { 0 });
     let grouped = layout.arrays.iter().any(|array| array.format.is_grouped());
     let finest = items[Level::Block as usize].max(items[Level::Row as usize]).max(1);
     // Groups start anew in each row, which only shows if rows are not made of whole groups.
@@ -161,12 +153,10 @@ fn cut(tensor: &Tensor, layout: &Layout, tiling: Tiling) -> (Record, PerLevel<us
         true => work.next_power_of_two().clamp(least, WARP),
         false => 1,
     };
-    let mut width =
-        Level::ALL.map(|level| team(pieces / items[level as usize].max(1) / 2, 2 * WARP, 1));
+    let mut width = Level::ALL.map(|level| team(pieces / items[level as usize].max(1) / 2, 2 * WARP, 1));
     let length = segment.clamp(1, tiling.piece);
     let many = if pieces == 1 { WARP } else { 2 * tiling.piece / PACK * WARP / tiling.threads };
-    width[Level::Element as usize] =
-        team(length.div_ceil(PACK), many, if grouped { GROUP / PACK } else { 1 });
+    width[Level::Element as usize] = team(length.div_ceil(PACK), many, if grouped { GROUP / PACK } else { 1 });
     let teams = if tiling.teams { tiling.threads / width[Level::Element as usize] } else { 1 };
 
     let record = Record {

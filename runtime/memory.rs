@@ -30,11 +30,7 @@ enum Owner {
 impl Memory {
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         if let Some(context) = device.context() {
-            let mut memory = Self {
-                address: context.allocate(len.max(1))?,
-                len,
-                owner: Owner::Cuda(context.clone()),
-            };
+            let mut memory = Self { address: context.allocate(len.max(1))?, len, owner: Owner::Cuda(context.clone()) };
             memory.zero(0, len, 0)?;
             return Ok(memory);
         }
@@ -43,11 +39,7 @@ impl Memory {
             // SAFETY: the size is not zero.
             && let start @ 1.. = unsafe { alloc_zeroed(layout) } as usize
         {
-            return Ok(Self {
-                address: start.next_multiple_of(ALIGN) as u64,
-                len,
-                owner: Owner::Host(start, layout),
-            });
+            return Ok(Self { address: start.next_multiple_of(ALIGN) as u64, len, owner: Owner::Host(start, layout) });
         }
         bail!(Device, "out of memory: {len} bytes could not be allocated")
     }
@@ -58,10 +50,7 @@ impl Memory {
 
     /// The address of `len` bytes, which must lie inside.
     fn range(&self, offset: usize, len: usize) -> u64 {
-        assert!(
-            offset.checked_add(len).is_some_and(|end| end <= self.len),
-            "an access past an allocation's end"
-        );
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len), "an access past an allocation's end");
         self.address + offset as u64
     }
 
@@ -71,9 +60,7 @@ impl Memory {
         let to = self.range(offset, bytes.len());
         match &self.owner {
             // SAFETY: the range lies inside, and `&mut self` keeps every other access away.
-            Owner::Host(..) => unsafe {
-                std::ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len())
-            },
+            Owner::Host(..) => unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) },
             // SAFETY: the range lies inside.
             Owner::Cuda(context) => unsafe { context.upload(to, bytes, stream)? },
         }

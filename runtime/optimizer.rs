@@ -124,11 +124,7 @@ impl Optimizer {
             let aligned = param.value.is_multiple_of(spec.dtype.size() as u64)
                 && param.grad.is_multiple_of(spec.grad.size() as u64);
             if spec.elements() > 0 && (param.value == 0 || !aligned) {
-                bail!(
-                    Parameter,
-                    "an address of `{}` is null, or no multiple of its element's size",
-                    tensor.name
-                );
+                bail!(Parameter, "an address of `{}` is null, or no multiple of its element's size", tensor.name);
             }
             self.lend(n, param);
         }
@@ -152,8 +148,7 @@ impl Optimizer {
         let exists = tensor.spec.elements() > 0;
         self.compiled.workspace.point_at(n, param.value);
         self.grads[n] = if exists { param.grad } else { 0 };
-        self.searched[n] =
-            if exists && self.binding.classes[tensor.variant].resets { param.value } else { 0 };
+        self.searched[n] = if exists && self.binding.classes[tensor.variant].resets { param.value } else { 0 };
     }
 
     /// # Safety
@@ -164,9 +159,8 @@ impl Optimizer {
         self.stream = stream;
         workspace.flush(stream)?;
         // A skip changes no state, so thresholds that are found now hold until the reset is applied.
-        if let Some(search) = search
-            .as_mut()
-            .filter(|_| self.recipe.reset.as_ref().is_some_and(|r| r.falls_on(self.calls)))
+        if let Some(search) =
+            search.as_mut().filter(|_| self.recipe.reset.as_ref().is_some_and(|r| r.falls_on(self.calls)))
         {
             for _ in 0..lower::SEARCH_ROUNDS {
                 // SAFETY: the search reads the workspace alone.
@@ -178,10 +172,7 @@ impl Optimizer {
         self.calls += 1;
         if !self.warned_idle && self.grads.iter().all(|&grad| grad == 0) {
             self.warned_idle = true;
-            self.warnings.push(format!(
-                "a step had no gradient at all, and updated nothing. {}",
-                stats::IDLE_CAUSES
-            ));
+            self.warnings.push(format!("a step had no gradient at all, and updated nothing. {}", stats::IDLE_CAUSES));
         }
         if stalls > self.stalls { self.stats().map(drop) } else { Ok(()) }
     }
@@ -204,13 +195,7 @@ impl Optimizer {
 
     /// Each trained parameter's name, and the norm of its unscaled gradient in the last call.
     pub fn grad_norms(&self) -> Result<Vec<(String, f64)>> {
-        Ok(self
-            .binding
-            .tensors
-            .iter()
-            .map(|tensor| tensor.name.clone())
-            .zip(self.column(Column::Norm)?)
-            .collect())
+        Ok(self.binding.tensors.iter().map(|tensor| tensor.name.clone()).zip(self.column(Column::Norm)?).collect())
     }
 
     /// Changes a number of the recipe, from the next step on: `set("clip.max_norm", 0.5)`.
@@ -220,10 +205,7 @@ impl Optimizer {
     pub fn set(&mut self, key: &str, value: impl Display) -> Result<()> {
         let recipe = self.recipe.with(key, value)?;
         let Some(binding) = self.rebind(&recipe)? else {
-            bail!(
-                Recipe,
-                "this change to `{key}` needs other code or state; make a new optimizer with it"
-            );
+            bail!(Recipe, "this change to `{key}` needs other code or state; make a new optimizer with it");
         };
         self.adopt(recipe, binding)
     }
@@ -232,8 +214,7 @@ impl Optimizer {
     pub(super) fn rebind(&self, recipe: &Recipe) -> Result<Option<Binding>> {
         let binding = Binding::new(recipe, &self.specs, self.head_dim)?;
         let same = binding.tensors == self.binding.tensors
-            && lower::step(recipe, &binding.classes, self.compiled.fusion)?
-                == self.compiled.program;
+            && lower::step(recipe, &binding.classes, self.compiled.fusion)? == self.compiled.program;
         Ok(same.then_some(binding))
     }
 
@@ -260,33 +241,15 @@ impl Optimizer {
 
     /// For people: the plan, and the rule, block and settings that each parameter got.
     pub fn explain(&self) -> String {
-        let mut text = format!(
-            "{} on {}\n{}\nparameters:",
-            self.recipe.name(),
-            self.device,
-            self.compiled.plan
-        );
+        let mut text = format!("{} on {}\n{}\nparameters:", self.recipe.name(), self.device, self.compiled.plan);
         let mut trained = self.binding.tensors.iter().peekable();
         for (position, spec) in self.specs.iter().enumerate() {
-            let settings = trained.next_if(|tensor| tensor.position == position).map_or(
-                "frozen".to_owned(),
-                |tensor| {
+            let settings =
+                trained.next_if(|tensor| tensor.position == position).map_or("frozen".to_owned(), |tensor| {
                     let choice = &self.binding.choices[tensor.choice];
-                    format!(
-                        "block {}, lr_scale {}, {}",
-                        choice.block.0,
-                        choice.lr_scale,
-                        choice.bound.to_json()
-                    )
-                },
-            );
-            let _ = write!(
-                text,
-                "\n  {} {:?} {}: {settings}",
-                spec.label(position),
-                spec.shape,
-                spec.dtype
-            );
+                    format!("block {}, lr_scale {}, {}", choice.block.0, choice.lr_scale, choice.bound.to_json())
+                });
+            let _ = write!(text, "\n  {} {:?} {}: {settings}", spec.label(position), spec.shape, spec.dtype);
         }
         text
     }
@@ -304,12 +267,6 @@ impl Optimizer {
 
 impl fmt::Debug for Optimizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Optimizer({} for {} tensors on {})",
-            self.recipe.name(),
-            self.binding.tensors.len(),
-            self.device
-        )
+        write!(f, "Optimizer({} for {} tensors on {})", self.recipe.name(), self.binding.tensors.len(), self.device)
     }
 }

@@ -44,22 +44,13 @@ impl Lent {
     }
 
     fn buffer(buffer: &Buffer) -> Self {
-        Self {
-            address: buffer.address(),
-            len: buffer.len(),
-            dtype: buffer.dtype(),
-            device: buffer.device,
-        }
+        Self { address: buffer.address(), len: buffer.len(), dtype: buffer.dtype(), device: buffer.device }
     }
 
     fn check(&self, what: &str, tensor: &Tensor, dtype: DType, device: DeviceId) -> Result<u64> {
         let (name, len) = (&tensor.name, tensor.spec.elements());
         if self.device != device {
-            bail!(
-                Parameter,
-                "{what} `{name}` is on {}, and the optimizer on {device}",
-                self.device
-            );
+            bail!(Parameter, "{what} `{name}` is on {}, and the optimizer on {device}", self.device);
         }
         if (self.len, self.dtype) != (len, dtype) {
             bail!(
@@ -88,8 +79,7 @@ impl<'a> Param<'a> {
     /// Its addresses, if it is what the tensor was declared to be.
     pub(crate) fn checked(&self, tensor: &Tensor, device: DeviceId) -> Result<RawParam> {
         let value = self.value.check("the parameter", tensor, tensor.spec.dtype, device)?;
-        let grad =
-            self.grad.map(|grad| grad.check("the gradient of", tensor, tensor.spec.grad, device));
+        let grad = self.grad.map(|grad| grad.check("the gradient of", tensor, tensor.spec.grad, device));
         Ok(RawParam::new(value, grad.transpose()?))
     }
 }

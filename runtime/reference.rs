@@ -33,9 +33,8 @@ impl Reference {
     /// The tensors that a node has values for.
     fn tensors_of(&self, id: Id) -> impl Iterator<Item = usize> {
         let variant = self.program.graph[id].variant;
-        (0..self.tensors.len()).filter(move |&tensor| {
-            variant.map_or(tensor == 0, |v| self.tensors[tensor].variant == v)
-        })
+        (0..self.tensors.len())
+            .filter(move |&tensor| variant.map_or(tensor == 0, |v| self.tensors[tensor].variant == v))
     }
 
     fn array(&self, tensor: usize, array: usize) -> &Array {
@@ -46,8 +45,8 @@ impl Reference {
 impl Values<'_> {
     /// A node's value for the `index`-th of a tensor's `count` items.
     fn at(&self, id: Id, tensor: usize, index: usize, count: usize) -> f64 {
-        let values = &self.nodes[id.index()]
-            [if self.reference.program.graph[id].variant.is_some() { tensor } else { 0 }];
+        let values =
+            &self.nodes[id.index()][if self.reference.program.graph[id].variant.is_some() { tensor } else { 0 }];
         values[index / (count / values.len())]
     }
 
@@ -61,46 +60,36 @@ impl Values<'_> {
             Op::Input(input) => vec![self.view.input(tensor, *input)],
             Op::Read(Place::Array(Array::GRAD)) if !self.view.is_active(tensor) => vec![0.0; count],
             Op::Read(Place::Array(array)) if node.level == Level::Element => {
-                let (format, parts) =
-                    (self.reference.array(tensor, *array).format, self.view.parts(tensor, *array));
+                let (format, parts) = (self.reference.array(tensor, *array).format, self.view.parts(tensor, *array));
                 // SAFETY: these are the array's parts, with the tensor's own shape.
-                let values = unsafe {
-                    codec::decode_all(format, parts, count, tensors[tensor].items(Level::Row))
-                };
+                let values = unsafe { codec::decode_all(format, parts, count, tensors[tensor].items(Level::Row)) };
                 values.into_iter().map(f64::from).collect()
             }
             // SAFETY: the item exists, and there is one thread.
             Op::Read(place) => each(&|index| unsafe { self.view.read(*place, tensor, index) }),
             Op::Apply(prim, operands) => each(&|index| {
-                let [a, b, c] = [0, 1, 2]
-                    .map(|n| operands.get(n).map_or(0.0, |&id| self.at(id, tensor, index, count)));
+                let [a, b, c] = [0, 1, 2].map(|n| operands.get(n).map_or(0.0, |&id| self.at(id, tensor, index, count)));
                 if *single && node.level == Level::Element {
                     prim.f32(a as f32, b as f32, c as f32).into()
                 } else {
                     prim.f64(a, b, c)
                 }
             }),
-            Op::Noise(key) => each(&|index| {
-                f64::from(noise(self.at(*key, tensor, 0, 1) as u32, index as u32)) / 16_777_216.0
-            }),
+            Op::Noise(key) => {
+                each(&|index| f64::from(noise(self.at(*key, tensor, 0, 1) as u32, index as u32)) / 16_777_216.0)
+            }
             Op::Reduce(_, operand)
-                if program.graph[*operand].level == Level::Element
-                    && !self.view.is_active(tensor) =>
+                if program.graph[*operand].level == Level::Element && !self.view.is_active(tensor) =>
             {
                 vec![0.0; count]
             }
             Op::Reduce(kind, operand) => each(&|index| {
                 let values = &self.nodes[operand.index()][tensor];
                 let length = values.len() / count;
-                values[index * length..][..length]
-                    .iter()
-                    .fold(0.0, |result, &value| kind.step(result, value))
+                values[index * length..][..length].iter().fold(0.0, |result, &value| kind.step(result, value))
             }),
             Op::Total(kind, operands) => {
-                let values = tensors
-                    .iter()
-                    .enumerate()
-                    .map(|(n, tensor)| self.at(operands[tensor.variant], n, 0, 1));
+                let values = tensors.iter().enumerate().map(|(n, tensor)| self.at(operands[tensor.variant], n, 0, 1));
                 vec![values.fold(0.0, |result, value| kind.step(result, value))]
             }
             Op::Write(_, operands) => each(&|index| self.at(operands[0], tensor, index, count)),
@@ -117,11 +106,8 @@ impl Executor for Reference {
         let arrays = variants.iter().map(|variant| variant.arrays.len()).max().unwrap_or(0);
         // SAFETY: the caller's promise. A fused plan has no arrays but the program's.
         let view = unsafe { View::new(frame, grads, arrays) };
-        let mut values = Values {
-            reference: self,
-            view,
-            nodes: vec![vec![vec![]; self.tensors.len()]; graph.ids().len()],
-        };
+        let mut values =
+            Values { reference: self, view, nodes: vec![vec![vec![]; self.tensors.len()]; graph.ids().len()] };
         let live = graph.ancestors(self.program.outputs(), |_| true);
         for &id in &live {
             for tensor in self.tensors_of(id) {
@@ -139,18 +125,13 @@ impl Executor for Reference {
             }
         }
         for (n, tensor) in self.tensors.iter().enumerate() {
-            let updates = variants[tensor.variant]
-                .updates
-                .iter()
-                .filter(|update| values.at(update.guard, n, 0, 1) != 0.0);
+            let updates =
+                variants[tensor.variant].updates.iter().filter(|update| values.at(update.guard, n, 0, 1) != 0.0);
             for store in updates.flat_map(|update| &update.stores) {
                 let count = tensor.items(Level::Element);
-                let new: Vec<f32> = (0..count)
-                    .map(|index| values.at(store.value, n, index, count) as f32)
-                    .collect();
+                let new: Vec<f32> = (0..count).map(|index| values.at(store.value, n, index, count) as f32).collect();
                 let key = store.key.map_or(0, |key| values.at(key, n, 0, 1) as u32);
-                let (format, parts) =
-                    (self.array(n, store.array).format, view.parts(n, store.array));
+                let (format, parts) = (self.array(n, store.array).format, view.parts(n, store.array));
                 // SAFETY: these are the array's parts, with the tensor's own shape.
                 unsafe { codec::encode_all(format, parts, &new, tensor.items(Level::Row), key) };
             }

@@ -62,8 +62,7 @@ impl Optimizer {
     /// Nothing changes unless all of it fits. Where the checkpoint's hyperparameters differ from the
     /// recipe's they win, with a warning, except for `steps`.
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let Some(Ok(saved)) = checkpoint.metadata(KEY).map(serde_json::from_str::<Description>)
-        else {
+        let Some(Ok(saved)) = checkpoint.metadata(KEY).map(serde_json::from_str::<Description>) else {
             bail!(Checkpoint, "the checkpoint holds no optimizer");
         };
         self.check_parameters(&saved)?;
@@ -78,58 +77,40 @@ impl Optimizer {
         }
         let mut values = self.variables()?;
         let scale = &mut values[Var::Scale as usize];
-        *scale = self
-            .recipe
-            .scaler
-            .as_ref()
-            .map_or(1.0, |scaler| scale.max(scaler.floor).min(scaler.cap));
+        *scale = self.recipe.scaler.as_ref().map_or(1.0, |scaler| scale.max(scaler.floor).min(scaler.cap));
         // An offender is stored as its position, and the parameters may have been put in another order.
         for var in [Var::Offender, Var::StallOffender] {
-            let name = (values[var as usize] as usize)
-                .checked_sub(1)
-                .and_then(|n| saved.parameters.get(n));
-            let position = name.and_then(|(name, _)| {
-                self.binding.tensors.iter().position(|tensor| tensor.name == *name)
-            });
+            let name = (values[var as usize] as usize).checked_sub(1).and_then(|n| saved.parameters.get(n));
+            let position =
+                name.and_then(|(name, _)| self.binding.tensors.iter().position(|tensor| tensor.name == *name));
             values[var as usize] = position.map_or(0.0, |n| n as f64 + 1.0);
         }
-        (self.calls, self.stalls) =
-            (values[Var::Step as usize] as u64, values[Var::Stalls as usize] as u64);
+        (self.calls, self.stalls) = (values[Var::Step as usize] as u64, values[Var::Stalls as usize] as u64);
         let workspace = &mut self.compiled.workspace;
         workspace.set_numbers(workspace.frame.variables, &values, self.stream)?;
         self.device.synchronize()
     }
 
     fn description(&self) -> Description {
-        let parameters = self
-            .binding
-            .tensors
-            .iter()
-            .map(|t| (t.name.clone(), format!("{} {:?}", t.spec.dtype, t.spec.shape)));
+        let parameters =
+            self.binding.tensors.iter().map(|t| (t.name.clone(), format!("{} {:?}", t.spec.dtype, t.spec.shape)));
         Description { recipe: self.recipe.to_json(), parameters: parameters.collect() }
     }
 
     fn slots(&self) -> Vec<Slot> {
         let workspace = &self.compiled.workspace;
         let number = |name: String, address: u64| {
-            let extent =
-                Extent { offset: (address - workspace.memory.address()) as usize, bytes: 8 };
+            let extent = Extent { offset: (address - workspace.memory.address()) as usize, bytes: 8 };
             Slot { name, dtype: Dtype::F64, shape: vec![], extent }
         };
         let variables = self.compiled.plan.variables.iter().zip(0..);
-        let mut slots: Vec<Slot> = variables
-            .map(|(name, n)| number(format!("{KEY}/run/{name}"), workspace.frame.variables + 8 * n))
-            .collect();
+        let mut slots: Vec<Slot> =
+            variables.map(|(name, n)| number(format!("{KEY}/run/{name}"), workspace.frame.variables + 8 * n)).collect();
         for (n, tensor) in self.binding.tensors.iter().enumerate() {
             let prefix = format!("{KEY}/state/{}/", tensor.name);
             let columns = [("step", Column::Count), ("reset.threshold", Column::Threshold)];
-            for (name, column) in
-                columns.into_iter().take(1 + usize::from(self.compiled.search.is_some()))
-            {
-                slots.push(number(
-                    format!("{prefix}{name}"),
-                    workspace.column(column) + 8 * n as u64,
-                ));
+            for (name, column) in columns.into_iter().take(1 + usize::from(self.compiled.search.is_some())) {
+                slots.push(number(format!("{prefix}{name}"), workspace.column(column) + 8 * n as u64));
             }
             for (index, array) in self.arrays(n).iter().enumerate() {
                 for (part, ((ending, dtype), shape)) in
@@ -137,12 +118,7 @@ impl Optimizer {
                 {
                     if array.format.sizes()[part] > 0 && (index > Array::GRAD || part > 0) {
                         let name = format!("{prefix}{}{ending}", array.name);
-                        slots.push(Slot {
-                            name,
-                            dtype,
-                            shape,
-                            extent: workspace.extents[n][index][part],
-                        });
+                        slots.push(Slot { name, dtype, shape, extent: workspace.extents[n][index][part] });
                     }
                 }
             }
@@ -152,8 +128,7 @@ impl Optimizer {
 
     fn check_parameters(&self, saved: &Description) -> Result<()> {
         let own = self.description().parameters;
-        let mut theirs: BTreeMap<_, _> =
-            saved.parameters.iter().map(|(name, kind)| (name, kind)).collect();
+        let mut theirs: BTreeMap<_, _> = saved.parameters.iter().map(|(name, kind)| (name, kind)).collect();
         for (name, kind) in &own {
             match theirs.remove(name) {
                 Some(saved) if saved == kind => {}
@@ -164,30 +139,21 @@ impl Optimizer {
             }
         }
         match theirs.keys().next() {
-            Some(name) => bail!(
-                Checkpoint,
-                "the checkpoint has state for `{name}`, which is not a trained parameter here"
-            ),
+            Some(name) => {
+                bail!(Checkpoint, "the checkpoint has state for `{name}`, which is not a trained parameter here")
+            }
             None => Ok(()),
         }
     }
 
     /// Each slot's entry. Only reports may be missing or left over.
-    fn entries<'a>(
-        &self,
-        checkpoint: &'a Checkpoint,
-        slots: &'a [Slot],
-    ) -> Result<Vec<(&'a Slot, &'a Entry)>> {
-        let (report, why) = (
-            format!("{KEY}/run/{}", Program::REPORT),
-            "it was made with other rules, blocks or precision",
-        );
+    fn entries<'a>(&self, checkpoint: &'a Checkpoint, slots: &'a [Slot]) -> Result<Vec<(&'a Slot, &'a Entry)>> {
+        let (report, why) =
+            (format!("{KEY}/run/{}", Program::REPORT), "it was made with other rules, blocks or precision");
         let mut entries = Vec::new();
         for slot @ Slot { name, dtype, shape, .. } in slots {
             match checkpoint.tensors.get(name) {
-                Some(entry) if (entry.dtype, &entry.shape) == (*dtype, shape) => {
-                    entries.push((slot, entry))
-                }
+                Some(entry) if (entry.dtype, &entry.shape) == (*dtype, shape) => entries.push((slot, entry)),
                 Some(entry) => bail!(
                     Checkpoint,
                     "the checkpoint's `{name}` is {} {:?}, not {dtype} {shape:?}: {why}",
@@ -200,9 +166,10 @@ impl Optimizer {
         }
         let known: HashSet<&str> = slots.iter().map(|slot| slot.name.as_str()).collect();
         let prefix = format!("{KEY}/");
-        match checkpoint.names().find(|name| {
-            name.starts_with(&prefix) && !name.starts_with(&report) && !known.contains(name)
-        }) {
+        match checkpoint
+            .names()
+            .find(|name| name.starts_with(&prefix) && !name.starts_with(&report) && !known.contains(name))
+        {
             Some(name) => bail!(Checkpoint, "the checkpoint's `{name}` has no place here: {why}"),
             None => Ok(entries),
         }
@@ -215,40 +182,30 @@ impl Optimizer {
         flatten("", &self.recipe.to_json(), &mut own);
         flatten("", saved, &mut theirs);
         let keys: std::collections::BTreeSet<&String> = own.keys().chain(theirs.keys()).collect();
-        let differing: Vec<&String> = keys
-            .into_iter()
-            .filter(|&key| own.get(key) != theirs.get(key) && !key.ends_with(".steps"))
-            .collect();
+        let differing: Vec<&String> =
+            keys.into_iter().filter(|&key| own.get(key) != theirs.get(key) && !key.ends_with(".steps")).collect();
 
-        let is_number =
-            |value: Option<&Value>| value.is_some_and(|value| value.is_number() || value == "inf");
+        let is_number = |value: Option<&Value>| value.is_some_and(|value| value.is_number() || value == "inf");
         let same_rule = |key: &str| {
             let rule = format!("{}.rule", key.rsplit_once('.').map_or(key, |parts| parts.0));
             own.get(&rule) == theirs.get(&rule)
         };
-        let numbers = differing.iter().filter(|&&key| {
-            is_number(own.get(key)) && is_number(theirs.get(key)) && same_rule(key)
-        });
-        let numbers: Vec<(&str, String)> =
-            numbers.map(|&key| (key.as_str(), theirs[key].to_string())).collect();
+        let numbers =
+            differing.iter().filter(|&&key| is_number(own.get(key)) && is_number(theirs.get(key)) && same_rule(key));
+        let numbers: Vec<(&str, String)> = numbers.map(|&key| (key.as_str(), theirs[key].to_string())).collect();
         let adopted = Some(&numbers).filter(|numbers| !numbers.is_empty()).and_then(|numbers| {
-            let recipe = self
-                .recipe
-                .with_all(numbers.iter().map(|(key, value)| (*key, value.as_str())))
-                .ok()?;
+            let recipe = self.recipe.with_all(numbers.iter().map(|(key, value)| (*key, value.as_str()))).ok()?;
             Some((recipe.clone(), self.rebind(&recipe).ok()??))
         });
         let warning = |key: &&String| {
-            let [saved, own] = [&theirs, &own]
-                .map(|values| values.get(*key).map_or("unset".to_owned(), Value::to_string));
+            let [saved, own] =
+                [&theirs, &own].map(|values| values.get(*key).map_or("unset".to_owned(), Value::to_string));
             let winner = if adopted.is_some() && numbers.iter().any(|number| number.0 == *key) {
                 "checkpoint"
             } else {
                 "recipe"
             };
-            format!(
-                "`{key}` is {saved} in the checkpoint and {own} in the recipe; the {winner}'s is used"
-            )
+            format!("`{key}` is {saved} in the checkpoint and {own} in the recipe; the {winner}'s is used")
         };
         let warnings = differing.iter().map(warning).collect();
         (adopted, warnings)
@@ -261,9 +218,7 @@ fn flatten(key: &str, value: &Value, values: &mut BTreeMap<String, Value>) {
         if key.is_empty() { name.to_string() } else { format!("{key}.{name}") }
     };
     match value {
-        Value::Object(table) => {
-            table.iter().for_each(|(name, value)| flatten(&child(name), value, values))
-        }
+        Value::Object(table) => table.iter().for_each(|(name, value)| flatten(&child(name), value, values)),
         Value::Array(groups) if key == "group" => {
             groups.iter().enumerate().for_each(|(n, group)| flatten(&child(&n), group, values))
         }

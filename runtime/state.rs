@@ -15,18 +15,10 @@ impl Optimizer {
     /// first applied step.
     pub fn state(&self, param: &str, state: &str) -> Result<Vec<f32>> {
         let tensor = self.tensor(param)?;
-        let names: Vec<&str> = self
-            .arrays(tensor)
-            .iter()
-            .skip(Array::GRAD + 1)
-            .map(|array| array.name.as_str())
-            .collect();
+        let names: Vec<&str> =
+            self.arrays(tensor).iter().skip(Array::GRAD + 1).map(|array| array.name.as_str()).collect();
         let Some(position) = names.iter().position(|&name| name == state) else {
-            let hint = if names.is_empty() {
-                "its rule holds none".to_owned()
-            } else {
-                suggest(state, &names)
-            };
+            let hint = if names.is_empty() { "its rule holds none".to_owned() } else { suggest(state, &names) };
             bail!(Parameter, "`{param}` has no state called `{state}`; {hint}");
         };
         self.decode(tensor, Array::GRAD + 1 + position, None)
@@ -73,11 +65,7 @@ impl Optimizer {
                 workspace.memory.zero(extent.offset, extent.bytes, self.stream)?;
             }
             // At a count of 0 the step puts in any other start value itself.
-            workspace.set_numbers(
-                workspace.column(Column::Count) + 8 * tensor as u64,
-                &[0.0],
-                self.stream,
-            )?;
+            workspace.set_numbers(workspace.column(Column::Count) + 8 * tensor as u64, &[0.0], self.stream)?;
         }
         Ok(())
     }
@@ -88,22 +76,18 @@ impl Optimizer {
 
     fn tensor(&self, name: &str) -> Result<usize> {
         let tensors = &self.binding.tensors;
-        match tensors.iter().position(|tensor| {
-            tensor.name == name || tensor.spec.names.iter().any(|alias| alias == name)
-        }) {
+        match tensors
+            .iter()
+            .position(|tensor| tensor.name == name || tensor.spec.names.iter().any(|alias| alias == name))
+        {
             Some(tensor) => Ok(tensor),
-            None => bail!(
-                Parameter,
-                "no trained parameter is called `{name}`; the first is `{}`",
-                tensors[0].name
-            ),
+            None => bail!(Parameter, "no trained parameter is called `{name}`; the first is `{}`", tensors[0].name),
         }
     }
 
     /// Decodes an array. A parameter's main part is at a host address that the caller has checked.
     fn decode(&self, tensor: usize, array: usize, main: Option<u64>) -> Result<Vec<f32>> {
-        let (workspace, Array { level, format, .. }) =
-            (&self.compiled.workspace, &self.arrays(tensor)[array]);
+        let (workspace, Array { level, format, .. }) = (&self.compiled.workspace, &self.arrays(tensor)[array]);
         // Read as whole words, which are aligned for any format. Every extent has room after it for that.
         let [first, second] = workspace.extents[tensor][array]
             .map(|extent| workspace.memory.read::<u32>(extent.offset, extent.bytes.div_ceil(4)));

@@ -44,15 +44,11 @@ fn tensor_name(code: f64, tensors: &[Tensor]) -> Option<String> {
 impl Stats {
     pub(super) fn new(values: &[f64], names: &[String], tensors: &[Tensor]) -> Self {
         let get = |var: Var| values[var as usize];
-        let report = |(name, &value): (&String, &f64)| {
-            Some((name.strip_prefix(Program::REPORT)?.to_owned(), value))
-        };
+        let report = |(name, &value): (&String, &f64)| Some((name.strip_prefix(Program::REPORT)?.to_owned(), value));
         Self {
             step: get(Var::Step) as u64,
             applied: get(Var::Applied) as u64,
-            skipped: [Outcome::Overflow, Outcome::Vetoed]
-                .map(Outcome::code)
-                .contains(&get(Var::Outcome)),
+            skipped: [Outcome::Overflow, Outcome::Vetoed].map(Outcome::code).contains(&get(Var::Outcome)),
             skipped_total: get(Var::Skipped) as u64,
             scale: get(Var::Scale),
             grad_norm: get(Var::Norm),
@@ -84,8 +80,6 @@ pub(super) fn stalled(values: &[f64], tensors: &[Tensor], recipe: &Recipe) -> Er
     let calls = recipe.step.max_skips;
     Error::new(
         ErrorKind::Stalled,
-        format!(
-            "training has stalled: {calls} calls in a row updated nothing, and the scale is {scale}. {cause}"
-        ),
+        format!("training has stalled: {calls} calls in a row updated nothing, and the scale is {scale}. {cause}"),
     )
 }

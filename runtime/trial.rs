@@ -71,11 +71,7 @@ pub struct Trial {
 
 impl Trial {
     /// Builds the optimizer with options that are no part of the public interface.
-    pub fn new(
-        mut builder: OptimizerBuilder,
-        options: Options,
-        specs: &[ParamSpec],
-    ) -> Result<Self> {
+    pub fn new(mut builder: OptimizerBuilder, options: Options, specs: &[ParamSpec]) -> Result<Self> {
         builder.options = options;
         let optimizer = builder.build(specs)?;
         let make = |dtype: fn(&ParamSpec) -> DType| {
@@ -85,8 +81,7 @@ impl Trial {
                 .collect::<Result<Vec<_>>>()
         };
         let (weights, grads) = (make(|spec| spec.dtype)?, make(|spec| spec.grad)?);
-        let addresses =
-            weights.iter().map(|weight| RawParam::new(weight.address(), None)).collect();
+        let addresses = weights.iter().map(|weight| RawParam::new(weight.address(), None)).collect();
         Ok(Self { optimizer, specs: specs.to_vec(), weights, grads, addresses })
     }
 
@@ -104,8 +99,7 @@ impl Trial {
     pub fn relocate(&mut self, n: usize, shifts: [usize; 2]) -> Result<()> {
         for (tensor, shift) in [&mut self.weights[n], &mut self.grads[n]].into_iter().zip(shifts) {
             let values = tensor.values()?;
-            *tensor =
-                Shifted::new(&self.optimizer.device, tensor.buffer.dtype(), values.len(), shift)?;
+            *tensor = Shifted::new(&self.optimizer.device, tensor.buffer.dtype(), values.len(), shift)?;
             tensor.fill(&values)?;
         }
         let grad = (self.addresses[n].grad != 0).then(|| self.grads[n].address());

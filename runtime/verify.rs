@@ -44,10 +44,7 @@ const EVENTS: [Event; 10] = [
 pub fn awkward_model(recipe: &Recipe) -> Result<Vec<ParamSpec>> {
     let (names, rows) = recipe.examples();
     if rows > 1 << 12 {
-        bail!(
-            Usage,
-            "a model that all the recipe's blocks divide needs {rows} rows, which is too large to verify"
-        );
+        bail!(Usage, "a model that all the recipe's blocks divide needs {rows} rows, which is too large to verify");
     }
     let tall = |at_least: usize| at_least.next_multiple_of(rows);
     let wide = |elements: usize| (elements / rows) | 1;
@@ -63,11 +60,8 @@ pub fn awkward_model(recipe: &Recipe) -> Result<Vec<ParamSpec>> {
         &[tall(6), 4, 192],
         &[tall(40), 1],
     ];
-    let mut specs: Vec<_> = shapes
-        .iter()
-        .enumerate()
-        .map(|(n, shape)| ParamSpec::new(format!("t{n}"), shape, recipe.dtype()))
-        .collect();
+    let mut specs: Vec<_> =
+        shapes.iter().enumerate().map(|(n, shape)| ParamSpec::new(format!("t{n}"), shape, recipe.dtype())).collect();
     specs.retain(|spec| !names.contains(&spec.names[0]));
     specs.extend(
         names
@@ -85,14 +79,7 @@ pub fn verify(recipe: &Recipe, device: &Device, options: Options) -> Result<Diff
     let mut changes = vec![("step.max_skips", "100")];
     changes.extend(recipe.scaler.as_ref().map(|_| ("scaler.growth_interval", "2")));
     if recipe.reset.is_none() {
-        run(
-            &recipe.with_all(changes.clone())?,
-            &specs,
-            device,
-            options,
-            Engine::Reference32,
-            &mut difference,
-        )?;
+        run(&recipe.with_all(changes.clone())?, &specs, device, options, Engine::Reference32, &mut difference)?;
     }
     changes.push(("reset.every", "3"));
     run(&recipe.with_all(changes)?, &specs, device, options, Engine::Reference32, &mut difference)?;
@@ -120,14 +107,10 @@ pub fn run(
         let mut before = Vec::new();
         for (n, spec) in specs.iter().enumerate() {
             // Parameters and gradients are misaligned in turn, and each on its own.
-            found.relocate(
-                n,
-                [usize::from((n + step) % 4 == 1), usize::from((n + step) % 5 == 2)],
-            )?;
+            found.relocate(n, [usize::from((n + step) % 4 == 1), usize::from((n + step) % 5 == 2)])?;
             let size = if let Event::Plain(size) = event { size } else { 1e-2 };
             let limit = if spec.grad == DType::F16 { 6e4 } else { f32::MAX };
-            let mut grad =
-                random(1000 * (step + 1) + n, spec.elements(), (size * scale).min(limit));
+            let mut grad = random(1000 * (step + 1) + n, spec.elements(), (size * scale).min(limit));
             if let (Event::Spoiled(value), Some(last)) =
                 (event, grad.last_mut().filter(|_| n >= step.min(specs.len() - 1)))
             {

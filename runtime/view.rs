@@ -39,8 +39,7 @@ impl<'a> View<'a> {
     pub fn parts(&self, tensor: usize, array: usize) -> [u64; 2] {
         match array {
             Array::GRAD => [self.grads[tensor], 0],
-            _ => Self::table(self.frame.pointers, self.grads.len() * self.arrays)
-                [tensor * self.arrays + array],
+            _ => Self::table(self.frame.pointers, self.grads.len() * self.arrays)[tensor * self.arrays + array],
         }
     }
 
@@ -90,9 +89,7 @@ impl<'a> View<'a> {
     fn locate(&self, place: Place, tensor: usize, index: usize) -> u64 {
         match place {
             Place::Variable(variable) => self.frame.variables + 8 * variable as u64,
-            Place::Column(column) => {
-                self.frame.columns + 8 * (column as usize * self.grads.len() + tensor) as u64
-            }
+            Place::Column(column) => self.frame.columns + 8 * (column as usize * self.grads.len() + tensor) as u64,
             Place::Array(array) => self.parts(tensor, array)[0] + 4 * index as u64,
         }
     }
@@ -106,11 +103,7 @@ impl<'a> View<'a> {
         let address = self.locate(place, tensor, index);
         // SAFETY: the caller's promise.
         unsafe {
-            if let Place::Array(_) = place {
-                (*(address as *const f32)).into()
-            } else {
-                *(address as *const f64)
-            }
+            if let Place::Array(_) = place { (*(address as *const f32)).into() } else { *(address as *const f64) }
         }
     }
 
@@ -134,8 +127,6 @@ impl<'a> View<'a> {
     /// How many stalls there have been.
     pub fn stalls(&self) -> u64 {
         // SAFETY: every program has this variable, and it is read between phases.
-        unsafe {
-            self.read(Place::Variable(crate::compiler::ir::Var::Stalls as usize), 0, 0) as u64
-        }
+        unsafe { self.read(Place::Variable(crate::compiler::ir::Var::Stalls as usize), 0, 0) as u64 }
     }
 }

@@ -53,11 +53,7 @@ pub struct Workspace {
 
 /// The shapes of an array's main part and extra part.
 pub fn shapes(tensor: &Tensor, array: &Array) -> [Vec<usize>; 2] {
-    let main = if array.level == Level::Element {
-        tensor.spec.shape.clone()
-    } else {
-        vec![tensor.items(array.level)]
-    };
+    let main = if array.level == Level::Element { tensor.spec.shape.clone() } else { vec![tensor.items(array.level)] };
     let rows = tensor.items(Level::Row);
     let groups = vec![rows, (tensor.items(Level::Element) / rows.max(1)).div_ceil(GROUP)];
     [main.clone(), if array.format.is_grouped() { groups } else { main }]
@@ -87,9 +83,7 @@ impl Workspace {
             settings: offset(size_of_val(settings)),
             variables: offset(8 * plan.variables.len()),
             columns: offset(8 * Column::COUNT * tensors.len()),
-            cells: std::array::from_fn(|level| {
-                offset(8 * cells[level] * geometry.items[level] as usize)
-            }),
+            cells: std::array::from_fn(|level| offset(8 * cells[level] * geometry.items[level] as usize)),
             jobs: std::array::from_fn(|level| offset(size_of_val(&geometry.jobs[level][..]))),
             items: geometry.items,
             job_count: std::array::from_fn(|level| geometry.jobs[level].len() as u32),
@@ -103,37 +97,17 @@ impl Workspace {
                 }
                 [0, 1].map(|part| reserve(sizes[part] * shapes[part].iter().product::<usize>()))
             };
-            extents.push(
-                plan.layouts[tensor.variant]
-                    .arrays
-                    .iter()
-                    .enumerate()
-                    .map(parts)
-                    .collect::<Vec<_>>(),
-            );
+            extents.push(plan.layouts[tensor.variant].arrays.iter().enumerate().map(parts).collect::<Vec<_>>());
         }
 
         let mut memory = Memory::new(device, size)?;
         let base = memory.address();
         memory.write(frame.records as usize, &geometry.records, 0)?;
         memory.write(frame.settings as usize, settings, 0)?;
-        frame
-            .jobs
-            .iter()
-            .zip(&geometry.jobs)
-            .try_for_each(|(&offset, jobs)| memory.write(offset as usize, jobs, 0))?;
-        let tables = [
-            &mut frame.records,
-            &mut frame.pointers,
-            &mut frame.settings,
-            &mut frame.variables,
-            &mut frame.columns,
-        ];
-        tables
-            .into_iter()
-            .chain(&mut frame.cells)
-            .chain(&mut frame.jobs)
-            .for_each(|offset| *offset += base);
+        frame.jobs.iter().zip(&geometry.jobs).try_for_each(|(&offset, jobs)| memory.write(offset as usize, jobs, 0))?;
+        let tables =
+            [&mut frame.records, &mut frame.pointers, &mut frame.settings, &mut frame.variables, &mut frame.columns];
+        tables.into_iter().chain(&mut frame.cells).chain(&mut frame.jobs).for_each(|offset| *offset += base);
         for (row, arrays) in pointers.chunks_mut(plan.arrays() * 2).zip(&extents) {
             row.iter_mut()
                 .zip(arrays.as_flattened())
@@ -145,18 +119,13 @@ impl Workspace {
     /// Notes where a tensor's parameter is.
     pub fn point_at(&mut self, tensor: usize, address: u64) {
         let row = tensor * (self.pointers.len() / self.extents.len());
-        self.moved |=
-            std::mem::replace(&mut self.pointers[row + 2 * Array::PARAM], address) != address;
+        self.moved |= std::mem::replace(&mut self.pointers[row + 2 * Array::PARAM], address) != address;
     }
 
     /// Tells the device of parameters that have moved.
     pub fn flush(&mut self, stream: Stream) -> Result<()> {
         if self.moved {
-            self.memory.write(
-                (self.frame.pointers - self.memory.address()) as usize,
-                &self.pointers,
-                stream,
-            )?;
+            self.memory.write((self.frame.pointers - self.memory.address()) as usize, &self.pointers, stream)?;
             self.moved = false;
         }
         Ok(())

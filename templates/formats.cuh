@@ -72,13 +72,14 @@ template <class T, u32 BYTES> struct Split {
     }
 
     static FN Encoded encode(float x, u32 noise) {
-        const u32 bits = __float_as_uint(x), sign = (bits >> 16) & 0x8000, magnitude = bits & 0x7fffffff;
+        const u32 sign = (__float_as_uint(x) >> 16) & 0x8000;
         const u32 rounded = (T::to_fixed(fabsf(x)) + (noise & ((1u << LOST) - 1))) >> LOST;
         const u32 kept = min(rounded, ((T::INFINITE - 1) << BITS) + MOST);
         const u32 nearest = (kept + HALF) >> BITS;
         const int remainder = max(int(kept - (nearest << BITS)), -MOST);
-        if (magnitude >= 0x7f800000) return {magnitude > 0x7f800000 ? 0x7fffu : sign | T::INFINITE, 0};
-        return {sign | nearest, u32(remainder)};
+        // Compared as a float: on the same test of the bits, NVRTC 13.0 never finishes optimising.
+        const bool finite = fabsf(x) <= 0x1.fffffep127f;
+        return {finite ? sign | nearest : T::narrow(x), finite ? u32(remainder) : 0};
     }
 };
 

@@ -129,8 +129,7 @@ fn cookbook() -> String {
         }
     }
 
-    let grammar: Grammar =
-        toml::from_str(include_str!("cookbook.toml")).expect("the embedded grammar is valid");
+    let grammar: Grammar = toml::from_str(include_str!("cookbook.toml")).expect("the embedded grammar is valid");
     let mut random = Random::new(0, Purpose::Cookbook, 0);
     let mut text = String::new();
     while text.len() < COOKBOOK_BYTES {

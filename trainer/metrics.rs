@@ -46,10 +46,8 @@ impl Metrics {
         let file = opened.map_err(|error| Error::io(path, error))?;
         // Other failures mean a file system without locks, which is no reason not to train.
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            let message = format!(
-                "another run is writing {}; wait for it, or choose another folder with --out",
-                path.display()
-            );
+            let message =
+                format!("another run is writing {}; wait for it, or choose another folder with --out", path.display());
             return Err(Error::new(ErrorKind::Io, message));
         }
         Ok(Self { path: path.to_owned(), file })

@@ -114,12 +114,7 @@ pub struct Summary {
 
 /// Trains until the clock reaches the run's length or the request's stop, and writes the run's
 /// files. After an error they hold the run so far.
-pub fn train(
-    recipe: &Recipe,
-    device: &Device,
-    request: &Request,
-    observer: &mut dyn Observer,
-) -> Result<Summary> {
+pub fn train(recipe: &Recipe, device: &Device, request: &Request, observer: &mut dyn Observer) -> Result<Summary> {
     match recipe.dtype() {
         DType::F32 => Training::<f32>::open(recipe, device, request, observer)?.run(),
         DType::BF16 => Training::<bf16>::open(recipe, device, request, observer)?.run(),

@@ -88,8 +88,7 @@ pub struct Model {
 impl Model {
     /// Takes one flat tensor per slot, all of one dtype.
     pub fn new(slots: &[Slot], weights: Vec<Tensor>, threads: usize) -> Result<Self> {
-        let mut model =
-            Self { dtype: DType::F32, variables: Vec::new(), by_name: HashMap::new(), threads };
+        let mut model = Self { dtype: DType::F32, variables: Vec::new(), by_name: HashMap::new(), threads };
         for (slot, weight) in slots.iter().zip(weights) {
             model.dtype = weight.dtype();
             let widened = weight.to_dtype(DType::F32)?.reshape(slot.shape.as_slice())?;
@@ -102,20 +101,13 @@ impl Model {
 
     /// The mean loss over the windows, in nats per byte.
     pub fn loss(&self, windows: &[&[u8]]) -> Result<f64> {
-        let sums = shards::map(windows, self.threads, |shard| {
-            self.summed_loss(shard)?.to_scalar::<f32>()
-        })?;
+        let sums = shards::map(windows, self.threads, |shard| self.summed_loss(shard)?.to_scalar::<f32>())?;
         Ok(sums.into_iter().map(f64::from).sum::<f64>() / (windows.len() * CONTEXT) as f64)
     }
 
     /// The mean loss over the windows, and the flat gradients of `scale` times that loss. The
     /// windows are taken `at_once` at a time, and their gradients accumulated in fp32.
-    pub fn backward(
-        &self,
-        windows: &[&[u8]],
-        at_once: usize,
-        scale: f64,
-    ) -> Result<(f64, Vec<Tensor>)> {
+    pub fn backward(&self, windows: &[&[u8]], at_once: usize, scale: f64) -> Result<(f64, Vec<Tensor>)> {
         let bytes = (windows.len() * CONTEXT) as f64;
         let mut loss = 0.0;
         let zeros = |variable: &Var| Tensor::zeros(variable.elem_count(), DType::F32, &Device::Cpu);

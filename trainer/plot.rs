@@ -121,8 +121,7 @@ fn bounds(values: impl Iterator<Item = f64>) -> (f64, f64) {
 
 /// The attempts to mark, one to a column at most.
 fn marks(run: &[Point], last: f64, is_marked: fn(&Point) -> bool) -> Vec<f64> {
-    let mut attempts: Vec<_> =
-        run.iter().filter(|point| is_marked(point)).map(|point| point.attempt as f64).collect();
+    let mut attempts: Vec<_> = run.iter().filter(|point| is_marked(point)).map(|point| point.attempt as f64).collect();
     attempts.dedup_by_key(|attempt| (*attempt / last * COLUMNS as f64) as usize);
     attempts
 }

@@ -17,9 +17,7 @@ pub struct Random(u64);
 
 impl Random {
     pub fn new(seed: u64, purpose: Purpose, index: u64) -> Self {
-        [purpose as u64, index]
-            .into_iter()
-            .fold(Self(seed), |mut from, key| Self(from.bits() ^ key))
+        [purpose as u64, index].into_iter().fold(Self(seed), |mut from, key| Self(from.bits() ^ key))
     }
 
     /// A number in `0..bound`.

@@ -50,11 +50,7 @@ impl Record {
     }
 
     /// The record of a stored run, and its text. What the request leaves out is as it was.
-    pub fn resume(
-        checkpoint: &Checkpoint,
-        recipe: &Recipe,
-        request: &Request,
-    ) -> Result<(Self, Text)> {
+    pub fn resume(checkpoint: &Checkpoint, recipe: &Recipe, request: &Request) -> Result<(Self, Text)> {
         let mut record = Self::read(checkpoint).map_err(|why| {
             let path = request.files.checkpoint.display();
             Error::new(ErrorKind::Checkpoint, format!("cannot resume from {path}: {why}"))
@@ -62,19 +58,15 @@ impl Record {
         let path = request.data.clone().or_else(|| record.data.as_ref().map(PathBuf::from));
         let text = Text::load(path.as_deref()).map_err(|error| match request.data {
             Some(_) => error,
-            None => Error::new(
-                error.kind(),
-                format!("{error}; if the run's text has moved, give its path with --data"),
-            ),
+            None => {
+                Error::new(error.kind(), format!("{error}; if the run's text has moved, give its path with --data"))
+            }
         })?;
 
         let differences = record.differences(recipe, request, &text);
         if !differences.is_empty() {
-            let message = format!(
-                "cannot resume the run in {}: {}",
-                request.files.folder.display(),
-                differences.join("; ")
-            );
+            let message =
+                format!("cannot resume the run in {}: {}", request.files.folder.display(), differences.join("; "));
             return Err(Error::new(ErrorKind::Usage, message));
         }
         record.steps = request.steps.unwrap_or(record.steps);

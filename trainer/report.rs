@@ -8,12 +8,7 @@ use super::plot::{self, Axis};
 use crate::{Error, ErrorKind, Recipe, Result};
 
 /// The page. The template escapes every value but the plots, which hold none of the user's text.
-pub fn render(
-    summary: &Summary,
-    recipe: &Recipe,
-    points: &[Point],
-    failure: Option<&Error>,
-) -> Result<String> {
+pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point], failure: Option<&Error>) -> Result<String> {
     let cannot = |why: String| Error::new(ErrorKind::Io, format!("cannot make the report: {why}"));
     let plots = plots(points).map_err(cannot)?;
     let loss = |loss: Option<f64>| loss.map_or("n/a".into(), |loss| format!("{loss:.3}"));

@@ -9,11 +9,7 @@ use candle_core::Result;
 const SHARD: usize = 2;
 
 /// The results of `work` on each shard of the windows, in the shards' order.
-pub fn map<R: Send>(
-    windows: &[&[u8]],
-    threads: usize,
-    work: impl Fn(&[&[u8]]) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
+pub fn map<R: Send>(windows: &[&[u8]], threads: usize, work: impl Fn(&[&[u8]]) -> Result<R> + Sync) -> Result<Vec<R>> {
     let run = |share: &[&[u8]]| share.chunks(SHARD).map(&work).collect::<Result<Vec<R>>>();
     let mut shares = windows.chunks(windows.len().div_ceil(SHARD * threads).max(1) * SHARD);
     let own = shares.next().unwrap_or_default();

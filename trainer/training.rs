@@ -134,8 +134,7 @@ impl<'a, T: Number> Training<'a, T> {
     fn attempt(&mut self) -> Result<()> {
         let attempt = self.record.attempts + 1;
         let windows = self.text.batch(self.record.seed, attempt, self.windows_per_step());
-        let (loss, gradients) =
-            self.weights.model()?.backward(&windows, BATCH, self.scale).map_err(model_error)?;
+        let (loss, gradients) = self.weights.model()?.backward(&windows, BATCH, self.scale).map_err(model_error)?;
         let mut params = self.weights.with_gradients(&gradients)?;
 
         // A stall is raised after the call's work is done, so that attempt is recorded like any
@@ -261,9 +260,7 @@ fn claim_folder(request: &Request, observer: &mut dyn Observer) -> Result<Metric
         } else {
             "holds a run with no checkpoint to resume from:"
         };
-        let message = format!(
-            "{folder} {state} replace it with --overwrite, or choose another folder with --out"
-        );
+        let message = format!("{folder} {state} replace it with --overwrite, or choose another folder with --out");
         return Err(Error::new(ErrorKind::Usage, message));
     }
     // Not an error: a run that was killed before its first write must resume too.

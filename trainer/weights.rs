@@ -44,9 +44,10 @@ impl<T: Number> Weights<T> {
 
     /// The model with a copy of the present weights.
     pub fn model(&self) -> Result<Model> {
-        let tensors = self.values.iter().map(|buffer| {
-            Tensor::new(buffer.read::<T>()?, &candle_core::Device::Cpu).map_err(model_error)
-        });
+        let tensors = self
+            .values
+            .iter()
+            .map(|buffer| Tensor::new(buffer.read::<T>()?, &candle_core::Device::Cpu).map_err(model_error));
         Model::new(&self.slots, tensors.collect::<Result<_>>()?, self.threads).map_err(model_error)
     }
 

@@ -99,9 +99,7 @@ impl Matcher<'_> {
     /// A multiplication is cheaper than a load and a store, so it is repeated for each user.
     fn term(&self, value: usize) -> Term {
         match &self.code.instrs[value].op {
-            Instr::Apply(Prim::Mul, args) if let [Arg::Value(x), Arg::Uniform(by)] = args[..] => {
-                Term { x, by }
-            }
+            Instr::Apply(Prim::Mul, args) if let [Arg::Value(x), Arg::Uniform(by)] = args[..] => Term { x, by },
             _ => Term { x: value, by: self.code.uniforms.len() },
         }
     }
@@ -119,8 +117,7 @@ impl Matcher<'_> {
                 })
             }
             (Prim::Div, &[Arg::Value(a), Arg::Value(divisor)]) => {
-                let &[Arg::Value(root), Arg::Uniform(plus)] = self.inner(divisor, Prim::Add)?
-                else {
+                let &[Arg::Value(root), Arg::Uniform(plus)] = self.inner(divisor, Prim::Add)? else {
                     return None;
                 };
                 let &[Arg::Value(b)] = self.inner(root, Prim::Sqrt)? else { return None };
@@ -148,18 +145,10 @@ impl Matcher<'_> {
 /// Compiles a loop of the variant that has these arrays.
 pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
     let count = code.instrs.len();
-    let results: Vec<usize> = code
-        .folds
-        .iter()
-        .map(|fold| fold.value)
-        .chain(code.puts.iter().map(|put| put.value))
-        .collect();
+    let results: Vec<usize> =
+        code.folds.iter().map(|fold| fold.value).chain(code.puts.iter().map(|put| put.value)).collect();
     let mut users = vec![0; count];
-    code.instrs
-        .iter()
-        .flat_map(|instr| instr.op.values())
-        .chain(results.clone())
-        .for_each(|value| users[value] += 1);
+    code.instrs.iter().flat_map(|instr| instr.op.values()).chain(results.clone()).for_each(|value| users[value] += 1);
     let matcher = Matcher { code, users };
 
     // Backwards from the results, so that what a fused operation has absorbed is left out.
@@ -169,17 +158,12 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
     for at in (0..count).rev() {
         if wanted[at] {
             let mut compute = matcher.compute(at, arrays);
-            let operands: Vec<usize> =
-                compute.registers().into_iter().map(|x| *x).filter(|&x| x < count).collect();
+            let operands: Vec<usize> = compute.registers().into_iter().map(|x| *x).filter(|&x| x < count).collect();
             operands.iter().for_each(|&operand| wanted[operand] = true);
             let stored = code.puts.iter().filter(|put| put.value == at).map(|put| put.array);
             needs[at] = Need {
                 operands,
-                loads: if let Compute::Load { array, format: Format::F32 } = compute {
-                    Some(array)
-                } else {
-                    None
-                },
+                loads: if let Compute::Load { array, format: Format::F32 } = compute { Some(array) } else { None },
                 stores: stored.into_iter().find(|&array| arrays[array].format == Format::F32),
                 outlives: results.contains(&at),
             };
@@ -190,9 +174,7 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
     let locations = assign(&needs);
     let mut registers = Vec::new();
     let mut register = |value: usize| {
-        let wanted = locations
-            .get(value)
-            .map_or_else(|| Register::Splat(value - count), |&at| Register::Value(at));
+        let wanted = locations.get(value).map_or_else(|| Register::Splat(value - count), |&at| Register::Value(at));
         registers.iter().position(|&known| known == wanted).unwrap_or_else(|| {
             registers.push(wanted);
             registers.len() - 1
@@ -218,7 +200,6 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
             key: put.key,
         });
     }
-    let uniforms =
-        code.uniforms.iter().map(|uniform| uniform.op).chain([Source::Const(1.0)]).collect();
+    let uniforms = code.uniforms.iter().map(|uniform| uniform.op).chain([Source::Const(1.0)]).collect();
     TileProgram { uniforms, registers, ops }
 }

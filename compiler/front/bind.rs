@@ -54,11 +54,7 @@ impl ParamSpec {
 
     /// How many rows it has. A vector is one row, and an empty tensor has none.
     pub(crate) fn rows(&self) -> usize {
-        if self.shape.len() < 2 || self.elements() == 0 {
-            self.elements().min(1)
-        } else {
-            self.shape[0]
-        }
+        if self.shape.len() < 2 || self.elements() == 0 { self.elements().min(1) } else { self.shape[0] }
     }
 }
 
@@ -76,15 +72,11 @@ pub struct Class {
 impl Class {
     /// The position of this class in a list, which it joins if it is new.
     fn position_in(self, classes: &mut Vec<Self>) -> usize {
-        let key =
-            |class: &Self| (class.block, class.param, class.grad, class.storage, class.resets);
-        classes
-            .iter()
-            .position(|old| key(old) == key(&self) && old.bound.same_code(&self.bound))
-            .unwrap_or_else(|| {
-                classes.push(self);
-                classes.len() - 1
-            })
+        let key = |class: &Self| (class.block, class.param, class.grad, class.storage, class.resets);
+        classes.iter().position(|old| key(old) == key(&self) && old.bound.same_code(&self.bound)).unwrap_or_else(|| {
+            classes.push(self);
+            classes.len() - 1
+        })
     }
 }
 
@@ -131,17 +123,13 @@ impl Binding {
         let mut matched = vec![false; recipe.groups.len()];
         let mut known: HashMap<(Vec<usize>, Vec<usize>), Option<usize>> = HashMap::new();
         for (position, spec) in specs.iter().enumerate() {
-            let selected =
-                indices(&recipe.groups, |group| group.selects(&spec.names, spec.shape.len()));
+            let selected = indices(&recipe.groups, |group| group.selects(&spec.names, spec.shape.len()));
             selected.iter().for_each(|&group| matched[group] = true);
             let groups: Vec<&Group> = selected.iter().map(|&group| &recipe.groups[group]).collect();
-            let defaults = indices(&recipe.base.rule(&groups).defaults, |default| {
-                default.globs.matches(&spec.names)
-            });
+            let defaults = indices(&recipe.base.rule(&groups).defaults, |default| default.globs.matches(&spec.names));
             let key = (selected, defaults);
             if !known.contains_key(&key) {
-                let choice = Some(recipe.base.choose(&groups, &key.1, recipe.steps())?)
-                    .filter(|choice| !choice.frozen);
+                let choice = Some(recipe.base.choose(&groups, &key.1, recipe.steps())?).filter(|choice| !choice.frozen);
                 known.insert(key.clone(), choice.is_some().then_some(binding.choices.len()));
                 binding.choices.extend(choice);
             }
@@ -150,20 +138,15 @@ impl Binding {
             }
         }
         binding.check(recipe, specs.len())?;
-        let dtypes: Vec<_> =
-            binding.tensors.iter().map(|tensor| (tensor.spec.dtype, tensor.spec.grad)).collect();
+        let dtypes: Vec<_> = binding.tensors.iter().map(|tensor| (tensor.spec.dtype, tensor.spec.grad)).collect();
         binding.warnings = recipe.warnings_for(&dtypes);
         for group in indices(&matched, |matched| !matched && !recipe.is_from_library()) {
             let shown = recipe.groups[group].to_json();
-            binding
-                .warnings
-                .push(format!("this [[group]] matches no parameter, and so does nothing: {shown}"));
+            binding.warnings.push(format!("this [[group]] matches no parameter, and so does nothing: {shown}"));
         }
         if specs.iter().any(|spec| spec.names.is_empty()) && !recipe.base.rule.defaults.is_empty() {
             let rule = recipe.base.rule.name.text();
-            binding.warnings.push(format!(
-                "`{rule}` chooses settings by name, and some parameters have no name"
-            ));
+            binding.warnings.push(format!("`{rule}` chooses settings by name, and some parameters have no name"));
         }
         Ok(binding)
     }
@@ -189,8 +172,7 @@ impl Binding {
             (Block::Tensor | Block::Element, _) => 1,
         };
         if !spec.rows().is_multiple_of(rows) {
-            let message =
-                format!("blocks of {rows} rows do not divide `{name}`, which has {}", spec.rows());
+            let message = format!("blocks of {rows} rows do not divide `{name}`, which has {}", spec.rows());
             return Err(asked.error(message, "give it another `block` in a [[group]]"));
         }
         let quantises = spec.shape.len() > 1 && spec.elements() >= MIN_QUANTISED;
@@ -200,45 +182,25 @@ impl Binding {
             param: recipe.precision.format(spec.dtype),
             grad: spec.grad,
             storage: if *storage == Storage::Int8 && !quantises { Storage::F32 } else { *storage },
-            resets: recipe
-                .reset
-                .as_ref()
-                .is_some_and(|r| r.globs.as_ref().is_none_or(|g| g.matches(&spec.names))),
+            resets: recipe.reset.as_ref().is_some_and(|r| r.globs.as_ref().is_none_or(|g| g.matches(&spec.names))),
         };
         let variant = class.position_in(&mut self.classes);
-        self.tensors.push(Tensor {
-            position,
-            name,
-            spec: spec.clone(),
-            variant,
-            choice,
-            blocks: spec.rows() / rows,
-        });
+        self.tensors.push(Tensor { position, name, spec: spec.clone(), variant, choice, blocks: spec.rows() / rows });
         Ok(())
     }
 
     fn check(&self, recipe: &Recipe, parameters: usize) -> Result<()> {
         if self.tensors.is_empty() {
-            let why = if parameters == 0 {
-                "none was given"
-            } else {
-                "the recipe's groups freeze them all"
-            };
+            let why = if parameters == 0 { "none was given" } else { "the recipe's groups freeze them all" };
             bail!(Parameter, "there is no trainable parameter: {why}");
         }
         if let Some(globs) = recipe.reset.as_ref().and_then(|reset| reset.globs.as_ref())
             && !self.classes.iter().any(|class| class.resets)
         {
-            let hint =
-                format!("a glob must match a whole name, such as `{}`", self.tensors[0].name);
+            let hint = format!("a glob must match a whole name, such as `{}`", self.tensors[0].name);
             return Err(globs.span.error("this reset matches no trained parameter", hint));
         }
-        let bounds = self
-            .choices
-            .iter()
-            .map(|choice| &choice.bound)
-            .chain(&recipe.clip)
-            .chain(&recipe.schedule);
+        let bounds = self.choices.iter().map(|choice| &choice.bound).chain(&recipe.clip).chain(&recipe.schedule);
         bounds.into_iter().try_for_each(Bound::require_complete)
     }
 }
@@ -258,30 +220,18 @@ fn level(block: Block) -> Level {
 
 fn check_specs(recipe: &Recipe, specs: &[ParamSpec]) -> Result<()> {
     let mut seen = HashSet::new();
-    let mut globs = recipe
-        .groups
-        .iter()
-        .map(|group| &group.globs)
-        .chain(recipe.reset.iter().map(|reset| &reset.globs));
+    let mut globs = recipe.groups.iter().map(|group| &group.globs).chain(recipe.reset.iter().map(|reset| &reset.globs));
     let globs = globs.find_map(Option::as_ref);
     for (position, spec) in specs.iter().enumerate() {
         let name = spec.label(position);
         if let Some(globs) = globs.filter(|_| spec.names.is_empty()) {
-            return Err(globs.span.error(
-                format!("`match` needs names, and parameter {name} has none"),
-                "name the parameters",
-            ));
+            return Err(globs
+                .span
+                .error(format!("`match` needs names, and parameter {name} has none"), "name the parameters"));
         }
-        let elements = spec
-            .shape
-            .iter()
-            .try_fold(1_usize, |product, &extent| product.checked_mul(extent.max(1)));
+        let elements = spec.shape.iter().try_fold(1_usize, |product, &extent| product.checked_mul(extent.max(1)));
         if elements.is_none_or(|elements| elements as u64 > 1 << 40) {
-            bail!(
-                Parameter,
-                "`{name}` has the shape {:?}, and a tensor may have 2^40 elements",
-                spec.shape
-            );
+            bail!(Parameter, "`{name}` has the shape {:?}, and a tensor may have 2^40 elements", spec.shape);
         }
         if !seen.insert(name.clone()) {
             bail!(
@@ -300,17 +250,9 @@ pub fn foreseen(recipe: &Recipe) -> Result<Vec<Class>> {
     for groups in [vec![]].into_iter().chain(recipe.groups.iter().map(|group| vec![group])) {
         let defaults = (0..recipe.base.rule(&groups).defaults.len()).map(|default| vec![default]);
         for defaults in [vec![]].into_iter().chain(defaults) {
-            let Choice { bound, storage, block, .. } =
-                recipe.base.choose(&groups, &defaults, recipe.steps())?;
+            let Choice { bound, storage, block, .. } = recipe.base.choose(&groups, &defaults, recipe.steps())?;
             let (param, grad) = (recipe.precision.format(recipe.dtype()), recipe.dtype());
-            let class = Class {
-                bound,
-                block: level(block.0),
-                param,
-                grad,
-                storage,
-                resets: recipe.reset.is_some(),
-            };
+            let class = Class { bound, block: level(block.0), param, grad, storage, resets: recipe.reset.is_some() };
             class.clone().position_in(&mut classes);
             if storage == Storage::Int8 {
                 Class { storage: Storage::F32, ..class }.position_in(&mut classes);

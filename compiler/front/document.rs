@@ -42,8 +42,7 @@ impl Table {
     /// Parses a whole file.
     pub fn parse(file: &Span) -> Result<Self> {
         let table = DeTable::parse(file.text()).map_err(|error| {
-            let hint =
-                "a recipe is TOML: `[table]` lines, then `key = value` lines, with words in quotes";
+            let hint = "a recipe is TOML: `[table]` lines, then `key = value` lines, with words in quotes";
             file.slice(error.span().unwrap_or(0..0)).error(error.message().trim_end(), hint)
         })?;
         Self::convert(table.get_ref(), file)
@@ -55,10 +54,7 @@ impl Table {
             let (span, item) = (file.slice(key.span()), Item::convert(value, file)?);
             for entry in (Entry { key: key.get_ref().to_string(), span, item }).expand() {
                 if converted.get(&entry.key).is_some() {
-                    return Err(entry.span.error(
-                        format!("`{}` is given twice", entry.key),
-                        "remove one of the two",
-                    ));
+                    return Err(entry.span.error(format!("`{}` is given twice", entry.key), "remove one of the two"));
                 }
                 converted.0.push(entry);
             }
@@ -112,8 +108,7 @@ impl Table {
             // A rule is chosen by one of these two keys, so either replaces the other.
             let chooses = |key: &str| matches!(key, "rule" | "source");
             for new in entry(item).expand() {
-                self.0
-                    .retain(|old| old.key != new.key && !(chooses(&old.key) && chooses(&new.key)));
+                self.0.retain(|old| old.key != new.key && !(chooses(&old.key) && chooses(&new.key)));
                 self.0.push(new);
             }
             return Ok(());
@@ -130,15 +125,10 @@ impl Table {
             Value::List(items) => {
                 let count = items.len();
                 match rest[0].text().parse().ok().and_then(|index: usize| items.get_mut(index)) {
-                    Some(Item { value: Value::Table(table), .. }) if rest.len() > 1 => {
-                        table.set_path(&rest[1..], item)
-                    }
+                    Some(Item { value: Value::Table(table), .. }) if rest.len() > 1 => table.set_path(&rest[1..], item),
                     _ => {
                         let hint = format!("write `{key}.N.key=value`, counting from 0");
-                        Err(rest[0].error(
-                            format!("`{key}` is a list of {count}, and has no such entry"),
-                            hint,
-                        ))
+                        Err(rest[0].error(format!("`{key}` is a list of {count}, and has no such entry"), hint))
                     }
                 }
             }
@@ -151,12 +141,7 @@ impl Table {
 impl Item {
     fn convert(value: &Spanned<DeValue<'_>>, file: &Span) -> Result<Self> {
         let span = file.slice(value.span());
-        let bad = || {
-            span.error(
-                "this is no value that a recipe takes",
-                "write a number, a string, true or false",
-            )
-        };
+        let bad = || span.error("this is no value that a recipe takes", "write a number, a string, true or false");
         let value = match value.get_ref() {
             DeValue::String(text) => Value::Text(text.to_string()),
             DeValue::Integer(n) => {
@@ -164,9 +149,9 @@ impl Item {
             }
             DeValue::Float(x) => Value::Number(x.as_str().parse().map_err(|_| bad())?),
             DeValue::Boolean(truth) => Value::Truth(*truth),
-            DeValue::Array(items) => Value::List(
-                items.iter().map(|item| Self::convert(item, file)).collect::<Result<_>>()?,
-            ),
+            DeValue::Array(items) => {
+                Value::List(items.iter().map(|item| Self::convert(item, file)).collect::<Result<_>>()?)
+            }
             DeValue::Table(table) => Value::Table(Table::convert(table, file)?),
             DeValue::Datetime(_) => return Err(bad()),
         };
@@ -178,13 +163,8 @@ impl Entry {
     /// Spells `betas = [a, b]` as `beta1 = a` and `beta2 = b`, and likewise any other plural.
     fn expand(self) -> Vec<Self> {
         match (self.key.strip_suffix('s'), &self.item.value) {
-            (Some(stem), Value::List(items))
-                if items.len() > 1 && !matches!(items[0].value, Value::Table(_)) =>
-            {
-                let entry = |(item, n): (&Item, usize)| Self {
-                    key: format!("{stem}{n}"),
-                    ..self.with(item)
-                };
+            (Some(stem), Value::List(items)) if items.len() > 1 && !matches!(items[0].value, Value::Table(_)) => {
+                let entry = |(item, n): (&Item, usize)| Self { key: format!("{stem}{n}"), ..self.with(item) };
                 items.iter().zip(1..).map(entry).collect()
             }
             _ => vec![self],
@@ -197,9 +177,7 @@ impl Entry {
 
     /// The error for a value that is not what the key takes.
     pub fn expected(&self, what: &str) -> crate::Error {
-        self.item
-            .span
-            .error(format!("wrong value for `{}`", self.key), format!("it must be {what}"))
+        self.item.span.error(format!("wrong value for `{}`", self.key), format!("it must be {what}"))
     }
 
     /// The entries of a list. A single value counts as a list of one.
@@ -212,11 +190,7 @@ impl Entry {
 
     /// A number, a truth value, or an expression in a string.
     pub fn formula(&self) -> Result<Expr> {
-        let number = |value| Expr {
-            span: self.item.span.clone(),
-            form: super::ast::Form::Number(value),
-            depth: 1,
-        };
+        let number = |value| Expr { span: self.item.span.clone(), form: super::ast::Form::Number(value), depth: 1 };
         match &self.item.value {
             Value::Number(value) => Ok(number(*value)),
             Value::Truth(truth) => Ok(number(f64::from(*truth))),
@@ -240,37 +214,25 @@ impl Entry {
 
     /// `true` or `false`.
     pub fn truth(&self) -> Result<bool> {
-        if let Value::Truth(truth) = self.item.value {
-            Ok(truth)
-        } else {
-            Err(self.expected("true or false"))
-        }
+        if let Value::Truth(truth) = self.item.value { Ok(truth) } else { Err(self.expected("true or false")) }
     }
 
     /// A string.
     pub fn text(&self) -> Result<&str> {
-        if let Value::Text(text) = &self.item.value {
-            Ok(text)
-        } else {
-            Err(self.expected("a string"))
-        }
+        if let Value::Text(text) = &self.item.value { Ok(text) } else { Err(self.expected("a string")) }
     }
 
     /// One of a few words.
     pub fn word<T: Copy>(&self, words: &[(&str, T)]) -> Result<T> {
         let known: Vec<&str> = words.iter().map(|word| word.0).collect();
-        let text =
-            self.text().map_err(|_| self.expected(&format!("one of {}", known.join(", "))))?;
+        let text = self.text().map_err(|_| self.expected(&format!("one of {}", known.join(", "))))?;
         let found = words.iter().find(|word| word.0 == text);
         found.map(|word| word.1).ok_or_else(|| self.item.span.unknown(&self.key, text, &known))
     }
 
     /// One glob, or a list of them.
     pub fn globs(&self) -> Result<Globs> {
-        let patterns = self
-            .each()
-            .into_iter()
-            .map(|entry| Ok((entry.item.span.clone(), entry.text()?.to_owned())));
+        let patterns = self.each().into_iter().map(|entry| Ok((entry.item.span.clone(), entry.text()?.to_owned())));
         Globs::new(&self.item.span, patterns.collect::<Result<_>>()?)
     }
 

@@ -63,13 +63,8 @@ pub fn evaluate(expr: &Expr, names: &[(&str, f64)]) -> Result<f64> {
 
 /// Lowers an expression of numbers and the given run-level names.
 pub fn scalar(graph: &mut Graph, expr: &Expr, names: &[(&str, Id)]) -> Result<Id> {
-    let names =
-        names.iter().map(|&(name, id)| (name.to_owned(), vec![Typed { id, level: Level::Run }]));
-    let scope = Scope {
-        lanes: vec![Lane { variant: 0, block: Level::Tensor }],
-        variants: 1,
-        names: names.collect(),
-    };
+    let names = names.iter().map(|&(name, id)| (name.to_owned(), vec![Typed { id, level: Level::Run }]));
+    let scope = Scope { lanes: vec![Lane { variant: 0, block: Level::Tensor }], variants: 1, names: names.collect() };
     Ok(scope.lower(graph, expr)?[0].id)
 }
 
@@ -89,14 +84,10 @@ impl Scope {
             }
             Form::Call(function, operands) => {
                 check_call(function, operands.len())?;
-                let values = operands
-                    .iter()
-                    .map(|operand| self.lower(graph, operand))
-                    .collect::<Result<Vec<_>>>()?;
+                let values = operands.iter().map(|operand| self.lower(graph, operand)).collect::<Result<Vec<_>>>()?;
                 let lane = |lane: usize| {
                     let ids: Vec<Id> = values.iter().map(|value| value[lane].id).collect();
-                    let level =
-                        values.iter().map(|value| value[lane].level).max().unwrap_or(Level::Run);
+                    let level = values.iter().map(|value| value[lane].level).max().unwrap_or(Level::Run);
                     Typed { id: call(graph, function.text(), &ids), level }
                 };
                 Ok((0..self.lanes.len()).map(lane).collect())
@@ -111,8 +102,7 @@ impl Scope {
         if let Some(&(_, value)) = CONSTANTS.iter().find(|(known, _)| *known == name) {
             return Ok(self.broadcast(graph.number(value)));
         }
-        let mut known: Vec<&str> =
-            self.names.keys().map(String::as_str).chain(CONSTANTS.map(|c| c.0)).collect();
+        let mut known: Vec<&str> = self.names.keys().map(String::as_str).chain(CONSTANTS.map(|c| c.0)).collect();
         known.sort_unstable();
         Err(span.unknown("name", name, &known))
     }
@@ -120,9 +110,7 @@ impl Scope {
     fn reduce(&self, graph: &mut Graph, function: &Span, operands: &[Expr]) -> Result<Value> {
         let name = function.text();
         let [operand, scope] = operands else {
-            let hint = format!(
-                "write `{name}(value, scope)`, where the scope is row, block, tensor or all"
-            );
+            let hint = format!("write `{name}(value, scope)`, where the scope is row, block, tensor or all");
             return Err(function.error(format!("`{name}` takes a value and a scope"), hint));
         };
         let kind = match name {
@@ -138,31 +126,15 @@ impl Scope {
                 "tensor" => Level::Tensor,
                 "all" => Level::Run,
                 other => {
-                    return Err(scope.span.unknown(
-                        "scope",
-                        other,
-                        &["row", "block", "tensor", "all"],
-                    ));
+                    return Err(scope.span.unknown("scope", other, &["row", "block", "tensor", "all"]));
                 }
             };
             if value.level < to.max(Level::Tensor) {
-                let message = format!(
-                    "there is nothing to reduce: this has one value per {}",
-                    value.level.noun()
-                );
-                let hint = format!(
-                    "`{name}` needs a value that varies within its scope, `{}`",
-                    scope.span.text()
-                );
+                let message = format!("there is nothing to reduce: this has one value per {}", value.level.noun());
+                let hint = format!("`{name}` needs a value that varies within its scope, `{}`", scope.span.text());
                 return Err(operand.span.error(message, hint));
             }
-            reduced.push(graph.reduce(
-                lane.variant,
-                kind,
-                value.id,
-                value.level,
-                to.max(Level::Tensor),
-            ));
+            reduced.push(graph.reduce(lane.variant, kind, value.id, value.level, to.max(Level::Tensor)));
             counts.push(graph.count(lane.variant, value.level, to.max(Level::Tensor)));
             levels.push(to);
         }
@@ -192,13 +164,12 @@ impl Scope {
 
 fn check_call(function: &Span, given: usize) -> Result<()> {
     let name = function.text();
-    let is_operator = ["if", "and", "or", "not"].contains(&name)
-        || name.starts_with(['+', '-', '*', '/', '^', '<', '>', '=', '!']);
+    let is_operator =
+        ["if", "and", "or", "not"].contains(&name) || name.starts_with(['+', '-', '*', '/', '^', '<', '>', '=', '!']);
     match FUNCTIONS.iter().find(|(known, _)| *known == name) {
         Some(&(_, wanted)) if wanted != given => {
             let hint = format!("write `{name}({})`", ["a", "b", "c"][..wanted].join(", "));
-            Err(function
-                .error(format!("`{name}` is given {given} values, and takes {wanted}"), hint))
+            Err(function.error(format!("`{name}` is given {given} values, and takes {wanted}"), hint))
         }
         None if !is_operator => {
             let known: Vec<&str> = FUNCTIONS.iter().map(|f| f.0).chain(REDUCTIONS).collect();

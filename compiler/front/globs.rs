@@ -27,14 +27,8 @@ impl Globs {
             let glob = GlobBuilder::new(pattern).case_insensitive(true).build();
             set.add(glob.map_err(|error| span.error(format!("bad glob: {}", error.kind()), hint))?);
         }
-        let set = set
-            .build()
-            .map_err(|error| first.error(format!("bad glob: {}", error.kind()), hint))?;
-        Ok(Self {
-            span: first,
-            patterns: patterns.into_iter().map(|(_, pattern)| pattern).collect(),
-            set,
-        })
+        let set = set.build().map_err(|error| first.error(format!("bad glob: {}", error.kind()), hint))?;
+        Ok(Self { span: first, patterns: patterns.into_iter().map(|(_, pattern)| pattern).collect(), set })
     }
 
     /// A name that the first glob is likely to match.
@@ -44,9 +38,7 @@ impl Globs {
             let mut until = |end: char| rest.by_ref().take_while(|&c| c != end).collect::<String>();
             match c {
                 '*' | '?' => name.push('0'),
-                '[' => {
-                    name.extend(until(']').chars().next().map(|c| if c == '!' { '_' } else { c }))
-                }
+                '[' => name.extend(until(']').chars().next().map(|c| if c == '!' { '_' } else { c })),
                 '{' => name.extend(until('}').split(',').next()),
                 '\\' => name.extend(rest.next()),
                 c => name.push(c),

@@ -24,29 +24,20 @@ pub enum Block {
 }
 
 impl Block {
-    const WORDS: [(&str, Self); 4] = [
-        ("tensor", Self::Tensor),
-        ("head", Self::Head),
-        ("row", Self::Rows(1)),
-        ("element", Self::Element),
-    ];
+    const WORDS: [(&str, Self); 4] =
+        [("tensor", Self::Tensor), ("head", Self::Head), ("row", Self::Rows(1)), ("element", Self::Element)];
 
     fn read(entry: &Entry) -> Result<Self> {
         let Value::Table(table) = &entry.item.value else { return entry.word(&Self::WORDS) };
         table.allow("key of `block`", &["rows"])?;
-        table
-            .read("rows", |rows| rows.integer(1))?
-            .map(Self::Rows)
-            .ok_or_else(|| entry.expected("{ rows = N }"))
+        table.read("rows", |rows| rows.integer(1))?.map(Self::Rows).ok_or_else(|| entry.expected("{ rows = N }"))
     }
 
     /// Reads the value of a rule's `default block = ..`.
     pub fn from_rule(value: &Expr) -> Result<Self> {
         let word = value.span.text();
         let found = Self::WORDS.iter().find(|known| known.0 == word);
-        found
-            .map(|known| known.1)
-            .ok_or_else(|| value.span.unknown("block", word, &Self::WORDS.map(|known| known.0)))
+        found.map(|known| known.1).ok_or_else(|| value.span.unknown("block", word, &Self::WORDS.map(|known| known.0)))
     }
 }
 
@@ -75,31 +66,22 @@ pub struct Group {
 
 impl Group {
     /// Reads a group that chooses `rule`, in a recipe whose optimizers are `rules`.
-    pub fn read(
-        table: &Table,
-        header: &Span,
-        rule: Option<Arc<Rule>>,
-        rules: &[&Arc<Rule>],
-    ) -> Result<Self> {
+    pub fn read(table: &Table, header: &Span, rule: Option<Arc<Rule>>, rules: &[&Arc<Rule>]) -> Result<Self> {
         let own = ["match", "max_ndim", "rule", "source", "lr_scale", "state", "block", "frozen"];
         let rules = rule.as_ref().map_or(rules.to_vec(), |rule| vec![rule]);
-        let lr_scale =
-            |entry: &Entry| entry.number("0 or more", |x| (0.0..f64::INFINITY).contains(&x));
+        let lr_scale = |entry: &Entry| entry.number("0 or more", |x| (0.0..f64::INFINITY).contains(&x));
         let group = Self {
             given: hypers::given(table, "key of [[group]]", &own, &rules)?,
             globs: table.read("match", Entry::globs)?,
             max_ndim: table.read("max_ndim", |entry| entry.integer(0))?,
             lr_scale: table.read("lr_scale", lr_scale)?,
             storage: table.read("state", Storage::read)?,
-            block: table
-                .read("block", |entry| Ok((Block::read(entry)?, entry.item.span.clone())))?,
+            block: table.read("block", |entry| Ok((Block::read(entry)?, entry.item.span.clone())))?,
             frozen: table.read("frozen", Entry::truth)?,
             rule: rule.clone(),
         };
         if group.globs.is_none() && group.max_ndim.is_none() {
-            return Err(
-                header.error("this group selects no parameters", "give it `match` or `max_ndim`")
-            );
+            return Err(header.error("this group selects no parameters", "give it `match` or `max_ndim`"));
         }
         Ok(group)
     }
@@ -127,12 +109,8 @@ impl Group {
         let mut table: Map<_, _> =
             fixed.into_iter().filter(|e| !e.1.is_null()).map(|(k, v)| (k.to_owned(), v)).collect();
         for (key, expr) in &self.given {
-            let value =
-                if let Form::Number(value) = expr.form { Ok(value) } else { evaluate(expr, &[]) };
-            table.insert(
-                key.clone(),
-                value.map_or(Setting::Formula(expr.clone()), Setting::Value).to_json(),
-            );
+            let value = if let Form::Number(value) = expr.form { Ok(value) } else { evaluate(expr, &[]) };
+            table.insert(key.clone(), value.map_or(Setting::Formula(expr.clone()), Setting::Value).to_json());
         }
         table.into()
     }
@@ -165,12 +143,7 @@ impl Base {
 
     /// Applies some of the rule's defaults by name, of which the first wins, and then groups, of
     /// which the last wins.
-    pub fn choose(
-        &self,
-        groups: &[&Group],
-        defaults: &[usize],
-        steps: Option<u64>,
-    ) -> Result<Choice> {
+    pub fn choose(&self, groups: &[&Group], defaults: &[usize], steps: Option<u64>) -> Result<Choice> {
         let rule = self.rule(groups);
         let mut given = self.given.clone();
         let mut block = (Block::Tensor, rule.name.clone());

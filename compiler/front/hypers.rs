@@ -49,9 +49,7 @@ impl Rules {
     pub fn chosen(&mut self, table: &Table, kind: Kind) -> Result<Option<Arc<Rule>>> {
         let entry = match (table.get("rule"), table.get("source")) {
             (Some(_), Some(source)) => {
-                return Err(source
-                    .span
-                    .error("both `rule` and `source` are given", "remove one of the two"));
+                return Err(source.span.error("both `rule` and `source` are given", "remove one of the two"));
             }
             (Some(entry), None) | (None, Some(entry)) => entry,
             (None, None) => return Ok(None),
@@ -64,12 +62,8 @@ impl Rules {
         }
         let rule = &self.parsed[&key];
         if rule.kind != kind {
-            let message =
-                format!("`{}` is a rule for [{}], not for [{kind}]", rule.name.text(), rule.kind);
-            return Err(entry
-                .item
-                .span
-                .error(message, format!("the choices are {}", library_names(kind).join(", "))));
+            let message = format!("`{}` is a rule for [{}], not for [{kind}]", rule.name.text(), rule.kind);
+            return Err(entry.item.span.error(message, format!("the choices are {}", library_names(kind).join(", "))));
         }
         Ok(Some(rule.clone()))
     }
@@ -81,14 +75,12 @@ impl Rules {
         } else if Path::new(text).extension().is_some_and(|extension| extension == "rule") {
             let path = self.folder.join(text);
             let hint = "a rule file is UTF-8 text, and its path starts from the recipe's folder";
-            let text = std::fs::read_to_string(&path).map_err(|cause| {
-                span.error(format!("cannot read {}: {cause}", path.display()), hint)
-            })?;
+            let text = std::fs::read_to_string(&path)
+                .map_err(|cause| span.error(format!("cannot read {}: {cause}", path.display()), hint))?;
             Ok(Span::file(&path.display().to_string(), &text))
         } else {
             let file = library::rules().into_iter().find(|file| file.name == text);
-            let file = file
-                .ok_or_else(|| span.unknown(&format!("{kind} rule"), text, &library_names(kind)))?;
+            let file = file.ok_or_else(|| span.unknown(&format!("{kind} rule"), text, &library_names(kind)))?;
             Ok(Span::file(&format!("{}.rule", file.name), file.text))
         }
     }
@@ -96,9 +88,8 @@ impl Rules {
 
 /// The names of the library's rules of one kind.
 pub fn library_names(kind: Kind) -> Vec<&'static str> {
-    let fits = |file: &library::File| {
-        parse::rule(&Span::file(file.name, file.text)).is_ok_and(|rule| rule.kind == kind)
-    };
+    let fits =
+        |file: &library::File| parse::rule(&Span::file(file.name, file.text)).is_ok_and(|rule| rule.kind == kind);
     library::rules().into_iter().filter(fits).map(|file| file.name).collect()
 }
 
@@ -106,30 +97,24 @@ fn check_header(rule: &Rule) -> Result<()> {
     for (position, Hyper { name, .. }) in rule.hypers.iter().enumerate() {
         let text = name.text();
         if RESERVED.contains(&text) || text == rule.kind.result() || text == "grad" {
-            return Err(name.error(
-                format!("a hyperparameter cannot be called `{text}`"),
-                "that name has another use",
-            ));
+            return Err(name.error(format!("a hyperparameter cannot be called `{text}`"), "that name has another use"));
         }
         if rule.hyper(text) != Some(position) {
             return Err(name.error(format!("`{text}` is declared twice"), "remove one of the two"));
         }
     }
     if rule.kind == Kind::Optimizer && rule.hyper("lr").is_none() {
-        return Err(rule.name.error(
-            "this optimizer has no `lr`",
-            "schedules and `lr_scale` act on it: declare `lr = 1e-3`",
-        ));
+        return Err(rule
+            .name
+            .error("this optimizer has no `lr`", "schedules and `lr_scale` act on it: declare `lr = 1e-3`"));
     }
     for default in &rule.defaults {
         if rule.kind != Kind::Optimizer {
-            return Err(default.key.error(
-                "only an optimizer has defaults by name",
-                "other rules see every tensor alike",
-            ));
+            return Err(default
+                .key
+                .error("only an optimizer has defaults by name", "other rules see every tensor alike"));
         }
-        let known: Vec<&str> =
-            rule.hypers.iter().map(|hyper| hyper.name.text()).chain(["block"]).collect();
+        let known: Vec<&str> = rule.hypers.iter().map(|hyper| hyper.name.text()).chain(["block"]).collect();
         if !known.contains(&default.key.text()) {
             return Err(default.key.unknown("hyperparameter", default.key.text(), &known));
         }
@@ -198,15 +183,11 @@ impl Bound {
             let waits = |expr: &Expr| unknown.iter().any(|name| expr.mentions(name));
             let (value, span) = match (user, &hyper.default) {
                 (Some(expr), _) => (Some(evaluate(expr, &[("step", 0.0)])?), &expr.span),
-                (None, Some(expr)) => {
-                    (if waits(expr) { None } else { Some(evaluate(expr, &earlier)?) }, &expr.span)
-                }
+                (None, Some(expr)) => (if waits(expr) { None } else { Some(evaluate(expr, &earlier)?) }, &expr.span),
                 (None, None) if name == STEPS => (steps.map(|steps| steps as f64), &hyper.name),
                 (None, None) => {
                     let message = format!("`{}` needs a value for `{name}`", rule.name.text());
-                    return Err(hyper
-                        .name
-                        .error(message, format!("set `{name}` in [{}]", rule.kind)));
+                    return Err(hyper.name.error(message, format!("set `{name}` in [{}]", rule.kind)));
                 }
             };
             let Some(value) = value else {
@@ -215,14 +196,10 @@ impl Bound {
                 continue;
             };
             if value.is_nan() {
-                return Err(
-                    span.error(format!("`{name}` is not a number"), "NaN is never a valid setting")
-                );
+                return Err(span.error(format!("`{name}` is not a number"), "NaN is never a valid setting"));
             }
-            if let Some(range) = hyper.range.as_ref().filter(|range| !range.ends.iter().any(waits))
-            {
-                let (low, high) =
-                    (evaluate(&range.ends[0], &earlier)?, evaluate(&range.ends[1], &earlier)?);
+            if let Some(range) = hyper.range.as_ref().filter(|range| !range.ends.iter().any(waits)) {
+                let (low, high) = (evaluate(&range.ends[0], &earlier)?, evaluate(&range.ends[1], &earlier)?);
                 let inside = |a: f64, b: f64, closed: bool| a < b || (closed && a == b);
                 if !inside(low, value, range.closed[0]) || !inside(value, high, range.closed[1]) {
                     let hint = format!("`{}` takes it in {}", rule.name.text(), range.span.text());
@@ -255,28 +232,17 @@ impl Bound {
 
     /// Refuses a rule that still waits for the length of the run.
     pub fn require_complete(&self) -> Result<()> {
-        let Some(position) =
-            self.settings.iter().position(|setting| matches!(setting, Setting::RunLength))
-        else {
+        let Some(position) = self.settings.iter().position(|setting| matches!(setting, Setting::RunLength)) else {
             return Ok(());
         };
         let message = format!("`{}` needs to know how long the run is", self.rule.name.text());
-        let hint = format!(
-            "set `{STEPS}` in [{}], or pass `{STEPS}` when making the optimizer",
-            self.rule.kind
-        );
+        let hint = format!("set `{STEPS}` in [{}], or pass `{STEPS}` when making the optimizer", self.rule.kind);
         Err(self.rule.hypers[position].name.error(message, hint))
     }
 
     pub fn to_json(&self) -> Value {
         let mut table = Map::from_iter([("rule".to_owned(), json!(self.rule.name.text()))]);
-        table.extend(
-            self.rule
-                .hypers
-                .iter()
-                .zip(&self.settings)
-                .map(|(h, s)| (h.name.text().to_owned(), s.to_json())),
-        );
+        table.extend(self.rule.hypers.iter().zip(&self.settings).map(|(h, s)| (h.name.text().to_owned(), s.to_json())));
         table.into()
     }
 }

@@ -2,10 +2,7 @@
 //!
 //! [`Program`]: super::ir::Program
 
-#![allow(
-    missing_docs,
-    reason = "fields that mirror a recipe's keys are described in docs/recipe.md"
-)]
+#![allow(missing_docs, reason = "fields that mirror a recipe's keys are described in docs/recipe.md")]
 
 mod ast;
 mod bind;

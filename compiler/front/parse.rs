@@ -41,13 +41,7 @@ static PRECEDENCE: LazyLock<PrattParser<Token>> = LazyLock::new(|| {
 /// Parses a whole rule.
 pub fn rule(text: &Span) -> Result<Rule> {
     let reader = Reader(text);
-    let mut rule = Rule {
-        kind: Kind::Optimizer,
-        name: text.clone(),
-        hypers: vec![],
-        defaults: vec![],
-        body: vec![],
-    };
+    let mut rule = Rule { kind: Kind::Optimizer, name: text.clone(), hypers: vec![], defaults: vec![], body: vec![] };
     for pair in reader.tokens(Token::file)? {
         match pair.as_rule() {
             Token::kind if pair.as_str() == "clip" => rule.kind = Kind::Clip,
@@ -56,15 +50,9 @@ pub fn rule(text: &Span) -> Result<Rule> {
             Token::hyper => rule.hypers.push(reader.hyper(&pair)?),
             Token::default => rule.defaults.push(reader.default(&pair)?),
             Token::state => rule.body.extend(reader.states(&pair)?),
-            Token::binding => {
-                rule.body.push(Statement::Let(reader.name(&pair), reader.value(&pair)?))
-            }
-            Token::assign => {
-                rule.body.push(Statement::Assign(reader.name(&pair), reader.value(&pair)?))
-            }
-            Token::report => {
-                rule.body.push(Statement::Report(reader.name(&pair), reader.value(&pair)?))
-            }
+            Token::binding => rule.body.push(Statement::Let(reader.name(&pair), reader.value(&pair)?)),
+            Token::assign => rule.body.push(Statement::Assign(reader.name(&pair), reader.value(&pair)?)),
+            Token::report => rule.body.push(Statement::Report(reader.name(&pair), reader.value(&pair)?)),
             Token::skip => rule.body.push(Statement::Skip(reader.value(&pair)?)),
             _ => {}
         }
@@ -78,10 +66,7 @@ pub fn formula(text: &Span) -> Result<Expr> {
     reader.expr(reader.tokens(Token::formula)?.next().expect("the grammar requires an expression"))
 }
 
-fn children<'a>(
-    pair: &Pair<'a, Token>,
-    token: Token,
-) -> impl Iterator<Item = Pair<'a, Token>> + use<'a> {
+fn children<'a>(pair: &Pair<'a, Token>, token: Token) -> impl Iterator<Item = Pair<'a, Token>> + use<'a> {
     pair.clone().into_inner().filter(move |child| child.as_rule() == token)
 }
 
@@ -108,50 +93,34 @@ impl<'a> Reader<'a> {
                     }
                 }
             }
-            let message = if found.is_empty() {
-                "the text ends too soon".into()
-            } else {
-                format!("unexpected `{found}`")
-            };
-            self.0
-                .slice(at..at + found.len())
-                .error(message, format!("expected {}", expected.join(" or ")))
+            let message =
+                if found.is_empty() { "the text ends too soon".into() } else { format!("unexpected `{found}`") };
+            self.0.slice(at..at + found.len()).error(message, format!("expected {}", expected.join(" or ")))
         })
     }
 
     fn check_size(&self) -> Result<()> {
         let text = self.0.text();
-        let too_large = |message: String| {
-            Err(self.0.slice(0..0).error(message, "break it up with `let`, or shorten it"))
-        };
+        let too_large =
+            |message: String| Err(self.0.slice(0..0).error(message, "break it up with `let`, or shorten it"));
         if text.len() > MAX_BYTES {
-            return too_large(format!(
-                "a rule may have {MAX_BYTES} bytes, and this has {}",
-                text.len()
-            ));
+            return too_large(format!("a rule may have {MAX_BYTES} bytes, and this has {}", text.len()));
         }
         let (mut open, mut choices) = (0_usize, 0);
         // A `#` inside a glob starts no comment, so only whole lines of comment are passed over.
         for line in text.split(['\n', '\r']).filter(|line| !line.trim_start().starts_with('#')) {
-            choices += line
-                .split(|c: char| !c.is_ascii_alphanumeric())
-                .filter(|&word| word == "if")
-                .count();
+            choices += line.split(|c: char| !c.is_ascii_alphanumeric()).filter(|&word| word == "if").count();
             let mut in_comment = false;
             for c in line.chars() {
                 in_comment |= c == '#';
-                open = (open + usize::from(c == '('))
-                    .saturating_sub(usize::from(!in_comment && matches!(c, ')' | ']')));
+                open =
+                    (open + usize::from(c == '(')).saturating_sub(usize::from(!in_comment && matches!(c, ')' | ']')));
                 if open > MAX_PARENTHESES {
                     return too_large(format!("parentheses may nest {MAX_PARENTHESES} deep"));
                 }
             }
         }
-        if choices > MAX_CHOICES {
-            too_large(format!("a rule may have {MAX_CHOICES} `if`s"))
-        } else {
-            Ok(())
-        }
+        if choices > MAX_CHOICES { too_large(format!("a rule may have {MAX_CHOICES} `if`s")) } else { Ok(()) }
     }
 
     fn span(&self, pair: &Pair<'_, Token>) -> Span {
@@ -186,25 +155,17 @@ impl<'a> Reader<'a> {
     }
 
     fn default(&self, pair: &Pair<'_, Token>) -> Result<NamedDefault> {
-        let globs = children(pair, Token::glob)
-            .map(|glob| (self.span(&glob), glob.as_str().trim_matches('"').into()));
+        let globs = children(pair, Token::glob).map(|glob| (self.span(&glob), glob.as_str().trim_matches('"').into()));
         let key = self.name(pair);
-        Ok(NamedDefault {
-            globs: Globs::new(&key, globs.collect())?,
-            value: self.value(pair)?,
-            key,
-        })
+        Ok(NamedDefault { globs: Globs::new(&key, globs.collect())?, value: self.value(pair)?, key })
     }
 
     fn states(&self, pair: &Pair<'_, Token>) -> Result<Vec<Statement>> {
-        let mut names: Vec<Span> =
-            children(pair, Token::name).map(|name| self.span(&name)).collect();
+        let mut names: Vec<Span> = children(pair, Token::name).map(|name| self.span(&name)).collect();
         let level = children(pair, Token::per_).next().and_then(|_| names.pop());
         let marked = |mark| children(pair, Token::mark).any(|found| found.as_str() == mark);
-        let (nonnegative, exact, start) =
-            (marked("nonnegative"), marked("exact"), self.values(pair)?.pop());
-        let state =
-            |name| State { name, level: level.clone(), nonnegative, exact, start: start.clone() };
+        let (nonnegative, exact, start) = (marked("nonnegative"), marked("exact"), self.values(pair)?.pop());
+        let state = |name| State { name, level: level.clone(), nonnegative, exact, start: start.clone() };
         Ok(names.into_iter().map(state).map(Statement::State).collect())
     }
 
@@ -234,9 +195,7 @@ impl<'a> Reader<'a> {
     fn operand(&self, pair: Pair<'_, Token>) -> Result<Expr> {
         let span = self.span(&pair);
         let form = match pair.as_rule() {
-            Token::number => Form::Number(
-                pair.as_str().replace('_', "").parse().expect("the grammar's numbers parse"),
-            ),
+            Token::number => Form::Number(pair.as_str().replace('_', "").parse().expect("the grammar's numbers parse")),
             Token::truth => Form::Number(f64::from(pair.as_str() == "true")),
             Token::name => Form::Name(pair.as_str().into()),
             Token::call => return call(span, self.name(&pair), self.values(&pair)?),
@@ -259,10 +218,7 @@ fn call(span: Span, function: Span, operands: Vec<Expr>) -> Result<Expr> {
 }
 
 fn too_deep(span: &Span) -> crate::Error {
-    span.slice(0..1).error(
-        format!("an expression may nest {MAX_DEPTH} operations deep"),
-        "break it up with `let`",
-    )
+    span.slice(0..1).error(format!("an expression may nest {MAX_DEPTH} operations deep"), "break it up with `let`")
 }
 
 /// What an error calls a token that could have come next.
@@ -270,18 +226,9 @@ fn describe(token: Token) -> &'static str {
     match token {
         Token::kind => "`optimizer`, `clip` or `schedule`",
         Token::name | Token::hyper | Token::const_ => "a name",
-        Token::state
-        | Token::binding
-        | Token::report
-        | Token::skip
-        | Token::default
-        | Token::assign => "a statement",
-        Token::state_ | Token::let_ | Token::report_ | Token::skip_ | Token::default_ => {
-            "a statement"
-        }
-        Token::power | Token::add | Token::subtract | Token::multiply | Token::divide => {
-            "an operator"
-        }
+        Token::state | Token::binding | Token::report | Token::skip | Token::default | Token::assign => "a statement",
+        Token::state_ | Token::let_ | Token::report_ | Token::skip_ | Token::default_ => "a statement",
+        Token::power | Token::add | Token::subtract | Token::multiply | Token::divide => "an operator",
         Token::compare | Token::and | Token::or => "an operator",
         Token::range | Token::lower => "a range such as `[0, 1)`",
         Token::upper => "`]` or `)`",

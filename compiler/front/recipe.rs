@@ -55,20 +55,14 @@ impl Recipe {
         let shown = path.display().to_string();
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         let library = library::recipes();
-        let listed =
-            library.iter().find(|file| file.name == shown.strip_suffix(".toml").unwrap_or(&shown));
+        let listed = library.iter().find(|file| file.name == shown.strip_suffix(".toml").unwrap_or(&shown));
         match (std::fs::read_to_string(path), listed) {
             (Ok(text), _) => Self::read(&name, &shown, &text, path.parent().unwrap_or(path), false),
-            (Err(_), Some(file)) if !path.is_file() => Self::read(
-                file.name,
-                &format!("{}.toml", file.name),
-                file.text,
-                Path::new(""),
-                true,
-            ),
+            (Err(_), Some(file)) if !path.is_file() => {
+                Self::read(file.name, &format!("{}.toml", file.name), file.text, Path::new(""), true)
+            }
             (Err(cause), _) if cause.kind() == std::io::ErrorKind::NotFound => {
-                let hint =
-                    suggest(&name, &library.iter().map(|file| file.name).collect::<Vec<_>>());
+                let hint = suggest(&name, &library.iter().map(|file| file.name).collect::<Vec<_>>());
                 bail!(Recipe, "there is no file or library recipe called `{shown}`\n  help: {hint}")
             }
             (Err(cause), _) => bail!(Recipe, "cannot read the recipe {shown}: {cause}"),
@@ -107,14 +101,9 @@ impl Recipe {
     pub(crate) fn warnings_for(&self, dtypes: &[(DType, DType)]) -> Vec<String> {
         let mut warnings = Vec::new();
         if self.scaler.is_none() && dtypes.iter().any(|&(_, grad)| grad == DType::F16) {
-            warnings.push(
-                "fp16 without a scaler: gradients below 3e-8 become zero; add a [scaler] table"
-                    .into(),
-            );
+            warnings.push("fp16 without a scaler: gradients below 3e-8 become zero; add a [scaler] table".into());
         }
-        if self.precision.master == Master::None
-            && dtypes.iter().any(|&(param, _)| param != DType::F32)
-        {
+        if self.precision.master == Master::None && dtypes.iter().any(|&(param, _)| param != DType::F32) {
             let why = "updates below half of a weight's last place are lost; use \"fp32\", \"24bit\" or \"stochastic\"";
             warnings.push(format!("16-bit parameters with master = \"none\": {why}"));
         }
@@ -122,10 +111,7 @@ impl Recipe {
     }
 
     /// Sets several keys, and checks only the result.
-    pub(crate) fn with_all<'a>(
-        &self,
-        changes: impl IntoIterator<Item = (&'a str, &'a str)>,
-    ) -> Result<Self> {
+    pub(crate) fn with_all<'a>(&self, changes: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let mut origin = self.origin.clone();
         changes.into_iter().try_for_each(|(key, value)| origin.document.set(key, value))?;
         origin.resolve()
@@ -143,19 +129,10 @@ impl Recipe {
     /// For a model that is made up to try the recipe: names that meet each of its globs, and a number
     /// of rows that each of its blocks divides.
     pub(crate) fn examples(&self) -> (Vec<String>, usize) {
-        let defaults = self
-            .groups
-            .iter()
-            .map(|group| self.base.rule(&[group]).clone())
-            .chain([self.base.rule.clone()]);
-        let mut names: Vec<String> = defaults
-            .flat_map(|rule| rule.defaults.iter().map(|d| d.globs.example()).collect::<Vec<_>>())
-            .collect();
-        let globs = self
-            .groups
-            .iter()
-            .map(|group| &group.globs)
-            .chain(self.reset.iter().map(|reset| &reset.globs));
+        let defaults = self.groups.iter().map(|group| self.base.rule(&[group]).clone()).chain([self.base.rule.clone()]);
+        let mut names: Vec<String> =
+            defaults.flat_map(|rule| rule.defaults.iter().map(|d| d.globs.example()).collect::<Vec<_>>()).collect();
+        let globs = self.groups.iter().map(|group| &group.globs).chain(self.reset.iter().map(|reset| &reset.globs));
         names.extend(globs.flatten().map(|globs| globs.example()));
         names.sort();
         names.dedup();
@@ -164,9 +141,7 @@ impl Recipe {
         });
         (
             names,
-            blocks.fold(2, |rows, block| {
-                if rows.is_multiple_of(block) { rows } else { rows.saturating_mul(block) }
-            }),
+            blocks.fold(2, |rows, block| if rows.is_multiple_of(block) { rows } else { rows.saturating_mul(block) }),
         )
     }
 
@@ -187,10 +162,7 @@ impl Recipe {
             ("group", self.groups.iter().map(Group::to_json).collect()),
         ];
         let without_nulls = |(key, mut table): (&str, Value)| {
-            table
-                .as_object_mut()
-                .into_iter()
-                .for_each(|table| table.retain(|_, value| !value.is_null()));
+            table.as_object_mut().into_iter().for_each(|table| table.retain(|_, value| !value.is_null()));
             (key.to_owned(), table)
         };
         tables.into_iter().map(without_nulls).collect::<Map<_, _>>().into()
@@ -199,47 +171,28 @@ impl Recipe {
     /// The same as TOML.
     pub(crate) fn to_toml(&self) -> String {
         let mut tables = self.to_json();
-        tables
-            .as_object_mut()
-            .into_iter()
-            .for_each(|tables| tables.retain(|_, table| *table != json!([])));
+        tables.as_object_mut().into_iter().for_each(|tables| tables.retain(|_, table| *table != json!([])));
         toml::to_string(&tables).expect("a resolved recipe has no nulls")
     }
 
-    fn read(
-        name: &str,
-        shown: &str,
-        text: &str,
-        folder: &Path,
-        from_library: bool,
-    ) -> Result<Self> {
+    fn read(name: &str, shown: &str, text: &str, folder: &Path, from_library: bool) -> Result<Self> {
         let file = Span::file(shown, text.trim_start_matches('\u{feff}'));
         let mut rules = Rules::default();
         rules.folder = folder.to_owned();
-        Origin {
-            name: name.to_owned(),
-            from_library,
-            document: Table::parse(&file)?,
-            file,
-            rules,
-            steps: None,
-        }
-        .resolve()
+        Origin { name: name.to_owned(), from_library, document: Table::parse(&file)?, file, rules, steps: None }
+            .resolve()
     }
 }
 
 impl Origin {
     fn resolve(mut self) -> Result<Recipe> {
-        let tables =
-            ["optimizer", "precision", "scaler", "clip", "schedule", "reset", "step", "group"];
+        let tables = ["optimizer", "precision", "scaler", "clip", "schedule", "reset", "step", "group"];
         self.document.allow("table", &tables)?;
         let precision = Precision::read(&self.table("precision")?.unwrap_or_default())?;
         let step = Step::read(&self.table("step")?.unwrap_or_default())?;
         let scaler = self.table("scaler")?.map(|table| Scaler::read(&table)).transpose()?;
-        let reset = self
-            .table("reset")?
-            .map(|table| Reset::read(&table, &self.header("reset"), step.clock))
-            .transpose()?;
+        let reset =
+            self.table("reset")?.map(|table| Reset::read(&table, &self.header("reset"), step.clock)).transpose()?;
         let Some((optimizer, given)) = self.rule(Kind::Optimizer)? else {
             let hint = "the shortest recipe is `[optimizer]`, then `rule = \"adamw\"`";
             return Err(self.header("optimizer").error("this recipe has no optimizer", hint));
@@ -248,18 +201,7 @@ impl Origin {
         let schedule = self.rule(Kind::Schedule)?.map(|(bound, _)| bound);
         let base = Base { rule: optimizer.rule.clone(), given, storage: precision.state };
         let groups = self.groups(&base)?;
-        let recipe = Recipe {
-            origin: self,
-            base,
-            optimizer,
-            precision,
-            scaler,
-            clip,
-            schedule,
-            reset,
-            step,
-            groups,
-        };
+        let recipe = Recipe { origin: self, base, optimizer, precision, scaler, clip, schedule, reset, step, groups };
         // Names and levels are checked by lowering, here for every kind of tensor the recipe foresees.
         lower::step(&recipe, &bind::foreseen(&recipe)?, Fusion::Fused)?;
         Ok(recipe)
@@ -276,11 +218,8 @@ impl Origin {
     fn rule(&mut self, kind: Kind) -> Result<Option<(Bound, hypers::Given)>> {
         let Some(table) = self.table(&kind.to_string())? else { return Ok(None) };
         let Some(rule) = self.rules.chosen(&table, kind)? else {
-            let hint =
-                format!("add `rule`, which may be {}", hypers::library_names(kind).join(", "));
-            return Err(self
-                .header(&kind.to_string())
-                .error(format!("[{kind}] names no rule"), hint));
+            let hint = format!("add `rule`, which may be {}", hypers::library_names(kind).join(", "));
+            return Err(self.header(&kind.to_string()).error(format!("[{kind}] names no rule"), hint));
         };
         let what = format!("hyperparameter of {}", rule.name.text());
         let given = hypers::given(&table, &what, &["rule", "source"], &[&rule])?;
@@ -294,11 +233,7 @@ impl Origin {
                 tables.push((self.rules.chosen(&table, Kind::Optimizer)?, table, entry.item.span));
             }
         }
-        let rules: Vec<_> =
-            tables.iter().filter_map(|table| table.0.as_ref()).chain([&base.rule]).collect();
-        tables
-            .iter()
-            .map(|(rule, table, header)| Group::read(table, header, rule.clone(), &rules))
-            .collect()
+        let rules: Vec<_> = tables.iter().filter_map(|table| table.0.as_ref()).chain([&base.rule]).collect();
+        tables.iter().map(|(rule, table, header)| Group::read(table, header, rule.clone(), &rules)).collect()
     }
 }

@@ -59,18 +59,12 @@ impl Settings {
             values.extend(&part);
             values.len() - part.len()
         };
-        let numbers =
-            |bound: &Bound| bound.settings.iter().map(Setting::number).collect::<Vec<_>>();
-        let reset_at = append(
-            recipe.reset.iter().flat_map(|reset| &reset.at).map(|&step| step as f64).collect(),
-        );
+        let numbers = |bound: &Bound| bound.settings.iter().map(Setting::number).collect::<Vec<_>>();
+        let reset_at = append(recipe.reset.iter().flat_map(|reset| &reset.at).map(|&step| step as f64).collect());
         let clip = append(recipe.clip.iter().flat_map(numbers).collect());
         let schedule = append(recipe.schedule.iter().flat_map(numbers).collect());
         let first_row = append(vec![]);
-        let rows = groups
-            .iter()
-            .map(|group| append([vec![group.lr_scale], numbers(&group.bound)].concat()))
-            .collect();
+        let rows = groups.iter().map(|group| append([vec![group.lr_scale], numbers(&group.bound)].concat())).collect();
         Self { values, reset_at, clip, schedule, first_row, rows }
     }
 }

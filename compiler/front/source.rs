@@ -49,13 +49,9 @@ impl Span {
     pub fn error(&self, message: impl Into<String>, hint: impl Into<String>) -> Error {
         let message = message.into();
         let mut text = message.clone();
-        let handler =
-            GraphicalReportHandler::new_themed(GraphicalTheme::none()).with_wrap_lines(false);
+        let handler = GraphicalReportHandler::new_themed(GraphicalTheme::none()).with_wrap_lines(false);
         let mut shown = String::new();
-        if handler
-            .render_report(&mut shown, &Shown { span: self.clone(), hint: hint.into() })
-            .is_ok()
-        {
+        if handler.render_report(&mut shown, &Shown { span: self.clone(), hint: hint.into() }).is_ok() {
             // The report's first line is a bullet for the message, which stands before it instead.
             let lines = shown.lines().skip_while(|line| !line.trim_start().starts_with(",-"));
             lines.for_each(|line| text.extend(["\n", line.trim_end()]));

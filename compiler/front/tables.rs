@@ -93,28 +93,22 @@ impl Scaler {
         let keys = ["init", "cap", "floor", "growth", "backoff", "growth_interval", "hysteresis"];
         table.allow("key of [scaler]", &keys)?;
         // Within these bounds a scale and its inverse are both normal f32 values.
-        let scale = |entry: &Entry| {
-            entry.number("a number from 2^-126 to 2^126", |x| x.log2().abs() <= 126.0)
-        };
+        let scale = |entry: &Entry| entry.number("a number from 2^-126 to 2^126", |x| x.log2().abs() <= 126.0);
         let cap = table.read("cap", scale)?.unwrap_or(16_777_216.0);
         let floor = table.read("floor", scale)?.unwrap_or(1.0);
         if let Some(entry) = table.get("floor").or(table.get("cap")).filter(|_| floor > cap) {
             let message = format!("the scaler's floor, {floor}, is above its cap, {cap}");
             return Err(entry.item.span.error(message, "lower `floor` or raise `cap`"));
         }
-        let growth =
-            |entry: &Entry| entry.number("1 or more", |x| (1.0..f64::INFINITY).contains(&x));
-        let backoff =
-            |entry: &Entry| entry.number("above 0 and at most 1", |x| x > 0.0 && x <= 1.0);
+        let growth = |entry: &Entry| entry.number("1 or more", |x| (1.0..f64::INFINITY).contains(&x));
+        let backoff = |entry: &Entry| entry.number("above 0 and at most 1", |x| x > 0.0 && x <= 1.0);
         Ok(Self {
             init: table.read("init", scale)?.unwrap_or(32768.0).clamp(floor, cap),
             cap,
             floor,
             growth: table.read("growth", growth)?.unwrap_or(2.0),
             backoff: table.read("backoff", backoff)?.unwrap_or(0.5),
-            growth_interval: table
-                .read("growth_interval", |entry| entry.integer(1))?
-                .unwrap_or(2000),
+            growth_interval: table.read("growth_interval", |entry| entry.integer(1))?.unwrap_or(2000),
             hysteresis: table.read("hysteresis", |entry| entry.integer(1))?.unwrap_or(1),
         })
     }
@@ -136,12 +130,9 @@ impl Reset {
     const MAX_AT: usize = 256;
 
     pub fn read(table: &Table, header: &Span, clock: Clock) -> Result<Self> {
-        table
-            .allow("key of [reset]", &["every", "at", "mode", "ratio", "match", "restart_count"])?;
+        table.allow("key of [reset]", &["every", "at", "mode", "ratio", "match", "restart_count"])?;
         let at = |entry: &Entry| match entry.each() {
-            steps if steps.len() > Self::MAX_AT => {
-                Err(entry.expected(&format!("at most {} steps", Self::MAX_AT)))
-            }
+            steps if steps.len() > Self::MAX_AT => Err(entry.expected(&format!("at most {} steps", Self::MAX_AT))),
             steps => steps.iter().map(|step| step.integer(1)).collect(),
         };
         let mode = table.read("mode", Mode::read)?.unwrap_or(Mode::Zero);
@@ -158,16 +149,11 @@ impl Reset {
         if reset.every.is_none() && reset.at.is_empty() {
             Err(header.error("this reset never happens", "give it `every = N` or `at = [..]`"))
         } else if mode == Mode::Zero && reset.ratio.is_some() {
-            Err(blame("ratio")
-                .error("a zero reset has no ratio", "set `mode` to \"random\" or \"magnitude\""))
+            Err(blame("ratio").error("a zero reset has no ratio", "set `mode` to \"random\" or \"magnitude\""))
         } else if mode != Mode::Zero && reset.ratio.is_none() {
-            Err(blame("mode").error(
-                "this mode needs a `ratio`",
-                "it is the share of elements to clear, such as 0.9",
-            ))
+            Err(blame("mode").error("this mode needs a `ratio`", "it is the share of elements to clear, such as 0.9"))
         } else if mode == Mode::Magnitude && clock == Clock::Applied {
-            let message =
-                "a magnitude reset is prepared by the host, which cannot follow the applied clock";
+            let message = "a magnitude reset is prepared by the host, which cannot follow the applied clock";
             Err(blame("mode").error(message, "set `clock = \"attempted\"` in [step]"))
         } else {
             Ok(reset)
@@ -176,9 +162,7 @@ impl Reset {
 
     /// Whether a reset is set for this reading of the clock.
     pub fn falls_on(&self, step: u64) -> bool {
-        step > 0
-            && (self.every.is_some_and(|every| step.is_multiple_of(every))
-                || self.at.contains(&step))
+        step > 0 && (self.every.is_some_and(|every| step.is_multiple_of(every)) || self.at.contains(&step))
     }
 
     pub fn to_json(&self) -> Value {

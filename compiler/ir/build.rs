@@ -33,11 +33,7 @@ impl Graph {
     }
 
     /// The roots and what they depend on, in order, not looking past nodes that `enter` refuses.
-    pub fn ancestors(
-        &self,
-        roots: impl IntoIterator<Item = Id>,
-        enter: impl Fn(Id) -> bool,
-    ) -> Vec<Id> {
+    pub fn ancestors(&self, roots: impl IntoIterator<Item = Id>, enter: impl Fn(Id) -> bool) -> Vec<Id> {
         let mut seen = vec![false; self.nodes.len()];
         roots.into_iter().for_each(|id| seen[id.index()] = true);
         for id in self.ids().rev() {
@@ -59,9 +55,7 @@ impl Graph {
 
     /// The node, if the graph has it.
     pub fn find(&self, op: Op, level: Level, variant: Option<usize>) -> Option<Id> {
-        self.known
-            .get(&Node { op, level, variant: variant.filter(|_| level > Level::Run) })
-            .copied()
+        self.known.get(&Node { op, level, variant: variant.filter(|_| level > Level::Run) }).copied()
     }
 
     /// Gives a node a name for generated code, unless it has one.
@@ -116,11 +110,7 @@ impl Graph {
 
     /// The two sides of a product. The first is at least as fine as the second.
     pub fn factors(&self, id: Id) -> Option<(Id, Id)> {
-        if let Op::Apply(Prim::Mul, sides) = &self[id].op {
-            Some((sides[0], sides[1]))
-        } else {
-            None
-        }
+        if let Op::Apply(Prim::Mul, sides) = &self[id].op { Some((sides[0], sides[1])) } else { None }
     }
 
     fn is_element(&self, id: Id) -> bool {
@@ -158,9 +148,7 @@ impl Graph {
         match (self.constant(b), self.factors(a)) {
             (Some(1.0), _) => a,
             (Some(0.0), _) if self[a].level > Level::Const => b,
-            (_, Some((x, factor)))
-                if self.is_element(a) && !self.is_element(factor) && !self.is_element(b) =>
-            {
+            (_, Some((x, factor))) if self.is_element(a) && !self.is_element(factor) && !self.is_element(b) => {
                 let factor = self.mul(factor, b);
                 self.mul(x, factor)
             }

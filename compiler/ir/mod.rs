@@ -43,8 +43,7 @@ pub enum Level {
 
 impl Level {
     /// Every level, from the coarsest.
-    pub const ALL: [Self; 6] =
-        [Self::Const, Self::Run, Self::Tensor, Self::Block, Self::Row, Self::Element];
+    pub const ALL: [Self; 6] = [Self::Const, Self::Run, Self::Tensor, Self::Block, Self::Row, Self::Element];
 
     /// The word for one of its items.
     pub fn noun(self) -> &'static str {
@@ -127,11 +126,9 @@ impl Op {
         match self {
             Self::Const(_) | Self::Input(_) | Self::Read(_) => &[],
             Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => ids,
-            Self::Noise(id)
-            | Self::Reduce(_, id)
-            | Self::Keep(id)
-            | Self::Fold(_, id)
-            | Self::Share(_, id) => std::slice::from_ref(id),
+            Self::Noise(id) | Self::Reduce(_, id) | Self::Keep(id) | Self::Fold(_, id) | Self::Share(_, id) => {
+                std::slice::from_ref(id)
+            }
         }
     }
 
@@ -143,11 +140,7 @@ impl Op {
             Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => {
                 ids.iter_mut().for_each(|id| *id = to(*id));
             }
-            Self::Noise(id)
-            | Self::Reduce(_, id)
-            | Self::Keep(id)
-            | Self::Fold(_, id)
-            | Self::Share(_, id) => {
+            Self::Noise(id) | Self::Reduce(_, id) | Self::Keep(id) | Self::Fold(_, id) | Self::Share(_, id) => {
                 *id = to(*id);
             }
         }

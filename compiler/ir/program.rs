@@ -184,31 +184,20 @@ impl Program {
 
     /// The nodes whose values reach memory, and those that decide whether they do.
     pub fn outputs(&self) -> Vec<Id> {
-        let writes =
-            self.graph.ids().filter(|&id| matches!(self.graph[id].op, super::Op::Write(..)));
-        writes
-            .chain(self.variants.iter().flat_map(|v| &v.updates).flat_map(Update::operands))
-            .collect()
+        let writes = self.graph.ids().filter(|&id| matches!(self.graph[id].op, super::Op::Write(..)));
+        writes.chain(self.variants.iter().flat_map(|v| &v.updates).flat_map(Update::operands)).collect()
     }
 }
 
 impl Update {
     /// The nodes it refers to.
     pub fn operands(&self) -> impl Iterator<Item = Id> + '_ {
-        self.stores
-            .iter()
-            .flat_map(|store| [Some(store.value), store.key])
-            .flatten()
-            .chain([self.guard])
+        self.stores.iter().flat_map(|store| [Some(store.value), store.key]).flatten().chain([self.guard])
     }
 
     /// The same update from other nodes.
     pub fn map(&self, to: impl Fn(Id) -> Id) -> Self {
         let store = |s: &Store| Store { array: s.array, value: to(s.value), key: s.key.map(&to) };
-        Self {
-            turn: self.turn,
-            guard: to(self.guard),
-            stores: self.stores.iter().map(store).collect(),
-        }
+        Self { turn: self.turn, guard: to(self.guard), stores: self.stores.iter().map(store).collect() }
     }
 }

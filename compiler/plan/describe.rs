@@ -32,25 +32,15 @@ impl Plan {
     /// What a loop of a variant does, in a few words.
     pub fn describe(&self, variant: usize, code: &Loop) -> String {
         let names = |arrays: &mut dyn Iterator<Item = usize>| {
-            arrays
-                .map(|array| self.layouts[variant].arrays[array].name.as_str())
-                .collect::<Vec<_>>()
-                .join(", ")
+            arrays.map(|array| self.layouts[variant].arrays[array].name.as_str()).collect::<Vec<_>>().join(", ")
         };
         let reductions = match code.folds.len() {
             0 => String::new(),
             1 => "1 reduction".to_owned(),
             count => format!("{count} reductions"),
         };
-        let parts = [
-            ("reads", names(&mut code.loads())),
-            ("takes", reductions),
-            ("writes", names(&mut code.stores())),
-        ];
-        let parts = parts
-            .iter()
-            .filter(|part| !part.1.is_empty())
-            .map(|(verb, what)| format!("{verb} {what}"));
+        let parts = [("reads", names(&mut code.loads())), ("takes", reductions), ("writes", names(&mut code.stores()))];
+        let parts = parts.iter().filter(|part| !part.1.is_empty()).map(|(verb, what)| format!("{verb} {what}"));
         parts.collect::<Vec<_>>().join("; ")
     }
 }
@@ -78,11 +68,8 @@ impl fmt::Display for Plan {
             let (moved, held) = (self.bytes_moved(variant), self.bytes_held(variant));
             write!(f, "\n  {}: {moved} bytes moved and {held} held per parameter", layout.label)?;
             for array in &layout.arrays {
-                let level = if array.level == Level::Element {
-                    String::new()
-                } else {
-                    format!(" per {}", array.level.noun())
-                };
+                let level =
+                    if array.level == Level::Element { String::new() } else { format!(" per {}", array.level.noun()) };
                 write!(f, "\n    {:<12} {}{level}", array.name, array.format)?;
             }
             for (n, pass) in self.passes().enumerate() {

@@ -4,9 +4,7 @@ use std::collections::HashMap;
 
 use super::schedule::{Slot, is_job};
 use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, Source};
-use crate::compiler::ir::{
-    Array, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Turn,
-};
+use crate::compiler::ir::{Array, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Turn};
 
 pub fn emit(program: &Program, slots: &[Slot]) -> Plan {
     let graph = &program.graph;
@@ -25,12 +23,8 @@ pub fn emit(program: &Program, slots: &[Slot]) -> Plan {
         kept: HashMap::new(),
     };
     for id in graph.ancestors(program.outputs(), |_| true) {
-        let level =
-            if let Op::Input(Input::Items(level)) = graph[id].op { level } else { graph[id].level };
-        graph[id]
-            .variant
-            .into_iter()
-            .for_each(|variant| emitter.layouts[variant].uses[level as usize] = true);
+        let level = if let Op::Input(Input::Items(level)) = graph[id].op { level } else { graph[id].level };
+        graph[id].variant.into_iter().for_each(|variant| emitter.layouts[variant].uses[level as usize] = true);
         if let Op::Share(total, _) = graph[id].op
             && !emitter.totals.contains(&total)
         {
@@ -44,10 +38,7 @@ pub fn emit(program: &Program, slots: &[Slot]) -> Plan {
     phases.reverse();
     let mut cells = PerLevel::<usize>::default();
     cells[Level::Tensor as usize] = emitter.totals.len();
-    emitter
-        .next_cell
-        .iter()
-        .for_each(|(&(level, _), &next)| cells[level as usize] = next.max(cells[level as usize]));
+    emitter.next_cell.iter().for_each(|(&(level, _), &next)| cells[level as usize] = next.max(cells[level as usize]));
     Plan { phases, layouts: emitter.layouts, cells, variables: program.variables.clone() }
 }
 
@@ -77,32 +68,18 @@ impl Emitter<'_> {
     fn place_kept(&mut self, slots: &[Slot]) {
         let (graph, mut last_read) = (self.graph, HashMap::new());
         let passes = || {
-            slots.iter().filter_map(|slot| {
-                if let Slot::Pass(jobs, turns) = slot { Some((jobs, turns)) } else { None }
-            })
+            slots.iter().filter_map(|slot| if let Slot::Pass(jobs, turns) = slot { Some((jobs, turns)) } else { None })
         };
         for (pass, (jobs, turns)) in passes().enumerate() {
-            let updates = self
-                .program
-                .variants
-                .iter()
-                .flat_map(|v| &v.updates)
-                .filter(|u| turns.contains(&u.turn));
-            let values = jobs
-                .iter()
-                .map(|&job| graph[job].op.operands()[0])
-                .chain(updates.flat_map(|u| u.operands()));
+            let updates = self.program.variants.iter().flat_map(|v| &v.updates).filter(|u| turns.contains(&u.turn));
+            let values = jobs.iter().map(|&job| graph[job].op.operands()[0]).chain(updates.flat_map(|u| u.operands()));
             last_read.extend(self.cone(values).into_iter().map(|id| (id, pass)));
         }
         let mut busy: HashMap<(usize, usize), usize> = HashMap::new();
         for (variant, layout) in self.layouts.iter().enumerate() {
-            let grad =
-                graph.find(Op::Read(Place::Array(Array::GRAD)), Level::Element, Some(variant));
+            let grad = graph.find(Op::Read(Place::Array(Array::GRAD)), Level::Element, Some(variant));
             if layout.arrays[Array::GRAD].format == Format::F32 {
-                busy.insert(
-                    (variant, Array::GRAD),
-                    grad.and_then(|grad| last_read.get(&grad)).copied().unwrap_or(0),
-                );
+                busy.insert((variant, Array::GRAD), grad.and_then(|grad| last_read.get(&grad)).copied().unwrap_or(0));
             }
         }
         for (pass, (jobs, _)) in passes().enumerate() {
@@ -111,8 +88,8 @@ impl Emitter<'_> {
                     continue;
                 };
                 let arrays = &mut self.layouts[variant].arrays;
-                let free = (0..arrays.len())
-                    .find(|&array| busy.get(&(variant, array)).is_some_and(|&until| until <= pass));
+                let free =
+                    (0..arrays.len()).find(|&array| busy.get(&(variant, array)).is_some_and(|&until| until <= pass));
                 let array = free.unwrap_or_else(|| {
                     arrays.push(Array::of_elements(format!("stage {}", arrays.len()), Format::F32));
                     arrays.len() - 1
@@ -127,11 +104,7 @@ impl Emitter<'_> {
         let node = &self.graph[id];
         *self.cells.entry(id).or_insert_with(|| {
             if let Op::Share(total, _) = node.op {
-                return self
-                    .totals
-                    .iter()
-                    .position(|&known| known == total)
-                    .expect("every live share was listed");
+                return self.totals.iter().position(|&known| known == total).expect("every live share was listed");
             }
             let first = if node.level == Level::Tensor { self.totals.len() } else { 0 };
             let next = self.next_cell.entry((node.level, node.variant)).or_insert(first);
@@ -154,9 +127,8 @@ impl Emitter<'_> {
 
     fn phase(&mut self, slot: &Slot) -> Phase {
         let graph = self.graph;
-        let of = |ids: &[Id], variant| {
-            ids.iter().copied().filter(|&id| graph[id].variant == variant).collect::<Vec<_>>()
-        };
+        let of =
+            |ids: &[Id], variant| ids.iter().copied().filter(|&id| graph[id].variant == variant).collect::<Vec<_>>();
         let variants = 0..self.layouts.len();
         match slot {
             Slot::Sweep(Level::Run, nodes) => Phase::Sweep(Level::Run, vec![self.body(nodes)]),
@@ -182,12 +154,8 @@ impl Emitter<'_> {
             };
             let op = match &self.graph[id].op {
                 Op::Read(place) => Scalar::Read(*place),
-                Op::Apply(prim, operands) => {
-                    Scalar::Apply(*prim, operands.iter().map(|&id| value(self, id)).collect())
-                }
-                Op::Reduce(kind, operand) => {
-                    Scalar::Gather(*kind, self.graph[*operand].level, self.cell(*operand))
-                }
+                Op::Apply(prim, operands) => Scalar::Apply(*prim, operands.iter().map(|&id| value(self, id)).collect()),
+                Op::Reduce(kind, operand) => Scalar::Gather(*kind, self.graph[*operand].level, self.cell(*operand)),
                 Op::Total(kind, shares) => {
                     let cells: Vec<usize> = shares.iter().map(|&share| self.cell(share)).collect();
                     Scalar::Gather(*kind, Level::Tensor, cells[0])
@@ -209,13 +177,8 @@ impl Emitter<'_> {
     /// A variant's loops in one pass. Jobs read the old values, so they come before the step's stores.
     fn loops(&mut self, variant: usize, jobs: &[Id], turns: &[Turn]) -> Vec<Loop> {
         let (mut before, mut after) = (Vec::new(), Vec::new());
-        for update in self.program.variants[variant]
-            .updates
-            .iter()
-            .filter(|update| turns.contains(&update.turn))
-        {
-            let stores: Vec<_> =
-                update.stores.iter().map(|store| (store.array, store.value, store.key)).collect();
+        for update in self.program.variants[variant].updates.iter().filter(|update| turns.contains(&update.turn)) {
+            let stores: Vec<_> = update.stores.iter().map(|store| (store.array, store.value, store.key)).collect();
             let guard = self.source(update.guard);
             let code = Loop {
                 seldom: matches!(update.turn, Turn::Seldom | Turn::Before),
@@ -224,62 +187,39 @@ impl Emitter<'_> {
             if update.turn == Turn::Before { before.push(code) } else { after.push(code) }
         }
         if !jobs.is_empty() {
-            let (keeps, folds): (Vec<Id>, Vec<Id>) =
-                jobs.iter().partition(|job| self.kept.contains_key(job));
-            let stores: Vec<_> = keeps
-                .iter()
-                .map(|keep| (self.kept[keep], self.graph[*keep].op.operands()[0], None))
-                .collect();
+            let (keeps, folds): (Vec<Id>, Vec<Id>) = jobs.iter().partition(|job| self.kept.contains_key(job));
+            let stores: Vec<_> =
+                keeps.iter().map(|keep| (self.kept[keep], self.graph[*keep].op.operands()[0], None)).collect();
             before.push(self.code(variant, Source::Input(Input::Active), &folds, &stores));
         }
         [before, after].concat()
     }
 
-    fn code(
-        &mut self,
-        variant: usize,
-        guard: Source,
-        folds: &[Id],
-        stores: &[(usize, Id, Option<Id>)],
-    ) -> Loop {
+    fn code(&mut self, variant: usize, guard: Source, folds: &[Id], stores: &[(usize, Id, Option<Id>)]) -> Loop {
         let graph = self.graph;
-        let mut code = Loop {
-            guard,
-            seldom: false,
-            uniforms: vec![],
-            keys: vec![],
-            instrs: vec![],
-            folds: vec![],
-            puts: vec![],
-        };
+        let mut code =
+            Loop { guard, seldom: false, uniforms: vec![], keys: vec![], instrs: vec![], folds: vec![], puts: vec![] };
         let mut args: HashMap<Id, Arg> = HashMap::new();
-        let values = folds
-            .iter()
-            .map(|&fold| graph[fold].op.operands()[0])
-            .chain(stores.iter().map(|store| store.1));
+        let values = folds.iter().map(|&fold| graph[fold].op.operands()[0]).chain(stores.iter().map(|store| store.1));
         for id in self.cone(values) {
             let instr = match &graph[id].op {
                 Op::Read(Place::Array(array)) => Instr::Load(*array),
                 Op::Keep(_) => Instr::Load(self.kept[&id]),
                 Op::Noise(key) => Instr::Noise(self.key(&mut code, *key)),
-                Op::Apply(prim, operands) => Instr::Apply(
-                    *prim,
-                    operands.iter().map(|&id| self.arg(&mut code, &mut args, id)).collect(),
-                ),
+                Op::Apply(prim, operands) => {
+                    Instr::Apply(*prim, operands.iter().map(|&id| self.arg(&mut code, &mut args, id)).collect())
+                }
                 op => unreachable!("{op:?} is never in a loop"),
             };
             args.insert(id, Arg::Value(code.instrs.len()));
             code.instrs.push(self.named(id, instr));
         }
         for &fold in folds {
-            let Op::Fold(kind, operand) = graph[fold].op else {
-                unreachable!("the other jobs are stores")
-            };
-            let Arg::Value(value) = args[&operand] else {
-                unreachable!("a fold's operand is per element")
-            };
+            let Op::Fold(kind, operand) = graph[fold].op else { unreachable!("the other jobs are stores") };
+            let Arg::Value(value) = args[&operand] else { unreachable!("a fold's operand is per element") };
             let arrays = &self.layouts[variant].arrays;
-            let narrow = matches!(code.instrs[value].op, Instr::Load(a) if arrays[a].format == Format::Plain(DType::F16));
+            let narrow =
+                matches!(code.instrs[value].op, Instr::Load(a) if arrays[a].format == Format::Plain(DType::F16));
             code.folds.push(Fold { kind, value, cell: self.cell(fold), narrow });
         }
         for &(array, value, key) in stores {

@@ -13,9 +13,7 @@ pub fn hoist(program: &Program) -> Program {
     for id in old.ids() {
         let node = &old[id];
         let new = match (node.op.map(|operand| moved[operand.index()]), node.variant) {
-            (Op::Reduce(kind, operand), Some(variant)) => {
-                reduce(&mut graph, variant, kind, operand, node.level)
-            }
+            (Op::Reduce(kind, operand), Some(variant)) => reduce(&mut graph, variant, kind, operand, node.level),
             (Op::Total(kind, operands), _) => total(&mut graph, kind, operands, &mut totals),
             (op, variant) => graph.insert(op, node.level, variant),
         };
@@ -43,8 +41,7 @@ fn split(graph: &mut Graph, id: Id, level: Level) -> (Id, Id) {
             (graph.apply(Prim::Abs, &[base]), graph.apply(Prim::Abs, &[factor]))
         }
         (Prim::Select, &[condition, a, b]) => {
-            let [(base_a, factor_a), (base_b, factor_b)] =
-                [a, b].map(|side| split(graph, side, level));
+            let [(base_a, factor_a), (base_b, factor_b)] = [a, b].map(|side| split(graph, side, level));
             if graph[condition].level == level {
                 // The choice stays inside, so the two sides must agree on the factor.
                 let agree = a == zero || b == zero || factor_a == factor_b;
@@ -76,8 +73,7 @@ fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, t
     let (mut base, factor) = split(graph, operand, from);
     let mut factor = outside(graph, kind, factor);
     if let (Reduction::Sum, Some(sides)) = (kind, graph.factors(base)) {
-        let [(a, factor_a), (b, factor_b)] =
-            [sides.0, sides.1].map(|side| split(graph, side, from));
+        let [(a, factor_a), (b, factor_b)] = [sides.0, sides.1].map(|side| split(graph, side, from));
         if a == b {
             let both = graph.mul(factor_a, factor_b);
             (kind, base, factor) = (Reduction::SumSquares, a, graph.mul(factor, both));
@@ -103,27 +99,19 @@ fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, t
     }
 }
 
-fn total(
-    graph: &mut Graph,
-    kind: Reduction,
-    mut operands: Vec<Id>,
-    totals: &mut Vec<(Reduction, Vec<Id>)>,
-) -> Id {
+fn total(graph: &mut Graph, kind: Reduction, mut operands: Vec<Id>, totals: &mut Vec<(Reduction, Vec<Id>)>) -> Id {
     let [zero, mut factor] = [0.0, 1.0].map(|n| graph.number(n));
-    let parts: Vec<(Id, Id)> =
-        operands.iter().map(|&operand| split(graph, operand, Level::Tensor)).collect();
+    let parts: Vec<(Id, Id)> = operands.iter().map(|&operand| split(graph, operand, Level::Tensor)).collect();
     let mut factors = parts.iter().filter(|part| part.0 != zero).map(|part| part.1);
     if let Some(common) = factors.next().filter(|&first| factors.all(|other| other == first)) {
-        (operands, factor) =
-            (parts.iter().map(|part| part.0).collect(), outside(graph, kind, common));
+        (operands, factor) = (parts.iter().map(|part| part.0).collect(), outside(graph, kind, common));
     }
     let key = (kind, operands);
     let number = totals.iter().position(|known| *known == key).unwrap_or_else(|| {
         totals.push(key.clone());
         totals.len() - 1
     });
-    let share =
-        |(variant, operand)| graph.insert(Op::Share(number, operand), Level::Tensor, Some(variant));
+    let share = |(variant, operand)| graph.insert(Op::Share(number, operand), Level::Tensor, Some(variant));
     let shares = key.1.into_iter().enumerate().map(share).collect();
     let total = graph.insert(Op::Total(kind, shares), Level::Run, None);
     graph.mul(total, factor)

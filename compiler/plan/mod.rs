@@ -82,9 +82,7 @@ impl Instr {
     /// The earlier instructions that it uses.
     pub fn values(&self) -> Vec<usize> {
         let Self::Apply(_, args) = self else { return vec![] };
-        args.iter()
-            .filter_map(|arg| if let Arg::Value(value) = arg { Some(*value) } else { None })
-            .collect()
+        args.iter().filter_map(|arg| if let Arg::Value(value) = arg { Some(*value) } else { None }).collect()
     }
 }
 
@@ -134,9 +132,7 @@ pub struct Loop {
 impl Loop {
     /// The arrays that it loads.
     pub fn loads(&self) -> impl Iterator<Item = usize> + '_ {
-        self.instrs
-            .iter()
-            .filter_map(|instr| if let Instr::Load(array) = instr.op { Some(array) } else { None })
+        self.instrs.iter().filter_map(|instr| if let Instr::Load(array) = instr.op { Some(array) } else { None })
     }
 
     /// The arrays that it stores.
@@ -146,9 +142,7 @@ impl Loop {
 
     /// The arrays that it loads or stores, each once.
     pub fn arrays(&self) -> Vec<usize> {
-        self.loads()
-            .chain(self.stores().filter(|array| self.loads().all(|load| load != *array)))
-            .collect()
+        self.loads().chain(self.stores().filter(|array| self.loads().all(|load| load != *array))).collect()
     }
 }
 
@@ -199,17 +193,13 @@ impl Plan {
 
     /// The passes.
     pub fn passes(&self) -> impl Iterator<Item = &Vec<Vec<Loop>>> {
-        self.phases
-            .iter()
-            .filter_map(|phase| if let Phase::Pass(loops) = phase { Some(loops) } else { None })
+        self.phases.iter().filter_map(|phase| if let Phase::Pass(loops) = phase { Some(loops) } else { None })
     }
 
     /// Whether a sweep writes this place.
     pub fn writes(&self, place: Place) -> bool {
         let writes = |step: &Named<Scalar>| matches!(step.op, Scalar::Write(to, _) if to == place);
-        self.phases.iter().any(
-            |phase| matches!(phase, Phase::Sweep(_, bodies) if bodies.iter().flatten().any(writes)),
-        )
+        self.phases.iter().any(|phase| matches!(phase, Phase::Sweep(_, bodies) if bodies.iter().flatten().any(writes)))
     }
 
     /// The loops of a variant that an ordinary step runs.
@@ -237,8 +227,7 @@ impl Plan {
 
     /// The bytes held for each element of a variant, weight and gradient included.
     pub fn bytes_held(&self, variant: usize) -> f64 {
-        let arrays =
-            self.layouts[variant].arrays.iter().filter(|array| array.level == Level::Element);
+        let arrays = self.layouts[variant].arrays.iter().filter(|array| array.level == Level::Element);
         arrays.map(|array| array.format.bytes()).sum()
     }
 

@@ -28,21 +28,13 @@ pub enum Location {
 /// Each instruction's location.
 pub fn assign(needs: &[Need]) -> Vec<Location> {
     let mut last_use: Vec<usize> = (0..needs.len()).collect();
-    needs
-        .iter()
-        .enumerate()
-        .for_each(|(at, need)| need.operands.iter().for_each(|&operand| last_use[operand] = at));
-    needs
-        .iter()
-        .enumerate()
-        .filter(|(_, need)| need.outlives)
-        .for_each(|(at, _)| last_use[at] = usize::MAX);
+    needs.iter().enumerate().for_each(|(at, need)| need.operands.iter().for_each(|&operand| last_use[operand] = at));
+    needs.iter().enumerate().filter(|(_, need)| need.outlives).for_each(|(at, _)| last_use[at] = usize::MAX);
 
     let mut busy_until: Vec<usize> = Vec::new();
     let place = |(at, need): (usize, &Need)| {
-        let is_dead = |array: &usize| {
-            (0..needs.len()).all(|load| needs[load].loads != Some(*array) || last_use[load] <= at)
-        };
+        let is_dead =
+            |array: &usize| (0..needs.len()).all(|load| needs[load].loads != Some(*array) || last_use[load] <= at);
         if let Some(array) = need.loads.or(need.stores.filter(is_dead)) {
             return Location::Array(array);
         }

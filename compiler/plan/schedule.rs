@@ -29,8 +29,7 @@ pub fn is_job(graph: &Graph, id: Id) -> bool {
 pub fn schedule(program: &Program) -> Vec<Slot> {
     let graph = &program.graph;
     let live = graph.ancestors(program.outputs(), |_| true);
-    let writes: Vec<Id> =
-        live.iter().copied().filter(|&id| matches!(graph[id].op, Op::Write(..))).collect();
+    let writes: Vec<Id> = live.iter().copied().filter(|&id| matches!(graph[id].op, Op::Write(..))).collect();
     let updates = |turns: &[Turn]| -> Vec<Id> {
         let updates = program.variants.iter().flat_map(|variant| &variant.updates);
         updates.filter(|update| turns.contains(&update.turn)).flat_map(Update::operands).collect()
@@ -61,23 +60,17 @@ pub fn schedule(program: &Program) -> Vec<Slot> {
             .for_each(|operand| latest[operand.index()] = needed.min(latest[operand.index()]));
     }
 
-    let mut planner =
-        Planner { graph, done: graph.ids().map(|id| is_free(graph, id)).collect(), slots: vec![] };
+    let mut planner = Planner { graph, done: graph.ids().map(|id| is_free(graph, id)).collect(), slots: vec![] };
     for pass in 0..=last {
-        let waiting =
-            live.iter().copied().filter(|&id| is_job(graph, id) && !planner.done[id.index()]);
-        let (mut jobs, mut optional): (Vec<Id>, Vec<Id>) =
-            waiting.partition(|id| latest[id.index()] <= pass + 1);
+        let waiting = live.iter().copied().filter(|&id| is_job(graph, id) && !planner.done[id.index()]);
+        let (mut jobs, mut optional): (Vec<Id>, Vec<Id>) = waiting.partition(|id| latest[id.index()] <= pass + 1);
         let loaded = planner.loads(&jobs);
-        optional.retain(|&job| {
-            planner.is_ready(job) && (!program.fused || planner.loads(&[job]).is_subset(&loaded))
-        });
+        optional.retain(|&job| planner.is_ready(job) && (!program.fused || planner.loads(&[job]).is_subset(&loaded)));
         jobs.extend(optional);
         jobs.sort_unstable();
 
         let turns = [(Turn::Before, 0), (Turn::Step, last), (Turn::Seldom, last)];
-        let turns: Vec<Turn> =
-            turns.into_iter().filter(|turn| turn.1 == pass).map(|turn| turn.0).collect();
+        let turns: Vec<Turn> = turns.into_iter().filter(|turn| turn.1 == pass).map(|turn| turn.0).collect();
         let mut needed = [jobs.clone(), updates(&turns)].concat();
         if pass == last {
             needed.extend(writes.iter().chain(&stored).filter(|id| latest[id.index()] <= last));
@@ -114,12 +107,8 @@ impl Planner<'_> {
     /// The element-level reads that these jobs make.
     fn loads(&self, jobs: &[Id]) -> BTreeSet<Id> {
         let is_element = |id: Id| self.graph[id].level == Level::Element;
-        let ids = self
-            .graph
-            .ancestors(jobs.iter().copied(), |id| is_element(id) && !self.done[id.index()]);
-        ids.into_iter()
-            .filter(|&id| is_element(id) && matches!(self.graph[id].op, Op::Read(_)))
-            .collect()
+        let ids = self.graph.ancestors(jobs.iter().copied(), |id| is_element(id) && !self.done[id.index()]);
+        ids.into_iter().filter(|&id| is_element(id) && matches!(self.graph[id].op, Op::Read(_))).collect()
     }
 
     /// Adds the sweeps that these nodes need. Each takes the level at the head of the chain with the
@@ -131,20 +120,14 @@ impl Planner<'_> {
         let mut changes = vec![0; graph.ids().len()];
         for &id in waiting.iter().rev() {
             for &operand in graph[id].op.operands() {
-                let through =
-                    changes[id.index()] + usize::from(graph[operand].level != graph[id].level);
+                let through = changes[id.index()] + usize::from(graph[operand].level != graph[id].level);
                 changes[operand.index()] = through.max(changes[operand.index()]);
             }
         }
-        let is_ready = |done: &[bool], id: Id| {
-            graph[id].op.operands().iter().all(|operand| done[operand.index()])
-        };
+        let is_ready = |done: &[bool], id: Id| graph[id].op.operands().iter().all(|operand| done[operand.index()]);
         // On a tie the run level goes first: it needs no barrier of its own.
-        let urgency =
-            |id: &&Id| (changes[id.index()], graph[**id].level == Level::Run, graph[**id].level);
-        while let Some(&head) =
-            waiting.iter().filter(|&&id| is_ready(&self.done, id)).max_by_key(urgency)
-        {
+        let urgency = |id: &&Id| (changes[id.index()], graph[**id].level == Level::Run, graph[**id].level);
+        while let Some(&head) = waiting.iter().filter(|&&id| is_ready(&self.done, id)).max_by_key(urgency) {
             let (level, mut nodes) = (graph[head].level, Vec::new());
             waiting.retain(|&id| {
                 let joins = graph[id].level == level && is_ready(&self.done, id);

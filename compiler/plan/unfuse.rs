@@ -12,14 +12,11 @@ pub fn split_loops(plan: &mut Plan) {
         };
         let mut lists: Vec<Vec<Loop>> = Vec::new();
         for ((loops, layout), &first) in variants.iter().zip(&mut plan.layouts).zip(&firsts) {
-            lists.push(
-                loops.iter().flat_map(|code| split(code, &mut layout.arrays, first)).collect(),
-            );
+            lists.push(loops.iter().flat_map(|code| split(code, &mut layout.arrays, first)).collect());
         }
         for n in 0..lists.iter().map(Vec::len).max().unwrap_or(0) {
-            plan.phases.push(Phase::Pass(
-                lists.iter().map(|list| list.get(n).cloned().into_iter().collect()).collect(),
-            ));
+            plan.phases
+                .push(Phase::Pass(lists.iter().map(|list| list.get(n).cloned().into_iter().collect()).collect()));
         }
     }
 }
@@ -36,8 +33,7 @@ fn split(code: &Loop, arrays: &mut Vec<Array>, first: usize) -> Vec<Loop> {
         operands: instr.op.values(),
         loads: if let Instr::Load(array) = instr.op { Some(array).filter(is_f32) } else { None },
         stores: code.puts.iter().filter(|put| put.value == at).map(|put| put.array).find(is_f32),
-        outlives: code.puts.iter().any(|put| put.value == at)
-            || code.folds.iter().any(|fold| fold.value == at),
+        outlives: code.puts.iter().any(|put| put.value == at) || code.folds.iter().any(|fold| fold.value == at),
     };
     let needs: Vec<Need> = code.instrs.iter().enumerate().map(need).collect();
     let home = |location| match location {
@@ -62,8 +58,7 @@ fn split(code: &Loop, arrays: &mut Vec<Array>, first: usize) -> Vec<Loop> {
                 });
             }
         }
-        let instrs: Vec<_> =
-            instrs.into_iter().chain([op]).map(|op| Named { op, name: None }).collect();
+        let instrs: Vec<_> = instrs.into_iter().chain([op]).map(|op| Named { op, name: None }).collect();
         (instrs.len() - 1, Loop { instrs, folds: vec![], puts: vec![], ..code.clone() })
     };
     let copy = |value| single(Instr::Apply(Prim::Copy, vec![Arg::Value(value)]));

@@ -42,13 +42,10 @@ impl Floor {
             }
             buffers.push((memory, vectors));
         }
-        let runner =
-            match device.context().map(|context| Module::new(context, BANDWIDTH)).transpose()? {
-                Some(module) => {
-                    Runner::Cuda([module.function("read_only")?, module.function("read_write")?])
-                }
-                None => Runner::Cpu(Pool::new(device.threads())),
-            };
+        let runner = match device.context().map(|context| Module::new(context, BANDWIDTH)).transpose()? {
+            Some(module) => Runner::Cuda([module.function("read_only")?, module.function("read_write")?]),
+            None => Runner::Cpu(Pool::new(device.threads())),
+        };
         Ok(Self { buffers, runner })
     }
 
@@ -58,10 +55,7 @@ impl Floor {
             let (address, bytes) = (memory.address(), vectors * VECTOR);
             match &mut self.runner {
                 Runner::Cpu(pool) => pool.each(bytes.div_ceil(JOB), &|_, job| {
-                    let (start, count) = (
-                        (address as usize + job * JOB) as *mut u32,
-                        JOB.min(bytes - job * JOB) / 4,
-                    );
+                    let (start, count) = ((address as usize + job * JOB) as *mut u32, JOB.min(bytes - job * JOB) / 4);
                     // SAFETY: the jobs are separate parts of the buffer.
                     let words = unsafe { std::slice::from_raw_parts_mut(start, count) };
                     Isa::best().call(
@@ -74,12 +68,7 @@ impl Floor {
                     let mut arguments = [(&raw const address).cast(), (&raw const count).cast()];
                     // SAFETY: the kernels take an address and the number of vectors there.
                     unsafe {
-                        kernels[writes].launch(
-                            [vectors.div_ceil(4 * THREADS), THREADS],
-                            false,
-                            &mut arguments,
-                            0,
-                        )?
+                        kernels[writes].launch([vectors.div_ceil(4 * THREADS), THREADS], false, &mut arguments, 0)?
                     };
                 }
             }

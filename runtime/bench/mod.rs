@@ -41,12 +41,7 @@ pub struct Row {
 }
 
 /// Makes a trial with random weights and gradients, which are large enough to be clipped.
-pub fn prepare(
-    recipe: &Recipe,
-    specs: &[ParamSpec],
-    device: &Device,
-    options: Options,
-) -> Result<Trial> {
+pub fn prepare(recipe: &Recipe, specs: &[ParamSpec], device: &Device, options: Options) -> Result<Trial> {
     let mut trial = Trial::new(
         Optimizer::builder(recipe).device(device).steps(1_000_000).head_dim(workload::HEAD_DIM),
         options,
@@ -75,26 +70,15 @@ pub fn bench(
     let forms = [("fused", Fusion::Fused), ("staged", Fusion::Staged), ("per-op", Fusion::PerOp)];
     let forms = &forms[..if baselines { 3 } else { 1 }];
     let trial = |&(_, fusion): &(_, Fusion)| {
-        prepare(
-            recipe,
-            specs,
-            device,
-            Options { fusion, split: options.split || fusion != Fusion::Fused, ..options },
-        )
+        prepare(recipe, specs, device, Options { fusion, split: options.split || fusion != Fusion::Fused, ..options })
     };
     let mut trials = forms.iter().map(trial).collect::<Result<Vec<Trial>>>()?;
     check_agreement(&mut trials, forms)?;
 
     let traffic = |trial: &Trial| {
         let tensors = trial.optimizer.binding.tensors.iter();
-        let each = tensors.map(|t| {
-            trial
-                .optimizer
-                .compiled
-                .plan
-                .traffic(t.variant)
-                .map(|bytes| bytes * t.spec.elements() as f64)
-        });
+        let each = tensors
+            .map(|t| trial.optimizer.compiled.plan.traffic(t.variant).map(|bytes| bytes * t.spec.elements() as f64));
         each.fold([0.0; 2], |sum, bytes| [sum[0] + bytes[0], sum[1] + bytes[1]])
     };
     let mut floor = Floor::new(device, traffic(&trials[0]))?;
@@ -113,10 +97,7 @@ pub fn bench(
     }
     for trial in &mut trials {
         if trial.optimizer.stats()?.skipped_total > 0 {
-            bail!(
-                Usage,
-                "the recipe skipped steps on the benchmark's gradients, so the times would be those of skips"
-            );
+            bail!(Usage, "the recipe skipped steps on the benchmark's gradients, so the times would be those of skips");
         }
     }
     let names = forms.iter().map(|form| form.0).zip(&trials).chain([("floor", &trials[0])]);
@@ -139,11 +120,8 @@ fn restore_grads(trials: &mut [Trial], n: usize) -> Result<()> {
 fn check_agreement(trials: &mut [Trial], forms: &[(&str, Fusion)]) -> Result<()> {
     // A sample of the tensors will do, since all of them depend on the norm.
     let tensors = &trials[0].optimizer.binding.tensors;
-    let small: Vec<usize> = tensors
-        .iter()
-        .filter(|tensor| tensor.spec.elements() <= 1 << 23)
-        .map(|tensor| tensor.position)
-        .collect();
+    let small: Vec<usize> =
+        tensors.iter().filter(|tensor| tensor.spec.elements() <= 1 << 23).map(|tensor| tensor.position).collect();
     let sample: Vec<usize> = small.iter().copied().step_by((small.len() / 12) | 1).collect();
     let before = sample.iter().map(|&n| trials[0].weights(n)).collect::<Result<Vec<_>>>()?;
     for n in (0..CHECKED_STEPS).flat_map(|_| 0..forms.len()) {
@@ -152,9 +130,10 @@ fn check_agreement(trials: &mut [Trial], forms: &[(&str, Fusion)]) -> Result<()>
     }
     for (trial, (name, _)) in trials.iter().zip(forms).skip(1) {
         let mut difference = Difference::default();
-        sample.iter().zip(&before).try_for_each(|(&n, before)| {
-            difference.weights(&trials[0], trial, n, before, AGREEMENT)
-        })?;
+        sample
+            .iter()
+            .zip(&before)
+            .try_for_each(|(&n, before)| difference.weights(&trials[0], trial, n, before, AGREEMENT))?;
         if let Some(failure) = difference.failure {
             bail!(Device, "the fused step and `{name}` disagree, so nothing was timed: {failure}");
         }

@@ -24,8 +24,7 @@ impl Workload {
     /// Its parameters.
     pub fn specs(self, dtype: DType, on_gpu: bool) -> Vec<ParamSpec> {
         let mut specs = Vec::new();
-        let mut add =
-            |name: String, shape: &[usize]| specs.push(ParamSpec::new(name, shape, dtype));
+        let mut add = |name: String, shape: &[usize]| specs.push(ParamSpec::new(name, shape, dtype));
         match self {
             Self::Gpt2 => {
                 let (layers, d) = if on_gpu { (12, 768) } else { (6, 400) };
@@ -39,9 +38,8 @@ impl Workload {
                     ("mlp.c_fc", &[d, 4 * d]),
                     ("mlp.c_proj", &[4 * d, d]),
                 ];
-                let layers = (0..layers).flat_map(|layer| {
-                    parts.map(|(part, shape)| (format!("h.{layer}.{part}"), shape))
-                });
+                let layers =
+                    (0..layers).flat_map(|layer| parts.map(|(part, shape)| (format!("h.{layer}.{part}"), shape)));
                 for (name, shape) in layers.chain([("ln_f".to_owned(), parts[0].1)]) {
                     add(format!("{name}.weight"), shape);
                     add(format!("{name}.bias"), &shape[shape.len() - 1..]);
@@ -54,11 +52,8 @@ impl Workload {
                 }
             }
             Self::Llama | Self::Tiny => {
-                let (layers, d, kv, hidden, vocabulary) = if self == Self::Llama {
-                    (22, 2048, 256, 5632, 32000)
-                } else {
-                    (2, 64, 64, 128, 256)
-                };
+                let (layers, d, kv, hidden, vocabulary) =
+                    if self == Self::Llama { (22, 2048, 256, 5632, 32000) } else { (2, 64, 64, 128, 256) };
                 add("embed_tokens.weight".into(), &[vocabulary, d]);
                 let parts: [(&str, &[usize]); 9] = [
                     ("input_layernorm", &[d]),
@@ -72,9 +67,7 @@ impl Workload {
                     ("mlp.down_proj", &[d, hidden]),
                 ];
                 (0..layers).for_each(|layer| {
-                    parts.iter().for_each(|(part, shape)| {
-                        add(format!("layers.{layer}.{part}.weight"), shape)
-                    })
+                    parts.iter().for_each(|(part, shape)| add(format!("layers.{layer}.{part}.weight"), shape))
                 });
                 add("norm.weight".into(), &[d]);
                 add("lm_head.weight".into(), &[vocabulary, d]);

@@ -87,13 +87,7 @@ impl Half for F16 {
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
         let (sign, fixed) = ((u32::from(bits) << 16) & SIGN, u32::from(bits & 0x7fff) << 13);
-        f32::from_bits(
-            sign | pick(
-                fixed >= Self::INFINITE << 13,
-                fixed | INFINITY,
-                Self::from_fixed(fixed).to_bits(),
-            ),
-        )
+        f32::from_bits(sign | pick(fixed >= Self::INFINITE << 13, fixed | INFINITY, Self::from_fixed(fixed).to_bits()))
     }
 
     #[inline(always)]
@@ -103,8 +97,7 @@ impl Half for F16 {
         let subnormal = (magnitude + 0.5).to_bits().wrapping_sub(0.5_f32.to_bits());
         let fixed = magnitude.to_bits().wrapping_sub(Self::REBIAS);
         let normal = (fixed.wrapping_add(0xfff + ((fixed >> 13) & 1)) >> 13).min(Self::INFINITE);
-        pick(value.is_nan(), 0x7fff, sign | pick(magnitude < Self::NORMAL, subnormal, normal))
-            as u16
+        pick(value.is_nan(), 0x7fff, sign | pick(magnitude < Self::NORMAL, subnormal, normal)) as u16
     }
 
     #[inline(always)]
@@ -125,13 +118,9 @@ impl Half for F16 {
 /// keeps its sign, and stays infinite or NaN if it is.
 #[inline(always)]
 pub fn join<T: Half>(nearest: u16, remainder: i32, bits: u32) -> f32 {
-    let (sign, fixed) =
-        ((u32::from(nearest) << 16) & SIGN, i32::from(nearest & 0x7fff) << T::SHIFT);
-    let joined =
-        T::from_fixed(fixed.wrapping_add(remainder << (T::SHIFT - bits)).max(0) as u32).to_bits();
-    f32::from_bits(
-        sign | pick(fixed >= (T::INFINITE << T::SHIFT) as i32, fixed as u32 | INFINITY, joined),
-    )
+    let (sign, fixed) = ((u32::from(nearest) << 16) & SIGN, i32::from(nearest & 0x7fff) << T::SHIFT);
+    let joined = T::from_fixed(fixed.wrapping_add(remainder << (T::SHIFT - bits)).max(0) as u32).to_bits();
+    f32::from_bits(sign | pick(fixed >= (T::INFINITE << T::SHIFT) as i32, fixed as u32 | INFINITY, joined))
 }
 
 /// The nearest 16-bit value and a remainder of `bits` bits; what those cannot hold is rounded by the
@@ -146,8 +135,7 @@ pub fn split<T: Half>(value: f32, noise: u32, bits: u32) -> (u16, i32) {
     let kept = rounded.min(((T::INFINITE - 1) << bits) + most as u32) as i32;
     let nearest = (kept + half) >> bits;
     let remainder = (kept - (nearest << bits)).max(-most);
-    let (finite, special) =
-        (magnitude < f32::INFINITY, pick(value.is_nan(), 0x7fff, sign | T::INFINITE));
+    let (finite, special) = (magnitude < f32::INFINITY, pick(value.is_nan(), 0x7fff, sign | T::INFINITE));
     (pick(finite, sign | nearest as u32, special) as u16, pick(finite, remainder, 0))
 }
 
@@ -267,12 +255,7 @@ fn convert<A: Copy, B>(from: &[A], to: &mut [B], one: impl Fn(A) -> B) {
 
 /// As `convert`, with a function of its own for whole vectors.
 #[inline(always)]
-fn convert_lanes<A: Copy, B>(
-    from: &[A],
-    to: &mut [B],
-    many: impl Fn([A; LANES]) -> [B; LANES],
-    one: impl Fn(A) -> B,
-) {
+fn convert_lanes<A: Copy, B>(from: &[A], to: &mut [B], many: impl Fn([A; LANES]) -> [B; LANES], one: impl Fn(A) -> B) {
     let ((from, from_rest), (to, to_rest)) = (from.as_chunks(), to.as_chunks_mut());
     convert(from, to, many);
     convert(from_rest, to_rest, one);
@@ -308,19 +291,11 @@ fn decode_groups<C: Code>(codes: &[u8], scales: &[u16], out: &mut [f32]) {
 }
 
 #[inline(always)]
-fn encode_groups<C: Code>(
-    values: &[f32],
-    codes: &mut [u8],
-    scales: &mut [u16],
-    noise: impl Fn(usize) -> u32,
-) {
-    for (group, ((values, codes), bits)) in
-        values.chunks(GROUP).zip(codes.chunks_mut(GROUP)).zip(scales).enumerate()
-    {
+fn encode_groups<C: Code>(values: &[f32], codes: &mut [u8], scales: &mut [u16], noise: impl Fn(usize) -> u32) {
+    for (group, ((values, codes), bits)) in values.chunks(GROUP).zip(codes.chunks_mut(GROUP)).zip(scales).enumerate() {
         let size = values.iter().fold(0, |most: u32, &value| most.max(C::size(value).to_bits()));
         // Rounded up, and kept where both it and its inverse are normal.
-        *bits = ((C::bound(f32::from_bits(size)).to_bits() + 0xffff) >> 16).clamp(0x0080, 0x7e80)
-            as u16;
+        *bits = ((C::bound(f32::from_bits(size)).to_bits() + 0xffff) >> 16).clamp(0x0080, 0x7e80) as u16;
         let scale = BF16::widen(*bits);
         let inverse = 1.0 / scale;
         for (n, (code, &value)) in codes.iter_mut().zip(values).enumerate() {
@@ -343,21 +318,11 @@ pub(super) unsafe fn decode<S: Simd>(format: Format, run: Run, out: &mut [f32]) 
             Format::Plain(DType::F16) | Format::Stochastic(DType::F16) => {
                 convert_lanes(run.part(0, n), out, |x| S::widen(x), F16::widen)
             }
-            Format::Plain(DType::BF16) | Format::Stochastic(DType::BF16) => {
-                convert(run.part(0, n), out, BF16::widen)
-            }
-            Format::Plain(DType::F32) | Format::Stochastic(DType::F32) => {
-                out.copy_from_slice(run.part(0, n))
-            }
-            Format::Split16(DType::F16) => {
-                join_all::<F16, i16>(run.part(0, n), run.part(1, n), out, F16::SHIFT)
-            }
-            Format::Split16(_) => {
-                join_all::<BF16, i16>(run.part(0, n), run.part(1, n), out, BF16::SHIFT)
-            }
-            Format::Split8(DType::F16) => {
-                join_all::<F16, i8>(run.part(0, n), run.part(1, n), out, 8)
-            }
+            Format::Plain(DType::BF16) | Format::Stochastic(DType::BF16) => convert(run.part(0, n), out, BF16::widen),
+            Format::Plain(DType::F32) | Format::Stochastic(DType::F32) => out.copy_from_slice(run.part(0, n)),
+            Format::Split16(DType::F16) => join_all::<F16, i16>(run.part(0, n), run.part(1, n), out, F16::SHIFT),
+            Format::Split16(_) => join_all::<BF16, i16>(run.part(0, n), run.part(1, n), out, BF16::SHIFT),
+            Format::Split8(DType::F16) => join_all::<F16, i8>(run.part(0, n), run.part(1, n), out, 8),
             Format::Split8(_) => join_all::<BF16, i8>(run.part(0, n), run.part(1, n), out, 8),
             Format::Int8 => decode_groups::<Int8>(run.part(0, n), run.part(1, groups), out),
             Format::Root8 => decode_groups::<Root8>(run.part(0, n), run.part(1, groups), out),
@@ -377,47 +342,23 @@ pub(super) unsafe fn encode<S: Simd>(format: Format, run: Run, values: &[f32], k
     // SAFETY: the caller's promise.
     unsafe {
         match format {
-            Format::Plain(DType::F16) => {
-                convert_lanes(values, run.part_mut(0, n), |x| S::narrow(x), F16::narrow)
-            }
+            Format::Plain(DType::F16) => convert_lanes(values, run.part_mut(0, n), |x| S::narrow(x), F16::narrow),
             Format::Plain(DType::BF16) => convert(values, run.part_mut(0, n), BF16::narrow),
-            Format::Plain(DType::F32) | Format::Stochastic(DType::F32) => {
-                run.part_mut(0, n).copy_from_slice(values)
+            Format::Plain(DType::F32) | Format::Stochastic(DType::F32) => run.part_mut(0, n).copy_from_slice(values),
+            Format::Stochastic(DType::F16) => split_all::<F16, _>(values, run.part_mut(0, n), none, 0, noise, drop),
+            Format::Stochastic(DType::BF16) => split_all::<BF16, _>(values, run.part_mut(0, n), none, 0, noise, drop),
+            Format::Split16(DType::F16) => {
+                split_all::<F16, _>(values, run.part_mut(0, n), run.part_mut(1, n), F16::SHIFT, noise, short)
             }
-            Format::Stochastic(DType::F16) => {
-                split_all::<F16, _>(values, run.part_mut(0, n), none, 0, noise, drop)
+            Format::Split16(_) => {
+                split_all::<BF16, _>(values, run.part_mut(0, n), run.part_mut(1, n), BF16::SHIFT, noise, short)
             }
-            Format::Stochastic(DType::BF16) => {
-                split_all::<BF16, _>(values, run.part_mut(0, n), none, 0, noise, drop)
-            }
-            Format::Split16(DType::F16) => split_all::<F16, _>(
-                values,
-                run.part_mut(0, n),
-                run.part_mut(1, n),
-                F16::SHIFT,
-                noise,
-                short,
-            ),
-            Format::Split16(_) => split_all::<BF16, _>(
-                values,
-                run.part_mut(0, n),
-                run.part_mut(1, n),
-                BF16::SHIFT,
-                noise,
-                short,
-            ),
             Format::Split8(DType::F16) => {
                 split_all::<F16, _>(values, run.part_mut(0, n), run.part_mut(1, n), 8, noise, byte)
             }
-            Format::Split8(_) => {
-                split_all::<BF16, _>(values, run.part_mut(0, n), run.part_mut(1, n), 8, noise, byte)
-            }
-            Format::Int8 => {
-                encode_groups::<Int8>(values, run.part_mut(0, n), run.part_mut(1, groups), noise)
-            }
-            Format::Root8 => {
-                encode_groups::<Root8>(values, run.part_mut(0, n), run.part_mut(1, groups), noise)
-            }
+            Format::Split8(_) => split_all::<BF16, _>(values, run.part_mut(0, n), run.part_mut(1, n), 8, noise, byte),
+            Format::Int8 => encode_groups::<Int8>(values, run.part_mut(0, n), run.part_mut(1, groups), noise),
+            Format::Root8 => encode_groups::<Root8>(values, run.part_mut(0, n), run.part_mut(1, groups), noise),
         }
     }
 }
@@ -432,12 +373,7 @@ fn each_row(format: Format, parts: [u64; 2], length: usize) -> impl Iterator<Ite
 /// # Safety
 ///
 /// The parts must hold that many elements in this format, in that many rows, and be aligned for it.
-pub unsafe fn decode_all(
-    format: Format,
-    parts: [u64; 2],
-    elements: usize,
-    rows: usize,
-) -> Vec<f32> {
+pub unsafe fn decode_all(format: Format, parts: [u64; 2], elements: usize, rows: usize) -> Vec<f32> {
     let (mut values, length) = (vec![0.0; elements], (elements / rows.max(1)).max(1));
     for (out, run) in values.chunks_mut(length).zip(each_row(format, parts, length)) {
         // SAFETY: the caller's promise.

@@ -51,9 +51,7 @@ impl Cpu {
                 let variants = variants.iter().zip(&plan.layouts);
                 Work::Pass(
                     variants
-                        .map(|(loops, layout)| {
-                            loops.iter().map(|l| Code::new(l, &layout.arrays)).collect()
-                        })
+                        .map(|(loops, layout)| loops.iter().map(|l| Code::new(l, &layout.arrays)).collect())
                         .collect(),
                 )
             }
@@ -63,12 +61,8 @@ impl Cpu {
             let mut scratch = Scratch { tiles: tile::Scratch::default(), values: vec![] };
             for phase in &phases {
                 match phase {
-                    Work::Pass(variants) => {
-                        variants.iter().flatten().for_each(|code| scratch.tiles.fit(code))
-                    }
-                    Work::Sweep(_, bodies) => {
-                        bodies.iter().for_each(|body| sweep::fit(&mut scratch.values, body))
-                    }
+                    Work::Pass(variants) => variants.iter().flatten().for_each(|code| scratch.tiles.fit(code)),
+                    Work::Sweep(_, bodies) => bodies.iter().for_each(|body| sweep::fit(&mut scratch.values, body)),
                 }
             }
             Mutex::new(scratch)
@@ -93,8 +87,7 @@ impl Executor for Cpu {
             backwards ^= level == Level::Element;
             let work = |thread: usize, n: usize| {
                 let job = jobs[if backwards { jobs.len() - 1 - n } else { n }];
-                let (tensor, scratch) =
-                    (job.tensor as usize, &mut *pool::lock(&self.scratch[thread]));
+                let (tensor, scratch) = (job.tensor as usize, &mut *pool::lock(&self.scratch[thread]));
                 let record = &view.records()[tensor];
                 let (variant, items) = if level == Level::Run {
                     (0, 0..1)
@@ -102,24 +95,16 @@ impl Executor for Cpu {
                     let (per_job, index) = (record.per_job(level, TILING), job.index as usize);
                     (
                         record.variant as usize,
-                        index * per_job
-                            ..(record.items[level as usize] as usize).min((index + 1) * per_job),
+                        index * per_job..(record.items[level as usize] as usize).min((index + 1) * per_job),
                     )
                 };
                 // SAFETY: each job runs once, and no two have an item in common.
                 unsafe {
                     match phase {
-                        Work::Sweep(_, bodies) => sweep::run(
-                            view,
-                            &bodies[variant],
-                            level,
-                            tensor,
-                            items,
-                            &mut scratch.values,
-                        ),
-                        Work::Pass(loops) => {
-                            self.isa.run(view, &loops[variant], tensor, items, &mut scratch.tiles)
+                        Work::Sweep(_, bodies) => {
+                            sweep::run(view, &bodies[variant], level, tensor, items, &mut scratch.values)
                         }
+                        Work::Pass(loops) => self.isa.run(view, &loops[variant], tensor, items, &mut scratch.tiles),
                     }
                 }
             };

@@ -43,10 +43,7 @@ impl Pool {
         let shared = Arc::new(Shared::default());
         let start = |thread: usize| {
             let shared = shared.clone();
-            std::thread::Builder::new()
-                .name(format!("recipe-{thread}"))
-                .spawn(move || shared.help(thread))
-                .ok()
+            std::thread::Builder::new().name(format!("recipe-{thread}")).spawn(move || shared.help(thread)).ok()
         };
         Self { helpers: (1..threads).map_while(start).collect(), shared }
     }
@@ -67,9 +64,8 @@ impl Pool {
         let shared = &*self.shared;
         let mut board = lock(&shared.board);
         // SAFETY: the task is taken down, and its helpers waited for, before this function returns.
-        board.task = Some(unsafe {
-            std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static (dyn Fn(usize) + Sync)>(&task)
-        });
+        board.task =
+            Some(unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static (dyn Fn(usize) + Sync)>(&task) });
         board.round += 1;
         drop(board);
         shared.posted.notify_all();
@@ -77,10 +73,8 @@ impl Pool {
         let own = catch_unwind(AssertUnwindSafe(|| task(0)));
         let mut board = lock(&shared.board);
         board.task = None;
-        let mut board = shared
-            .ended
-            .wait_while(board, |board| board.working > 0)
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut board =
+            shared.ended.wait_while(board, |board| board.working > 0).unwrap_or_else(PoisonError::into_inner);
         if let Some(panic) = board.panic.take().or(own.err()) {
             resume_unwind(panic);
         }

@@ -37,9 +37,7 @@ pub trait Simd {
         // SAFETY: a prefetch never faults, and both of these belong to their baseline.
         unsafe {
             #[cfg(target_arch = "x86_64")]
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(
-                address as *const i8,
-            );
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address as *const i8);
             #[cfg(target_arch = "aarch64")]
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
@@ -66,9 +64,7 @@ impl Simd for Avx2 {
     unsafe fn narrow(values: [f32; LANES]) -> [u16; LANES] {
         use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
         // SAFETY: the caller's promise.
-        bytemuck::cast(unsafe {
-            _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(values))
-        })
+        bytemuck::cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(values)) })
     }
 }
 
@@ -85,10 +81,7 @@ impl Isa {
     /// The fastest.
     pub fn best() -> Self {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c")
-        {
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
             return Self { avx2: true };
         }
         Self::PORTABLE
@@ -110,13 +103,7 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
             #[target_feature(enable = "avx2,fma,f16c")]
-            unsafe fn avx2(
-                view: View<'_>,
-                loops: &[Code],
-                tensor: usize,
-                pieces: Range<usize>,
-                scratch: &mut Scratch,
-            ) {
+            unsafe fn avx2(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
                 // SAFETY: the caller's promise.
                 unsafe { tile::run::<Avx2>(view, loops, tensor, pieces, scratch) }
             }

@@ -36,9 +36,7 @@ pub unsafe fn run(
             }
             Scalar::Get(source) => out.fill(view.get(source, level, tensor, 0)),
             // SAFETY: the caller's promise.
-            Scalar::Read(place) => {
-                each.for_each(|(out, index)| *out = unsafe { view.read(place, tensor, index) })
-            }
+            Scalar::Read(place) => each.for_each(|(out, index)| *out = unsafe { view.read(place, tensor, index) }),
             Scalar::Gather(kind, from, cell) => {
                 let count = match from {
                     Level::Tensor => view.records().len(),
@@ -47,12 +45,8 @@ pub unsafe fn run(
                 };
                 for (out, index) in each {
                     // SAFETY: these are cells of the item's children, which an earlier phase wrote.
-                    let children = unsafe {
-                        std::slice::from_raw_parts(
-                            view.cell(from, cell, tensor, index * count),
-                            count,
-                        )
-                    };
+                    let children =
+                        unsafe { std::slice::from_raw_parts(view.cell(from, cell, tensor, index * count), count) };
                     *out = children.iter().fold(0.0, |result, &value| kind.step(result, value));
                 }
             }

@@ -101,16 +101,12 @@ impl Scratch {
         self.keys.iter_mut().zip(&code.keys).for_each(|(key, &source)| *key = get(source) as u32);
         self.partials[..code.folds.len()].fill(Partial::default());
         code.arrays.iter().for_each(|&array| self.parts[array] = view.parts(tensor, array));
-        for ((address, tile), register) in
-            self.registers.iter_mut().zip(&mut self.tiles).zip(&code.program.registers)
-        {
+        for ((address, tile), register) in self.registers.iter_mut().zip(&mut self.tiles).zip(&code.program.registers) {
             if let Register::Splat(uniform) = *register {
                 tile.0.fill(self.uniforms[uniform]);
             }
             *address = match *register {
-                Register::Value(Location::Array(array)) => {
-                    (self.parts[array][0] as usize + 4 * piece.start, 4)
-                }
+                Register::Value(Location::Array(array)) => (self.parts[array][0] as usize + 4 * piece.start, 4),
                 _ => (tile.0.as_mut_ptr() as usize, 0),
             };
         }
@@ -124,13 +120,7 @@ impl Scratch {
 /// The loops must be the tensor's own in the pass that is due, the pieces this thread's alone, and
 /// the scratch fitted to the loops. The CPU must have `S`.
 #[inline(always)]
-pub unsafe fn run<S: Simd>(
-    view: View<'_>,
-    loops: &[Code],
-    tensor: usize,
-    pieces: Range<usize>,
-    scratch: &mut Scratch,
-) {
+pub unsafe fn run<S: Simd>(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
     for code in loops.iter().filter(|code| view.get(code.guard, Level::Tensor, tensor, 0) != 0.0) {
         for index in pieces.clone() {
             let piece = view.records()[tensor].piece(index, TILING.piece);
@@ -146,8 +136,7 @@ pub unsafe fn run<S: Simd>(
                     run_tile::<S>(code, scratch, piece, whole, piece.length % TILE);
                 }
                 for (fold, partial) in code.folds.iter().zip(&scratch.partials) {
-                    *view.cell(Level::Element, fold.cell, tensor, index) =
-                        partial.result(fold.kind);
+                    *view.cell(Level::Element, fold.cell, tensor, index) = partial.result(fold.kind);
                 }
             }
         }
@@ -156,20 +145,12 @@ pub unsafe fn run<S: Simd>(
 
 /// Sets `n` elements from those of the operands, any of which may be the same memory as `to`.
 #[inline(always)]
-unsafe fn map<const N: usize>(
-    n: usize,
-    to: *mut f32,
-    from: [*mut f32; N],
-    one: impl Fn([f32; N]) -> f32,
-) {
+unsafe fn map<const N: usize>(n: usize, to: *mut f32, from: [*mut f32; N], one: impl Fn([f32; N]) -> f32) {
     // SAFETY: the caller gives `n` elements at each pointer. A vector is read before it is written.
     unsafe {
         for at in (0..n / LANES).map(|vector| vector * LANES) {
-            let operands: [[f32; LANES]; N] =
-                from_fn(|operand| from[operand].add(at).cast::<[f32; LANES]>().read());
-            to.add(at)
-                .cast::<[f32; LANES]>()
-                .write(from_fn(|lane| one(from_fn(|operand| operands[operand][lane]))));
+            let operands: [[f32; LANES]; N] = from_fn(|operand| from[operand].add(at).cast::<[f32; LANES]>().read());
+            to.add(at).cast::<[f32; LANES]>().write(from_fn(|lane| one(from_fn(|operand| operands[operand][lane]))));
         }
         for at in n / LANES * LANES..n {
             to.add(at).write(one(from_fn(|operand| from[operand].add(at).read())));
@@ -178,24 +159,15 @@ unsafe fn map<const N: usize>(
 }
 
 #[inline(always)]
-unsafe fn run_tile<S: Simd>(
-    code: &Code,
-    scratch: &mut Scratch,
-    piece: Piece,
-    offset: usize,
-    n: usize,
-) {
+unsafe fn run_tile<S: Simd>(code: &Code, scratch: &mut Scratch, piece: Piece, offset: usize, n: usize) {
     let Scratch { registers, parts, uniforms, keys, partials, .. } = scratch;
     let register = |x: usize| (registers[x].0 + registers[x].1 * offset) as *mut f32;
     let start = piece.start + offset;
-    let run = |array: usize, format: Format| {
-        Run::new(format, parts[array], start, piece.group + offset / GROUP)
-    };
+    let run = |array: usize, format: Format| Run::new(format, parts[array], start, piece.group + offset / GROUP);
     let prefetch = |&(array, part, size): &(usize, usize, usize)| {
         let ahead = parts[array][part] + ((start + AHEAD) * size) as u64;
         // SAFETY: the caller's promise of `S`.
-        (0..size * TILE / CACHE_LINE)
-            .for_each(|line| unsafe { S::prefetch(ahead + (line * CACHE_LINE) as u64) });
+        (0..size * TILE / CACHE_LINE).for_each(|line| unsafe { S::prefetch(ahead + (line * CACHE_LINE) as u64) });
     };
     // Each operation prefetches one stream, which keeps the requests evenly spread.
     let mut streams = code.streams.iter();
@@ -206,15 +178,10 @@ unsafe fn run_tile<S: Simd>(
         unsafe {
             match *op {
                 TileOp::Set(to, Compute::Load { array, format }) => {
-                    codec::decode::<S>(
-                        format,
-                        run(array, format),
-                        from_raw_parts_mut(register(to), n),
-                    );
+                    codec::decode::<S>(format, run(array, format), from_raw_parts_mut(register(to), n));
                 }
                 TileOp::Set(to, Compute::Noise { key }) => {
-                    let (key, values) =
-                        (keys[key], from_raw_parts_mut(register(to), n).iter_mut().enumerate());
+                    let (key, values) = (keys[key], from_raw_parts_mut(register(to), n).iter_mut().enumerate());
                     values.for_each(|(at, value)| {
                         *value = codec::fraction(noise(key, (start as u32).wrapping_add(at as u32)))
                     });
@@ -228,29 +195,20 @@ unsafe fn run_tile<S: Simd>(
                 }
                 TileOp::Set(to, Compute::Sum { a, b }) => {
                     let (ka, kb) = (uniforms[a.by], uniforms[b.by]);
-                    map(n, register(to), [register(a.x), register(b.x)], |[a, b]| {
-                        a.mul_add(ka, b * kb)
-                    });
+                    map(n, register(to), [register(a.x), register(b.x)], |[a, b]| a.mul_add(ka, b * kb));
                 }
                 TileOp::Set(to, Compute::SumProduct { a, b, c, by }) => {
-                    let (ka, kb, kc, k) =
-                        (uniforms[a.by], uniforms[b.by], uniforms[c.by], uniforms[by]);
+                    let (ka, kb, kc, k) = (uniforms[a.by], uniforms[b.by], uniforms[c.by], uniforms[by]);
                     let operands = [register(a.x), register(b.x), register(c.x)];
-                    map(n, register(to), operands, |[a, b, c]| {
-                        a.mul_add(ka, (b * kb) * (c * kc) * k)
-                    });
+                    map(n, register(to), operands, |[a, b, c]| a.mul_add(ka, (b * kb) * (c * kc) * k));
                 }
                 TileOp::Set(to, Compute::OverRoot { a, b, plus }) => {
                     let (ka, kb, plus) = (uniforms[a.by], uniforms[b.by], uniforms[plus]);
-                    map(n, register(to), [register(a.x), register(b.x)], |[a, b]| {
-                        a * ka / ((b * kb).sqrt() + plus)
-                    });
+                    map(n, register(to), [register(a.x), register(b.x)], |[a, b]| a * ka / ((b * kb).sqrt() + plus));
                 }
-                TileOp::Fold { kind, x, n: fold } => partials[fold].take(
-                    kind,
-                    code.folds[fold].narrow,
-                    from_raw_parts(register(x), n),
-                ),
+                TileOp::Fold { kind, x, n: fold } => {
+                    partials[fold].take(kind, code.folds[fold].narrow, from_raw_parts(register(x), n))
+                }
                 TileOp::Store { array, format, x, key } => {
                     codec::encode::<S>(
                         format,
@@ -305,9 +263,7 @@ impl Partial {
             Reduction::SumSquares => {
                 self.sums = spread(self.sums, values, |sum, x| f64::from(x).mul_add(x.into(), sum))
             }
-            Reduction::AbsMax => {
-                self.peaks = spread(self.peaks, values, |peak, x| peak.max(x.abs().to_bits()))
-            }
+            Reduction::AbsMax => self.peaks = spread(self.peaks, values, |peak, x| peak.max(x.abs().to_bits())),
         }
     }
 

@@ -33,15 +33,12 @@ pub fn compile(nvrtc: &Nvrtc, source: &str, arch: u32) -> Result<Compiled> {
 }
 
 fn pack(compiled: &Compiled) -> Vec<u8> {
-    let content =
-        [&(compiled.ptx.len() as u64).to_le_bytes()[..], &compiled.ptx, &compiled.cubin].concat();
+    let content = [&(compiled.ptx.len() as u64).to_le_bytes()[..], &compiled.ptx, &compiled.cubin].concat();
     [&Sha256::digest(&content)[..], &content].concat()
 }
 
 fn unpack(entry: &[u8]) -> Option<Compiled> {
-    let (_, content) = entry
-        .split_at_checked(32)
-        .filter(|(hash, content)| Sha256::digest(content)[..] == **hash)?;
+    let (_, content) = entry.split_at_checked(32).filter(|(hash, content)| Sha256::digest(content)[..] == **hash)?;
     let (length, code) = content.split_first_chunk()?;
     let (ptx, cubin) = code.split_at_checked(usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
     Some(Compiled { ptx: ptx.to_vec(), cubin: cubin.to_vec(), log: String::new() })

@@ -30,11 +30,7 @@ fn check(function: &str, status: CUresult) -> Result<()> {
         sys::cuGetErrorString(status, &mut text);
         if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
     };
-    bail!(
-        Device,
-        "the CUDA driver's {} failed: {meaning} ({status:?})",
-        function.trim_end_matches("_v2")
-    )
+    bail!(Device, "the CUDA driver's {} failed: {meaning} ({status:?})", function.trim_end_matches("_v2"))
 }
 
 fn explain(error: Error, context: impl fmt::Display) -> Error {
@@ -89,21 +85,16 @@ impl Context {
         let attribute = |attribute: Attribute| {
             let mut value = 0;
             // SAFETY: as above.
-            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }
-                .map(|()| value as u32)
+            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
         };
         let arch = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let multiprocessors =
-            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let cooperative = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
         let nvrtc = Nvrtc::load()?;
         if nvrtc.version.0 > driver.0 {
-            let remedy = if driver.0 >= 12 {
-                format!(", or {}", locate::remedy(Some(driver.0)))
-            } else {
-                String::new()
-            };
+            let remedy =
+                if driver.0 >= 12 { format!(", or {}", locate::remedy(Some(driver.0))) } else { String::new() };
             bail!(
                 Device,
                 "the driver supports CUDA {}.{}, which is older than {nvrtc}; update the driver{remedy}",
@@ -114,19 +105,8 @@ impl Context {
         nvrtc.target(arch)?;
         // SAFETY: as above. `drop` releases it.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut handle, device))? };
-        let name =
-            CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self {
-            ordinal,
-            arch,
-            multiprocessors,
-            cooperative,
-            driver,
-            nvrtc,
-            name,
-            device,
-            handle: handle as usize,
-        })
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Self { ordinal, arch, multiprocessors, cooperative, driver, nvrtc, name, device, handle: handle as usize })
     }
 
     fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -148,9 +128,9 @@ impl Context {
         let mut address = 0;
         // SAFETY: the call writes one address.
         let allocated = self.enter(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) });
-        allocated.map(|()| address).map_err(|error| {
-            explain(error, format!("cannot allocate {bytes} bytes on cuda:{}", self.ordinal))
-        })
+        allocated
+            .map(|()| address)
+            .map_err(|error| explain(error, format!("cannot allocate {bytes} bytes on cuda:{}", self.ordinal)))
     }
 
     /// Host memory that kernels can write: its address on the host, and on the device.
@@ -160,8 +140,7 @@ impl Context {
         self.enter(|| unsafe {
             call!(cuMemHostAlloc(&mut host, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
             host.cast::<u8>().write_bytes(0, bytes);
-            call!(cuMemHostGetDevicePointer_v2(&mut device, host, 0))
-                .inspect_err(|_| _ = sys::cuMemFreeHost(host))
+            call!(cuMemHostGetDevicePointer_v2(&mut device, host, 0)).inspect_err(|_| _ = sys::cuMemFreeHost(host))
         })?;
         Ok((host as usize, device))
     }
@@ -188,12 +167,7 @@ impl Context {
     /// The driver has taken its copy of pageable memory by the time that it returns.
     pub(crate) unsafe fn upload(&self, to: u64, bytes: &[u8], stream: Stream) -> Result<()> {
         self.enter(|| unsafe {
-            call!(cuMemcpyHtoDAsync_v2(
-                to,
-                bytes.as_ptr().cast(),
-                bytes.len(),
-                stream as sys::CUstream
-            ))
+            call!(cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream as sys::CUstream))
         })
     }
 
@@ -262,13 +236,10 @@ impl Module {
         let load = |image: &[u8]| {
             let (image, mut handle) = ([image, &[0]].concat(), null_mut());
             // SAFETY: the image is NVRTC's own, and ends with a NUL.
-            context
-                .enter(|| unsafe { call!(cuModuleLoadData(&mut handle, image.as_ptr().cast())) })?;
+            context.enter(|| unsafe { call!(cuModuleLoadData(&mut handle, image.as_ptr().cast())) })?;
             Ok(Arc::new(Self { context: context.clone(), handle: handle as usize }))
         };
-        let native = Some(&compiled.cubin)
-            .filter(|cubin| !cubin.is_empty())
-            .and_then(|cubin| load(cubin).ok());
+        let native = Some(&compiled.cubin).filter(|cubin| !cubin.is_empty()).and_then(|cubin| load(cubin).ok());
         native
             .map_or_else(|| load(&compiled.ptx), Ok)
             .map_err(|error| explain(error, format!("cannot load the kernel on {context}")))
@@ -289,24 +260,17 @@ impl Drop for Module {
     fn drop(&mut self) {
         let _ = self.context.synchronize();
         // SAFETY: no function of it is left, and none is running.
-        let _ =
-            self.context.enter(|| unsafe { call!(cuModuleUnload(self.handle as sys::CUmodule)) });
+        let _ = self.context.enter(|| unsafe { call!(cuModuleUnload(self.handle as sys::CUmodule)) });
     }
 }
 
 impl Function {
     /// How many blocks of this size the GPU can hold at once.
     pub fn resident_blocks(&self, threads: usize) -> Result<usize> {
-        let (context, function, mut blocks) =
-            (&self.module.context, self.handle as sys::CUfunction, 0);
+        let (context, function, mut blocks) = (&self.module.context, self.handle as sys::CUfunction, 0);
         // SAFETY: the function is loaded, and the call writes one integer.
         context.enter(|| unsafe {
-            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                &mut blocks,
-                function,
-                threads as i32,
-                0
-            ))
+            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, function, threads as i32, 0))
         })?;
         Ok(blocks as usize * context.multiprocessors)
     }
@@ -324,32 +288,15 @@ impl Function {
         arguments: &mut [*const c_void],
         stream: Stream,
     ) -> Result<()> {
-        let (function, stream, arguments) = (
-            self.handle as sys::CUfunction,
-            stream as sys::CUstream,
-            arguments.as_mut_ptr().cast(),
-        );
+        let (function, stream, arguments) =
+            (self.handle as sys::CUfunction, stream as sys::CUstream, arguments.as_mut_ptr().cast());
         let (blocks, threads) = (blocks as u32, threads as u32);
         // SAFETY: the caller's promise.
         self.module.context.enter(|| unsafe {
             if cooperative {
-                call!(cuLaunchCooperativeKernel(
-                    function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments
-                ))
+                call!(cuLaunchCooperativeKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments))
             } else {
-                call!(cuLaunchKernel(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    arguments,
-                    null_mut()
-                ))
+                call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, null_mut()))
             }
         })
     }

@@ -53,16 +53,10 @@ impl Kernel {
         options: &Options,
     ) -> Result<Self> {
         let tensors = geometry.records.len();
-        let capacities = if context.driver.min(context.nvrtc.version) >= (12, 1) {
-            &CAPACITIES[..]
-        } else {
-            &CAPACITIES[..1]
-        };
-        let grads = capacities
-            .iter()
-            .copied()
-            .find(|&room| room >= tensors)
-            .unwrap_or(capacities[capacities.len() - 1]);
+        let capacities =
+            if context.driver.min(context.nvrtc.version) >= (12, 1) { &CAPACITIES[..] } else { &CAPACITIES[..1] };
+        let grads =
+            capacities.iter().copied().find(|&room| room >= tensors).unwrap_or(capacities[capacities.len() - 1]);
         let form = Form {
             split: options.split || !context.cooperative,
             grads,
@@ -74,10 +68,8 @@ impl Kernel {
         let jobs = geometry.jobs.iter().map(Vec::len).max().unwrap_or(0);
         let launch = |entry: &String| {
             let function = module.function(entry)?;
-            let blocks = function
-                .resident_blocks(form.tuning.threads)?
-                .min(jobs)
-                .min(options.max_blocks.unwrap_or(usize::MAX));
+            let blocks =
+                function.resident_blocks(form.tuning.threads)?.min(jobs).min(options.max_blocks.unwrap_or(usize::MAX));
             Ok((function, blocks.max(1)))
         };
         Ok(Self {
@@ -86,10 +78,7 @@ impl Kernel {
             upload: form.uploaded.then(|| module.function(UPLOAD)).transpose()?,
             form,
             memory: Memory::new(device, ALIGN + 8 * tensors)?,
-            mailbox: plan
-                .writes(Place::Variable(Var::Stalls as usize))
-                .then(|| Mailbox::new(context))
-                .transpose()?,
+            mailbox: plan.writes(Place::Variable(Var::Stalls as usize)).then(|| Mailbox::new(context)).transpose()?,
             call: vec![0; GRADS + grads],
         })
     }
@@ -120,10 +109,8 @@ impl Executor for Kernel {
                 }
             }
             (self.call[SYNC], self.call[TABLE]) = (self.memory.address(), table);
-            (self.call[MAIL], self.call[NUMBER]) =
-                mailbox.as_ref().map_or((0, 0), |mailbox| mailbox.next());
-            let mut arguments: [*const c_void; 2] =
-                [std::ptr::from_ref(frame).cast(), self.call.as_ptr().cast()];
+            (self.call[MAIL], self.call[NUMBER]) = mailbox.as_ref().map_or((0, 0), |mailbox| mailbox.next());
+            let mut arguments: [*const c_void; 2] = [std::ptr::from_ref(frame).cast(), self.call.as_ptr().cast()];
             for (function, blocks) in &self.launches {
                 function.launch([*blocks, threads], !self.form.split, &mut arguments, stream)?;
             }
@@ -159,13 +146,10 @@ impl Mailbox {
             return Ok(0);
         };
         // SAFETY: the word is aligned and lies in the ring, and the device stores it whole.
-        let word =
-            unsafe { AtomicU64::from_ptr((self.host as *mut u64).add((self.sent % LAG) as usize)) };
+        let word = unsafe { AtomicU64::from_ptr((self.host as *mut u64).add((self.sent % LAG) as usize)) };
         // Asking the stream ends the wait if a kernel has failed.
         // SAFETY: the caller vouches for the stream.
-        while (word.load(Ordering::Acquire) >> 32) as u32 != number as u32
-            && unsafe { self.context.is_busy(stream)? }
-        {
+        while (word.load(Ordering::Acquire) >> 32) as u32 != number as u32 && unsafe { self.context.is_busy(stream)? } {
             std::thread::yield_now();
         }
         Ok(word.load(Ordering::Acquire) & u64::from(u32::MAX))

@@ -34,8 +34,7 @@ macro_rules! missing {
             is_culib_present().then(|| $symbols.split_whitespace().find(lacks)).ok_or(())
         };
         #[cfg(not(feature = "cuda-loading"))]
-        let missing: std::result::Result<Option<&str>, ()> =
-            Ok($symbols.get(..0).filter(|_| false));
+        let missing: std::result::Result<Option<&str>, ()> = Ok($symbols.get(..0).filter(|_| false));
         missing
     }};
 }
@@ -60,38 +59,27 @@ pub fn nvrtc(driver_major: Option<u32>) -> Result<()> {
     files.sort_by_key(|file| driver_major == Some(12) && !file.to_string_lossy().ends_with(".12"));
     let opened = files.iter().any(|file| preload(file));
     if let Some(path) = chosen.filter(|_| !opened) {
-        bail!(
-            Device,
-            "NVRTC was not found at {}, which {OVERRIDE} names; {}",
-            path.display(),
-            remedy(driver_major)
-        );
+        bail!(Device, "NVRTC was not found at {}, which {OVERRIDE} names; {}", path.display(), remedy(driver_major));
     }
     match missing!(cudarc::nvrtc::sys, NVRTC_SYMBOLS) {
         Ok(None) => Ok(()),
         Ok(Some(symbol)) => {
             bail!(Device, "NVRTC is too old: it lacks {symbol}; {}", remedy(driver_major))
         }
-        Err(()) => bail!(
-            Device,
-            "NVRTC, CUDA's run-time compiler, was not found; {}",
-            remedy(driver_major)
-        ),
+        Err(()) => bail!(Device, "NVRTC, CUDA's run-time compiler, was not found; {}", remedy(driver_major)),
     }
 }
 
 /// How to get an NVRTC for a driver.
 pub fn remedy(driver_major: Option<u32>) -> String {
-    let package =
-        if driver_major == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+    let package = if driver_major == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
     format!(
         "run `pip install {package}` in the active Python environment or in ./.venv, or set {OVERRIDE} to its folder"
     )
 }
 
 const LIBRARY: &str = if cfg!(windows) { "nvrtc64_1[23]0_0.dll" } else { "libnvrtc.so.1[23]" };
-const BUILTINS: &str =
-    if cfg!(windows) { "nvrtc-builtins64_*.dll" } else { "libnvrtc-builtins.so.*" };
+const BUILTINS: &str = if cfg!(windows) { "nvrtc-builtins64_*.dll" } else { "libnvrtc-builtins.so.*" };
 
 fn matches(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     let pattern = format!("{}/{pattern}", glob::Pattern::escape(&folder.to_string_lossy()));
@@ -108,24 +96,17 @@ fn folders() -> Vec<PathBuf> {
     let on_path = env::split_paths(&path)
         .filter(|bin| bin.join("python3").exists())
         .filter_map(|bin| Some(bin.parent()?.to_owned()));
-    let pythons = [variable("VIRTUAL_ENV"), Some(".venv".into()), variable("CONDA_PREFIX")]
-        .into_iter()
-        .flatten();
+    let pythons = [variable("VIRTUAL_ENV"), Some(".venv".into()), variable("CONDA_PREFIX")].into_iter().flatten();
     let pythons = pythons.chain(on_path).chain(dirs::home_dir().map(|home| home.join(".local")));
     let wheels = pythons.flat_map(|root| {
-        ["lib/python3*/*-packages/nvidia/cu*/lib", "Lib/site-packages/nvidia/cu*/bin"]
-            .map(|p| matches(&root, p))
+        ["lib/python3*/*-packages/nvidia/cu*/lib", "Lib/site-packages/nvidia/cu*/bin"].map(|p| matches(&root, p))
     });
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(variable);
     let toolkits = toolkits.chain(["/usr/local/cuda", "/opt/cuda", "/usr"].map(PathBuf::from));
     wheels
         .flatten()
         .chain(
-            toolkits
-                .flat_map(|root| {
-                    ["lib64", "lib", "lib/*-linux-gnu", "bin"].map(|p| matches(&root, p))
-                })
-                .flatten(),
+            toolkits.flat_map(|root| ["lib64", "lib", "lib/*-linux-gnu", "bin"].map(|p| matches(&root, p))).flatten(),
         )
         .collect()
 }

@@ -66,11 +66,7 @@ impl Nvrtc {
             archs
         };
         if major < 12 {
-            bail!(
-                Device,
-                "NVRTC {major}.{minor} is too old: 12.0 is needed; {}",
-                locate::remedy(driver_major)
-            );
+            bail!(Device, "NVRTC {major}.{minor} is too old: 12.0 is needed; {}", locate::remedy(driver_major));
         }
         // The barrier's release and acquire need Volta.
         let archs = archs.into_iter().map(|arch| arch as u32).filter(|&arch| arch >= 70).collect();
@@ -81,11 +77,7 @@ impl Nvrtc {
     pub fn require(&self, arch: u32) -> Result<()> {
         if !self.archs.contains(&arch) {
             let known: Vec<String> = self.archs.iter().map(|arch| format!("sm_{arch}")).collect();
-            bail!(
-                Device,
-                "{self} cannot compile this kernel for sm_{arch}; it can for {}",
-                known.join(", ")
-            );
+            bail!(Device, "{self} cannot compile this kernel for sm_{arch}; it can for {}", known.join(", "));
         }
         Ok(())
     }
@@ -101,28 +93,20 @@ impl Nvrtc {
     /// Compiles a source for a GPU's architecture.
     pub fn compile(&self, source: &str, arch: u32) -> Result<Compiled> {
         let target = self.target(arch)?;
-        let mut options =
-            vec![format!("--gpu-architecture={target}"), "--ptxas-options=-v".to_owned()];
+        let mut options = vec![format!("--gpu-architecture={target}"), "--ptxas-options=-v".to_owned()];
         options.extend(OPTIONS.map(String::from));
         if self.version >= (12, 9) {
             // A hit in NVRTC's own cache would print no register counts.
             options.push("--no-cache".to_owned());
         }
         let text = |text: &str| CString::new(text).expect("generated text has no NUL");
-        let (source, options) =
-            (text(source), options.iter().map(|option| text(option)).collect::<Vec<_>>());
+        let (source, options) = (text(source), options.iter().map(|option| text(option)).collect::<Vec<_>>());
         let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
         let mut program = Program(null_mut());
         // SAFETY: the strings outlive the calls, and `program` frees what the first one makes.
         let status = unsafe {
-            let created = sys::nvrtcCreateProgram(
-                &mut program.0,
-                source.as_ptr(),
-                c"step.cu".as_ptr(),
-                0,
-                null(),
-                null(),
-            );
+            let created =
+                sys::nvrtcCreateProgram(&mut program.0, source.as_ptr(), c"step.cu".as_ptr(), 0, null(), null());
             check("nvrtcCreateProgram", created)?;
             sys::nvrtcCompileProgram(program.0, pointers.len() as i32, pointers.as_ptr())
         };
@@ -149,9 +133,7 @@ impl Compiled {
         let kernel = |section: &str| {
             // The number that stands just before some words, wherever they occur.
             let before = |words: &str| {
-                let number = |(at, _): (usize, &str)| {
-                    section[..at].split_whitespace().next_back()?.parse().ok()
-                };
+                let number = |(at, _): (usize, &str)| section[..at].split_whitespace().next_back()?.parse().ok();
                 section.match_indices(words).filter_map(number).max().unwrap_or(0)
             };
             Usage {
@@ -161,8 +143,7 @@ impl Compiled {
                 spill_bytes: before("bytes spill stores"),
             }
         };
-        let mut kernels: Vec<Usage> =
-            self.log.split("Compiling entry function '").skip(1).map(kernel).collect();
+        let mut kernels: Vec<Usage> = self.log.split("Compiling entry function '").skip(1).map(kernel).collect();
         kernels.sort_by_key(|usage| (usage.entry.len(), usage.entry.clone()));
         kernels
     }

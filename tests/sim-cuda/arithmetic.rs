@@ -12,10 +12,7 @@ pub struct Function {
     pub run: Box<Run>,
 }
 
-fn function(
-    arity: usize,
-    lane: impl Fn(u64, u64, u64, u64) -> u64 + Send + Sync + 'static,
-) -> Function {
+fn function(arity: usize, lane: impl Fn(u64, u64, u64, u64) -> u64 + Send + Sync + 'static) -> Function {
     let run = move |[a, b, c, d]: [&Row; 4], mask: u32, out: &mut Row| {
         if mask == u32::MAX {
             (0..32).for_each(|i| out[i] = lane(a[i], b[i], c[i], d[i]));
@@ -53,12 +50,7 @@ pub fn build(opcode: &mut Opcode) -> Option<(Function, Type)> {
             let (ftz, sat) = (opcode.flag("ftz"), opcode.flag("sat"));
             let function = float(opcode, format, ftz)?;
             let result = (opcode.name != "testp").then_some(format);
-            adjusted(
-                function,
-                ftz.then_some(format),
-                result.filter(|_| ftz),
-                result.filter(|_| sat),
-            )
+            adjusted(function, ftz.then_some(format), result.filter(|_| ftz), result.filter(|_| sat))
         }
         _ => return None,
     };
@@ -69,9 +61,7 @@ pub fn build(opcode: &mut Opcode) -> Option<(Function, Type)> {
 pub fn pack(ty: Type, count: usize) -> Function {
     let bits = ty.bits / count as u32;
     let mask = u64::MAX >> (64 - bits);
-    function(count, move |a, b, c, d| {
-        [d, c, b, a][4 - count..].iter().fold(0, |all, part| all << bits | part & mask)
-    })
+    function(count, move |a, b, c, d| [d, c, b, a][4 - count..].iter().fold(0, |all, part| all << bits | part & mask))
 }
 
 /// The result (or the carry out, if `carry`) of `add.cc`, `subc`, `madc` and their like. The carry in is last.
@@ -94,16 +84,12 @@ pub fn atomic(opcode: &mut Opcode, ty: Type) -> Option<Function> {
         "exch" => binary(|_, b| b),
         "cas" => ternary(move |old, b, c| if ty.extend(old) == ty.extend(b) { c } else { old }),
         "inc" => binary(move |old, b| if ty.value(old) >= ty.value(b) { 0 } else { old + 1 }),
-        "dec" => {
-            binary(move |old, b| if old == 0 || ty.value(old) > ty.value(b) { b } else { old - 1 })
-        }
+        "dec" => binary(move |old, b| if old == 0 || ty.value(old) > ty.value(b) { b } else { old - 1 }),
         name => {
             let mut plain = Opcode { name, modifiers: Vec::new() };
             match ty.float {
                 None => integer(&mut plain, ty).or_else(|| bitwise(&mut plain, ty))?,
-                Some(Format::F32) => {
-                    adjusted(float(&mut plain, Format::F32, true)?, ty.float, ty.float, None)
-                }
+                Some(Format::F32) => adjusted(float(&mut plain, Format::F32, true)?, ty.float, ty.float, None),
                 Some(format) => float(&mut plain, format, false)?,
             }
         }
@@ -124,9 +110,7 @@ fn integer(opcode: &mut Opcode, ty: Type) -> Option<Function> {
             let multiply_add = match opcode.choice("lo hi wide")? {
                 "lo" => ternary(|a, b, c| a.wrapping_mul(b).wrapping_add(c)),
                 "hi" => ternary(move |a, b, c| high_product(ty, a, b).wrapping_add(c)),
-                _ => {
-                    ternary(move |a, b, c| ty.extend(a).wrapping_mul(ty.extend(b)).wrapping_add(c))
-                }
+                _ => ternary(move |a, b, c| ty.extend(a).wrapping_mul(ty.extend(b)).wrapping_add(c)),
             };
             Function { arity: if opcode.name == "mul" { 2 } else { 3 }, ..multiply_add }
         }
@@ -154,8 +138,7 @@ fn bitwise(opcode: &mut Opcode, ty: Type) -> Option<Function> {
         "shr" if ty.sign == 0 => binary(move |a, n| (a & ty.mask()).unbounded_shr(n as u32)),
         "shr" => binary(move |a, n| (ty.extend(a) as i64).unbounded_shr(n as u32) as u64),
         "shf" => {
-            let (left, wrap) =
-                (opcode.choice("l r")? == "l", opcode.choice("wrap clamp")? == "wrap");
+            let (left, wrap) = (opcode.choice("l r")? == "l", opcode.choice("wrap clamp")? == "wrap");
             ternary(move |a, b, n| {
                 let n = if wrap { n as u32 & 31 } else { (n as u32).min(32) };
                 join(a, b) >> if left { 32 - n } else { n }
@@ -215,22 +198,13 @@ fn compare(opcode: &mut Opcode, ty: Type) -> Option<Function> {
     };
     let test = binary(move |a, b| {
         let (a, b) = (format.widen(a), format.widen(b));
-        (less & (a < b)
-            | equal & (a == b)
-            | greater & (a > b)
-            | unordered & (a.is_nan() | b.is_nan()))
-        .into()
+        (less & (a < b) | equal & (a == b) | greater & (a > b) | unordered & (a.is_nan() | b.is_nan())).into()
     });
     Some(adjusted(test, opcode.flag("ftz").then_some(format), None, None))
 }
 
 /// Adds `.ftz` on the sources, `.ftz` on the result and `.sat`, each where its format is given.
-fn adjusted(
-    inner: Function,
-    sources: Option<Format>,
-    result: Option<Format>,
-    clamp: Option<Format>,
-) -> Function {
+fn adjusted(inner: Function, sources: Option<Format>, result: Option<Format>, clamp: Option<Format>) -> Function {
     if sources.or(result).or(clamp).is_none() {
         return inner;
     }
@@ -253,12 +227,9 @@ fn float(opcode: &mut Opcode, format: Format, ftz: bool) -> Option<Function> {
     let put = move |x| format.narrow(x, Rounding::Nearest);
     let name = opcode.name;
     Some(match name {
-        "add" | "sub" | "mul" | "fma" | "mad" | "div" | "rcp" | "sqrt"
-            if !opcode.flag("approx") =>
-        {
-            let rounding = opcode
-                .rounding("")
-                .or((opcode.name == "div" && opcode.flag("full")).then_some(Rounding::Nearest));
+        "add" | "sub" | "mul" | "fma" | "mad" | "div" | "rcp" | "sqrt" if !opcode.flag("approx") => {
+            let rounding =
+                opcode.rounding("").or((opcode.name == "div" && opcode.flag("full")).then_some(Rounding::Nearest));
             rounded(opcode.name, format, rounding.unwrap_or(Rounding::Nearest))?
         }
         "div" => rounded("div", format, Rounding::Nearest)?,
@@ -344,8 +315,7 @@ fn rounded(name: &str, format: Format, rounding: Rounding) -> Option<Function> {
 }
 
 fn convert(opcode: &mut Opcode) -> Option<(Function, Type)> {
-    let (integral, rounding) =
-        (opcode.rounding("i"), opcode.rounding("").unwrap_or(Rounding::Nearest));
+    let (integral, rounding) = (opcode.rounding("i"), opcode.rounding("").unwrap_or(Rounding::Nearest));
     if let Some(pair) = opcode.choice("f16x2 bf16x2") {
         let format = if pair == "f16x2" { Format::F16 } else { Format::BF16 };
         let half = move |x| format.narrow(Format::F32.widen(x), rounding);
@@ -355,9 +325,7 @@ fn convert(opcode: &mut Opcode) -> Option<(Function, Type)> {
     let function = match (to.float, from.float, integral) {
         (None, None, None) if sat => unary(move |a| to.saturate(from.value(a))),
         (None, None, None) => unary(move |a| to.extend(from.extend(a))),
-        (Some(format), None, None) => {
-            unary(move |a| Exact::integer(from.value(a)).round(format, rounding))
-        }
+        (Some(format), None, None) => unary(move |a| Exact::integer(from.value(a)).round(format, rounding)),
         (None, Some(format), Some(integral)) => unary(move |a| match format.widen(a) {
             // PTX gives NaN the top bit when either side is 64 bits wide, and 0 otherwise.
             x if x.is_nan() && to.bits.max(from.bits) == 64 => to.extend(1 << (to.bits - 1)),

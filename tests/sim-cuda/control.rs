@@ -123,8 +123,7 @@ impl Control {
                 let mut parts = value.splitn(3, ':');
                 let call = parts.next()?.into();
                 let code = parts.next()?.parse().ok().filter(|&code| code > 0)?;
-                let nth =
-                    parts.next().map(str::parse).transpose().ok().filter(|&nth| nth != Some(0))?;
+                let nth = parts.next().map(str::parse).transpose().ok().filter(|&nth| nth != Some(0))?;
                 self.injection = Some(Injection { call, code, nth, seen: 0 });
             }
             _ => return None,
@@ -137,8 +136,7 @@ impl Control {
         if let Some(variable) = &self.bad_variable {
             bail!(INVALID_VALUE, "{variable} is not valid");
         }
-        if let Some(injection) = self.injection.as_mut().filter(|injection| injection.call == call)
-        {
+        if let Some(injection) = self.injection.as_mut().filter(|injection| injection.call == call) {
             injection.seen += 1;
             if injection.nth.is_none_or(|nth| nth == injection.seen) {
                 return Err(crate::fault::Fault::new(injection.code, "injected failure"));

@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use crate::arithmetic::{self, Function, binary, unary};
 use crate::fault::{Fault, INVALID_PTX, Result};
 use crate::kernel::{
-    Access, Exchange, Home, Instruction, Kernel, Operation, SPECIAL, Shuffle, Source, Variable,
-    Vote, ZERO,
+    Access, Exchange, Home, Instruction, Kernel, Operation, SPECIAL, Shuffle, Source, Variable, Vote, ZERO,
 };
 use crate::memory::{MAX_VARIABLE_BYTES, MAX_VARIABLES, variable_address};
 use crate::opcode::{Opcode, Space, Type};
@@ -29,12 +28,8 @@ pub fn decode<'a>(
     entry: &'a parse::Function,
     globals: &HashMap<&str, u64>,
 ) -> Result<Kernel> {
-    let kernel = Kernel {
-        name: entry.name.into(),
-        max_threads: entry.max_threads,
-        registers: SCRATCH + 1,
-        ..Kernel::default()
-    };
+    let kernel =
+        Kernel { name: entry.name.into(), max_threads: entry.max_threads, registers: SCRATCH + 1, ..Kernel::default() };
     let mut decoder = Decoder {
         module,
         globals,
@@ -47,9 +42,7 @@ pub fn decode<'a>(
         at: None,
     };
     decoder.entry(entry).map_err(|message| {
-        let place = decoder
-            .at
-            .map_or(String::new(), |at| format!(": `{}` at PTX line {}", at.opcode, at.line));
+        let place = decoder.at.map_or(String::new(), |at| format!(": `{}` at PTX line {}", at.opcode, at.line));
         Fault::new(INVALID_PTX, format!("{message}{place} in kernel `{}`", entry.name))
     })?;
     Ok(decoder.kernel)
@@ -102,19 +95,11 @@ impl<'a> Decoder<'a, '_> {
     fn scope(&mut self, body: &'a [Statement], mut scope: Scope<'a>) -> Result<(), String> {
         for statement in body {
             match statement {
-                Statement::Register(name, None) => {
-                    scope.insert(name, Symbol::Register(self.new_register()))
-                }
-                Statement::Register(name, Some(count)) => {
-                    scope.insert(name, Symbol::Registers(*count))
-                }
-                Statement::Variable(variable) => {
-                    scope.insert(variable.name, Symbol::Address(self.variable(variable)?))
-                }
+                Statement::Register(name, None) => scope.insert(name, Symbol::Register(self.new_register())),
+                Statement::Register(name, Some(count)) => scope.insert(name, Symbol::Registers(*count)),
+                Statement::Variable(variable) => scope.insert(variable.name, Symbol::Address(self.variable(variable)?)),
                 Statement::Label(name) => scope.insert(name, Symbol::Label(self.new_label())),
-                Statement::BranchTargets(name, labels) => {
-                    scope.insert(name, Symbol::BranchTargets(labels))
-                }
+                Statement::BranchTargets(name, labels) => scope.insert(name, Symbol::BranchTargets(labels)),
                 Statement::Scope(_) | Statement::Instruction(_) => None,
             };
         }
@@ -154,11 +139,7 @@ impl<'a> Decoder<'a, '_> {
     fn variable(&mut self, variable: &'a Declaration) -> Result<u64, String> {
         let home = match variable.space {
             Space::Global => {
-                return self
-                    .globals
-                    .get(variable.name)
-                    .copied()
-                    .ok_or("`.global` in a function".into());
+                return self.globals.get(variable.name).copied().ok_or("`.global` in a function".into());
             }
             Space::Local | Space::Param => return self.place(variable, Home::Thread),
             Space::Shared => Home::Block,
@@ -184,9 +165,7 @@ impl<'a> Decoder<'a, '_> {
         };
         let offset = used.next_multiple_of(align);
         *used = offset + size;
-        if size > MAX_VARIABLE_BYTES
-            || kernel.block_bytes > MAX_SHARED_BYTES
-            || kernel.variables.len() == MAX_VARIABLES
+        if size > MAX_VARIABLE_BYTES || kernel.block_bytes > MAX_SHARED_BYTES || kernel.variables.len() == MAX_VARIABLES
         {
             return Err(format!("no room for `{name}`"));
         }
@@ -205,9 +184,7 @@ impl<'a> Decoder<'a, '_> {
         for depth in (0..self.scopes.len()).rev() {
             match (self.scopes[depth].get(name), self.scopes[depth].get(stem)) {
                 (Some(&symbol), _) => return Ok(symbol),
-                (_, Some(&Symbol::Registers(count)))
-                    if name[stem.len()..].parse().is_ok_and(|n: u64| n < count) =>
-                {
+                (_, Some(&Symbol::Registers(count))) if name[stem.len()..].parse().is_ok_and(|n: u64| n < count) => {
                     let symbol = Symbol::Register(self.new_register());
                     self.scopes[depth].insert(name, symbol);
                     return Ok(symbol);
@@ -220,22 +197,14 @@ impl<'a> Decoder<'a, '_> {
     }
 
     fn label(&mut self, operand: &Operand<'a>) -> Result<usize, String> {
-        if let Symbol::Label(label) = self.symbol(operand)? {
-            Ok(label)
-        } else {
-            Err(OPERANDS.into())
-        }
+        if let Symbol::Label(label) = self.symbol(operand)? { Ok(label) } else { Err(OPERANDS.into()) }
     }
 
     fn register(&mut self, operand: &Operand<'a>) -> Result<u32, String> {
         if let Operand::Name("_") = operand {
             return Ok(SCRATCH);
         }
-        if let Symbol::Register(register) = self.symbol(operand)? {
-            Ok(register)
-        } else {
-            Err(OPERANDS.into())
-        }
+        if let Symbol::Register(register) = self.symbol(operand)? { Ok(register) } else { Err(OPERANDS.into()) }
     }
 
     fn source(&mut self, operand: &Operand<'a>, ty: Type) -> Result<Source, String> {
@@ -285,9 +254,7 @@ impl<'a> Decoder<'a, '_> {
     fn instruction(&mut self, instruction: &'a parse::Instruction) -> Result<(), String> {
         self.at = Some(instruction);
         self.guard = match &instruction.guard {
-            Some(Operand::Not(name)) => {
-                Some((self.source(&Operand::Name(name), Type::B64)?, false))
-            }
+            Some(Operand::Not(name)) => Some((self.source(&Operand::Name(name), Type::B64)?, false)),
             Some(predicate) => Some((self.source(predicate, Type::B64)?, true)),
             None => None,
         };
@@ -302,17 +269,13 @@ impl<'a> Decoder<'a, '_> {
             _ => self.arithmetic(opcode, operands)?,
         }
         self.guard = None;
-        opcode
-            .modifiers
-            .first()
-            .map_or(Ok(()), |modifier| Err(format!("unknown modifier `.{modifier}`")))
+        opcode.modifiers.first().map_or(Ok(()), |modifier| Err(format!("unknown modifier `.{modifier}`")))
     }
 
     fn arithmetic(&mut self, opcode: &mut Opcode, operands: &[Operand<'a>]) -> Result<(), String> {
         let [to, from @ ..] = operands else { return Err(UNKNOWN.into()) };
         let carry_in = matches!(opcode.name, "addc" | "subc" | "madc");
-        let carry_out =
-            (carry_in || matches!(opcode.name, "add" | "sub" | "mad")) && opcode.flag("cc");
+        let carry_out = (carry_in || matches!(opcode.name, "add" | "sub" | "mad")) && opcode.flag("cc");
         if carry_in || carry_out {
             let (high, ty) = (opcode.choice("lo hi") == Some("hi"), opcode.ty().ok_or(UNKNOWN)?);
             let (to, mut from) = (self.register(to)?, self.sources(from, ty)?);
@@ -367,34 +330,23 @@ impl<'a> Decoder<'a, '_> {
 
     fn memory(&mut self, opcode: &mut Opcode, operands: &[Operand<'a>]) -> Result<(), String> {
         let polls = opcode.flag("volatile relaxed acquire release acq_rel cv cg");
-        while opcode
-            .flag("weak cta gpu sys nc ca cg cs lu wb wt L2::64B L2::128B L2::256B L1::no_allocate")
+        while opcode.flag("weak cta gpu sys nc ca cg cs lu wb wt L2::64B L2::128B L2::256B L1::no_allocate")
             || opcode.flag("L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last")
             || opcode.flag("L2::evict_normal L2::evict_first L2::evict_last")
         {}
-        let operands =
-            &operands[..operands.len().saturating_sub(opcode.flag("L2::cache_hint").into())];
+        let operands = &operands[..operands.len().saturating_sub(opcode.flag("L2::cache_hint").into())];
         let count = opcode.choice("v2 v4").map_or(1, |vector| if vector == "v2" { 2 } else { 4 });
         let (space, ty) = (opcode.take(Space::named), opcode.ty().ok_or(UNKNOWN)?);
         let (to, address, from) = match (opcode.name, operands) {
-            ("ld" | "ldu", [to, address]) if to.items().len() == count => {
-                (to.items(), address, &[][..])
-            }
-            ("st", [address, from]) if from.items().len() == count => {
-                (&[][..], address, from.items())
-            }
+            ("ld" | "ldu", [to, address]) if to.items().len() == count => (to.items(), address, &[][..]),
+            ("st", [address, from]) if from.items().len() == count => (&[][..], address, from.items()),
             ("atom", [to, address, from @ ..]) if count == 1 => (to.items(), address, from),
             ("red", [address, from @ ..]) if count == 1 => (&[][..], address, from),
             _ => return Err(OPERANDS.into()),
         };
         let Operand::Offset(base, offset) = address else { return Err(OPERANDS.into()) };
-        let access = Access {
-            space,
-            base: self.source(base, Type::B64)?,
-            offset: *offset,
-            ty,
-            bytes: count * ty.bytes(),
-        };
+        let access =
+            Access { space, base: self.source(base, Type::B64)?, offset: *offset, ty, bytes: count * ty.bytes() };
         let to = to.iter().map(|to| self.register(to)).collect::<Result<Vec<_>, _>>()?;
         let from = self.sources(from, ty)?;
         self.emit(match opcode.name {
@@ -420,17 +372,14 @@ impl<'a> Decoder<'a, '_> {
                 let Symbol::BranchTargets(labels) = self.symbol(table)? else {
                     return Err(OPERANDS.into());
                 };
-                let labels =
-                    labels.iter().map(|label| self.label(label)).collect::<Result<_, _>>()?;
+                let labels = labels.iter().map(|label| self.label(label)).collect::<Result<_, _>>()?;
                 Operation::Switch { index: self.source(index, Type::B64)?, labels }
             }
             ("call", [Operand::List(results), Operand::Name(name), rest @ ..]) => {
                 return self.inline(name, results, rest);
             }
             ("call", [Operand::Name(name), rest @ ..]) => return self.inline(name, &[], rest),
-            ("ret", []) => {
-                self.returns.last().map_or(Operation::Exit, |&label| Operation::Branch { label })
-            }
+            ("ret", []) => self.returns.last().map_or(Operation::Exit, |&label| Operation::Branch { label }),
             ("exit", []) => Operation::Exit,
             ("trap", []) => Operation::Trap,
             _ => return Err(OPERANDS.into()),
@@ -440,12 +389,7 @@ impl<'a> Decoder<'a, '_> {
     }
 
     /// Decodes a function in place of a call. Its parameters are other names for the caller's `.param` variables.
-    fn inline(
-        &mut self,
-        name: &str,
-        results: &[Operand<'a>],
-        arguments: &[Operand<'a>],
-    ) -> Result<(), String> {
+    fn inline(&mut self, name: &str, results: &[Operand<'a>], arguments: &[Operand<'a>]) -> Result<(), String> {
         let function = self.module.functions.iter().find(|function| function.name == name);
         let function = function.ok_or(format!("unknown function `{name}`"))?;
         let arguments = arguments.first().map_or(&[][..], Operand::items);
@@ -456,9 +400,7 @@ impl<'a> Decoder<'a, '_> {
             return Err(format!("recursion through `{name}` is not supported"));
         }
         let mut scope = Scope::new();
-        for (formal, actual) in
-            function.results.iter().zip(results).chain(function.parameters.iter().zip(arguments))
-        {
+        for (formal, actual) in function.results.iter().zip(results).chain(function.parameters.iter().zip(arguments)) {
             scope.insert(formal.name, self.symbol(actual)?);
         }
         let label = self.new_label();
@@ -488,25 +430,16 @@ impl<'a> Decoder<'a, '_> {
         });
         let ty = Type::B64;
         let operation = match (kind, opcode.choice("sync red").ok_or(UNKNOWN)?, vote, operands) {
-            ("bar" | "barrier", "sync", None, [Operand::Bits(0)]) => {
-                Operation::Barrier { aligned, reduce: None }
-            }
-            ("bar" | "barrier", "red", Some(vote), [to, Operand::Bits(0), predicate]) => {
-                Operation::Barrier {
-                    aligned: true,
-                    reduce: Some((vote, self.register(to)?, self.source(predicate, ty)?)),
-                }
-            }
-            ("warp", "sync", None, [members]) => Operation::Collective {
-                members: self.source(members, ty)?,
-                exchange: Exchange::Nothing,
+            ("bar" | "barrier", "sync", None, [Operand::Bits(0)]) => Operation::Barrier { aligned, reduce: None },
+            ("bar" | "barrier", "red", Some(vote), [to, Operand::Bits(0), predicate]) => Operation::Barrier {
+                aligned: true,
+                reduce: Some((vote, self.register(to)?, self.source(predicate, ty)?)),
             },
+            ("warp", "sync", None, [members]) => {
+                Operation::Collective { members: self.source(members, ty)?, exchange: Exchange::Nothing }
+            }
             ("vote", "sync", Some(vote), [to, predicate, members]) => {
-                let exchange = Exchange::Vote {
-                    vote,
-                    to: self.register(to)?,
-                    predicate: self.source(predicate, ty)?,
-                };
+                let exchange = Exchange::Vote { vote, to: self.register(to)?, predicate: self.source(predicate, ty)? };
                 Operation::Collective { members: self.source(members, ty)?, exchange }
             }
             ("shfl", "sync", None, [to, from @ ..]) => {
@@ -519,8 +452,7 @@ impl<'a> Decoder<'a, '_> {
                 let [value, lane, clamp, members] = self.sources(from, ty)?[..] else {
                     return Err(OPERANDS.into());
                 };
-                let in_range =
-                    to.items().get(1).map_or(Ok(SCRATCH), |predicate| self.register(predicate))?;
+                let in_range = to.items().get(1).map_or(Ok(SCRATCH), |predicate| self.register(predicate))?;
                 let to = self.register(to.items().first().ok_or(OPERANDS)?)?;
                 Operation::Collective {
                     members,

@@ -53,8 +53,7 @@ enum Needs {
 /// Runs a call, and turns a fault or a panic into a line on stderr and a `CUresult`.
 fn report(name: &str, body: impl FnOnce(&mut Control) -> Result) -> u32 {
     let outcome = catch_unwind(AssertUnwindSafe(|| control::with(body)));
-    let Err(fault) = outcome.unwrap_or_else(|_| bail!(UNKNOWN, "the stand-in itself panicked"))
-    else {
+    let Err(fault) = outcome.unwrap_or_else(|_| bail!(UNKNOWN, "the stand-in itself panicked")) else {
         return 0;
     };
     let line = format!("sim-cuda: {name}: {}", fault.message);
@@ -357,9 +356,7 @@ pub extern "C" fn cuGetExportTable(_table: *mut c_void, _id: *const c_void) -> u
 pub unsafe extern "C" fn simCudaSet(key: Text, value: Text) -> u32 {
     report("simCudaSet", |control| {
         let (key, value) = (key.get()?, value.get()?);
-        control
-            .set(&key, &value)
-            .ok_or(Fault::new(fault::INVALID_VALUE, format!("cannot set `{key}` to `{value}`")))
+        control.set(&key, &value).ok_or(Fault::new(fault::INVALID_VALUE, format!("cannot set `{key}` to `{value}`")))
     })
 }
 
@@ -397,13 +394,9 @@ fn check_device(control: &Control, device: i32) -> Result {
 
 fn find_kernel(function: usize) -> Result<Arc<Kernel>> {
     let modules = lock(&MODULES);
-    let kernel = modules
-        .range(..function)
-        .next_back()
-        .and_then(|(handle, module)| module.kernels.get(function - handle - 1));
-    kernel
-        .cloned()
-        .ok_or(Fault::new(fault::INVALID_HANDLE, "the function is not in a loaded module"))
+    let kernel =
+        modules.range(..function).next_back().and_then(|(handle, module)| module.kernels.get(function - handle - 1));
+    kernel.cloned().ok_or(Fault::new(fault::INVALID_HANDLE, "the function is not in a loaded module"))
 }
 
 fn load(image: &str, driver_version: u32) -> Result<Module> {
@@ -441,9 +434,7 @@ unsafe fn launch(
     cooperative: bool,
 ) -> Result {
     let kernel = find_kernel(function)?;
-    let ([blocks, 1, 1], [threads, 1, 1]) = (grid, block) else {
-        bail!(NOT_SUPPORTED, "grids and blocks must be 1-D")
-    };
+    let ([blocks, 1, 1], [threads, 1, 1]) = (grid, block) else { bail!(NOT_SUPPORTED, "grids and blocks must be 1-D") };
     let (name, resident) = (&kernel.name, u32::from(control.settings.sms) * BLOCKS_PER_SM);
     if !(1..1 << 31).contains(&blocks) || !(1..=kernel.max_threads).contains(&threads) {
         bail!(INVALID_VALUE, "kernel `{name}` cannot run as {blocks} blocks of {threads} threads");
@@ -452,10 +443,7 @@ unsafe fn launch(
     } else if cooperative && !control.settings.cooperative {
         bail!(NOT_SUPPORTED, "the device has no cooperative launch");
     } else if cooperative && blocks > resident {
-        bail!(
-            COOPERATIVE_LAUNCH_TOO_LARGE,
-            "{blocks} blocks of kernel `{name}`, but only {resident} can be resident"
-        );
+        bail!(COOPERATIVE_LAUNCH_TOO_LARGE, "{blocks} blocks of kernel `{name}`, but only {resident} can be resident");
     }
     let mut image = kernel.image.clone();
     for (i, parameter) in kernel.variables[..kernel.parameters].iter().enumerate() {

@@ -105,8 +105,7 @@ impl Format {
         }
         let (a, b) = (Exact::from(a).normalised(), Exact::from(b));
         let digits = (a.digits / b.digits) | u128::from(a.digits % b.digits != 0);
-        Exact { negative: a.negative != b.negative, digits, exponent: a.exponent - b.exponent }
-            .round(self, rounding)
+        Exact { negative: a.negative != b.negative, digits, exponent: a.exponent - b.exponent }.round(self, rounding)
     }
 
     pub fn sqrt(self, a: f64, rounding: Rounding) -> u64 {
@@ -134,11 +133,7 @@ impl From<f64> for Exact {
     fn from(x: f64) -> Self {
         let field = (x.to_bits() >> 52 & 0x7ff) as i32;
         let digits = x.to_bits() & ((1 << 52) - 1) | u64::from(field != 0) << 52;
-        Self {
-            negative: x.is_sign_negative(),
-            digits: digits.into(),
-            exponent: field.max(1) - 1075,
-        }
+        Self { negative: x.is_sign_negative(), digits: digits.into(), exponent: field.max(1) - 1075 }
     }
 }
 
@@ -159,28 +154,19 @@ impl Exact {
 
     fn times(self, other: Self) -> Self {
         let negative = self.negative != other.negative;
-        Self {
-            negative,
-            digits: self.digits * other.digits,
-            exponent: self.exponent + other.exponent,
-        }
+        Self { negative, digits: self.digits * other.digits, exponent: self.exponent + other.exponent }
     }
 
     fn plus(self, other: Self, rounding: Rounding) -> Self {
         let (a, b) = (self.normalised(), other.normalised());
-        let (large, small) =
-            if (a.exponent, a.digits) >= (b.exponent, b.digits) { (a, b) } else { (b, a) };
+        let (large, small) = if (a.exponent, a.digits) >= (b.exponent, b.digits) { (a, b) } else { (b, a) };
         let shift = (large.exponent - small.exponent).min(127);
         let aligned = small.digits >> shift | u128::from(small.digits & ((1 << shift) - 1) != 0);
         if large.negative == small.negative {
             return Self { digits: large.digits + aligned, ..large };
         }
         let digits = large.digits - aligned;
-        Self {
-            negative: if digits == 0 { rounding == Rounding::Down } else { large.negative },
-            digits,
-            ..large
-        }
+        Self { negative: if digits == 0 { rounding == Rounding::Down } else { large.negative }, digits, ..large }
     }
 
     #[inline]
@@ -194,21 +180,12 @@ impl Exact {
         let leading = (self.exponent + self.digits.ilog2() as i32).max(1 - bias);
         let cut = (leading - fraction_bits - self.exponent).min(127);
         // `lost` is the part that is cut off, as a fraction of the last place that is kept.
-        let (kept, lost) = if cut > 0 {
-            (self.digits >> cut, self.digits << (128 - cut))
-        } else {
-            (self.digits << -cut, 0)
-        };
+        let (kept, lost) =
+            if cut > 0 { (self.digits >> cut, self.digits << (128 - cut)) } else { (self.digits << -cut, 0) };
         let outward = rounding == if self.negative { Rounding::Down } else { Rounding::Up };
-        let up = if rounding == Rounding::Nearest {
-            lost | kept & 1 > 1 << 127
-        } else {
-            outward && lost != 0
-        };
+        let up = if rounding == Rounding::Nearest { lost | kept & 1 > 1 << 127 } else { outward && lost != 0 };
         // The leading digit, and any carry from rounding, add into the exponent field.
-        let bits = (((leading.min(bias + 1) + bias - 1) as u64) << fraction_bits)
-            + kept as u64
-            + u64::from(up);
+        let bits = (((leading.min(bias + 1) + bias - 1) as u64) << fraction_bits) + kept as u64 + u64::from(up);
         sign | bits.min(format.infinity() - u64::from(rounding != Rounding::Nearest && !outward))
     }
 }

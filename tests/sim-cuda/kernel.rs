@@ -173,17 +173,13 @@ impl Kernel {
             } else if !std::mem::replace(&mut seen[pc], true) {
                 let mut next = match &self.code[pc].operation {
                     Operation::Branch { label } => vec![self.labels[*label]],
-                    Operation::Switch { labels, .. } => {
-                        labels.iter().map(|&label| self.labels[label]).collect()
-                    }
+                    Operation::Switch { labels, .. } => labels.iter().map(|&label| self.labels[label]).collect(),
                     Operation::Exit | Operation::Trap => vec![],
                     _ => vec![pc + 1],
                 };
                 next.extend(self.code[pc].guard.map(|_| pc + 1));
                 next.sort_by_key(|&pc| match self.code[pc] {
-                    Instruction { operation: Operation::Branch { label }, guard: None, .. } => {
-                        self.labels[label]
-                    }
+                    Instruction { operation: Operation::Branch { label }, guard: None, .. } => self.labels[label],
                     _ => pc,
                 });
                 stack.push((pc, true));

@@ -10,9 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::control::Counters;
-use crate::fault::{
-    Fault, ILLEGAL_ADDRESS, INVALID_ADDRESS_SPACE, LAUNCH_FAILED, MISALIGNED_ADDRESS, Result, bail,
-};
+use crate::fault::{Fault, ILLEGAL_ADDRESS, INVALID_ADDRESS_SPACE, LAUNCH_FAILED, MISALIGNED_ADDRESS, Result, bail};
 use crate::kernel::{Access, Home, Kernel, Row, lanes};
 use crate::opcode::Space;
 
@@ -71,8 +69,7 @@ pub fn allocate(size: usize, written: bool) -> Result<Arc<Allocation>> {
     let slot = NEXT_SLOT.fetch_add(1, Ordering::Relaxed);
     // Aligned to the 256 bytes that CUDA promises, and no more.
     let address = ((2 * slot + 1) << (ALLOCATION_SLOT - 1)) + 256;
-    let allocation =
-        Arc::new(Allocation { address, size, bytes: Mutex::new(Bytes::new(size, written)) });
+    let allocation = Arc::new(Allocation { address, size, bytes: Mutex::new(Bytes::new(size, written)) });
     lock(&ALLOCATIONS).insert(slot, allocation.clone());
     Ok(allocation)
 }
@@ -90,21 +87,12 @@ fn find(address: u64) -> Option<Arc<Allocation>> {
 }
 
 /// Lends `action` the memory of a copy or a fill, with the range that it covers.
-pub fn with_range<T>(
-    address: u64,
-    size: usize,
-    action: impl FnOnce(&mut Bytes, Range<usize>) -> T,
-) -> Result<T> {
-    let Some(allocation) = find(address) else {
-        bail!(INVALID_VALUE, "{address:#x} is not in a live allocation")
-    };
+pub fn with_range<T>(address: u64, size: usize, action: impl FnOnce(&mut Bytes, Range<usize>) -> T) -> Result<T> {
+    let Some(allocation) = find(address) else { bail!(INVALID_VALUE, "{address:#x} is not in a live allocation") };
     let start = address.wrapping_sub(allocation.address) as usize;
     if start > allocation.size || size > allocation.size - start {
         let (offset, total) = (start as isize, allocation.size);
-        bail!(
-            INVALID_VALUE,
-            "out of bounds: {size} bytes at offset {offset} of an allocation of {total} bytes"
-        );
+        bail!(INVALID_VALUE, "out of bounds: {size} bytes at offset {offset} of an allocation of {total} bytes");
     }
     Ok(action(&mut lock(&allocation.bytes), start..start + size))
 }
@@ -164,10 +152,7 @@ impl<'a> Memory<'a> {
             let (variable, bytes, base, size, slot_bits) = if address >> 32 != 0 {
                 let slot = address >> ALLOCATION_SLOT;
                 let recent = &mut self.recent[slot as usize % 256];
-                if recent
-                    .as_ref()
-                    .is_none_or(|allocation| allocation.address >> ALLOCATION_SLOT != slot)
-                {
+                if recent.as_ref().is_none_or(|allocation| allocation.address >> ALLOCATION_SLOT != slot) {
                     *recent = find(address);
                 }
                 let allocation = recent.as_ref().ok_or_else(wild)?;
@@ -185,25 +170,19 @@ impl<'a> Memory<'a> {
             };
             let fault = |lane: usize, code, kind: &str| {
                 let offset = addresses[lane].wrapping_sub(base) as i64;
-                let name = variable.map_or(format!("allocation {base:#x}"), |variable| {
-                    format!("`{}`", variable.name)
-                });
+                let name = variable.map_or(format!("allocation {base:#x}"), |variable| format!("`{}`", variable.name));
                 (
                     lane,
                     Fault::new(
                         code,
-                        format!(
-                            "{kind}: {usage:?} of {N} bytes at offset {offset} of {name} ({size} bytes)"
-                        ),
+                        format!("{kind}: {usage:?} of {N} bytes at offset {offset} of {name} ({size} bytes)"),
                     ),
                 )
             };
-            let (space, home) = variable
-                .map_or((Space::Global, None), |variable| (variable.space, Some(variable.home)));
+            let (space, home) =
+                variable.map_or((Space::Global, None), |variable| (variable.space, Some(variable.home)));
             // A function that takes the address of its parameter gets a local one.
-            if access.space.is_some_and(|named| {
-                named != space && (named, home) != (Space::Local, Some(Home::Thread))
-            }) {
+            if access.space.is_some_and(|named| named != space && (named, home) != (Space::Local, Some(Home::Thread))) {
                 return Err(fault(first, INVALID_ADDRESS_SPACE, "wrong state space"));
             } else if home == Some(Home::Launch) && usage != Use::Read {
                 return Err(fault(first, INVALID_ADDRESS_SPACE, "read-only memory"));
@@ -219,8 +198,7 @@ impl<'a> Memory<'a> {
                     return Err(fault(lane, MISALIGNED_ADDRESS, "misaligned address"));
                 }
                 let at = start + offset + lane * stride;
-                let (data, written) =
-                    (chunk::<_, N>(&mut bytes.data, at), chunk::<_, N>(&mut bytes.written, at));
+                let (data, written) = (chunk::<_, N>(&mut bytes.data, at), chunk::<_, N>(&mut bytes.written, at));
                 if usage != Use::Write && *written != [true; N] {
                     return Err(fault(lane, LAUNCH_FAILED, "uninitialised memory"));
                 }
@@ -236,8 +214,7 @@ impl<'a> Memory<'a> {
             self.changes += u64::from(changed && home != Some(Home::Thread));
             if space == Space::Global {
                 let bytes = N as u64 * distinct(addresses, served);
-                let (read, written) =
-                    (bytes * u64::from(usage != Use::Write), bytes * u64::from(usage != Use::Read));
+                let (read, written) = (bytes * u64::from(usage != Use::Write), bytes * u64::from(usage != Use::Read));
                 self.counters.bytes_read += read;
                 self.counters.bytes_written += written;
                 if size >= STREAM_BYTES {
@@ -260,8 +237,7 @@ fn distinct(addresses: &Row, mask: u32) -> u64 {
     let (mut count, mut highest) = (0, 0);
     for lane in lanes(mask) {
         let address = addresses[lane];
-        let is_repeat =
-            || lanes(mask & ((1 << lane) - 1)).any(|earlier| addresses[earlier] == address);
+        let is_repeat = || lanes(mask & ((1 << lane) - 1)).any(|earlier| addresses[earlier] == address);
         count += u64::from(address > highest || address < highest && !is_repeat());
         highest = highest.max(address);
     }

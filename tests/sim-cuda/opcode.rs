@@ -99,9 +99,7 @@ impl<'a> Opcode<'a> {
 
     /// Takes a modifier that is one of the space-separated `choices`.
     pub fn choice(&mut self, choices: &str) -> Option<&'a str> {
-        self.take(|modifier| {
-            choices.split(' ').any(|choice| choice == modifier).then_some(modifier)
-        })
+        self.take(|modifier| choices.split(' ').any(|choice| choice == modifier).then_some(modifier))
     }
 
     pub fn flag(&mut self, name: &str) -> bool {

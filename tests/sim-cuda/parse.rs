@@ -79,11 +79,7 @@ impl Operand<'_> {
 pub fn parse(text: &str) -> Result<Module<'_>> {
     let mut parser = Parser { tokens: tokens(text), next: 0 };
     parser.module().map_err(|message| {
-        let line = parser
-            .tokens
-            .get(parser.next.saturating_sub(1))
-            .or(parser.tokens.last())
-            .map_or(1, |token| token.1);
+        let line = parser.tokens.get(parser.next.saturating_sub(1)).or(parser.tokens.last()).map_or(1, |token| token.1);
         Fault::new(INVALID_PTX, format!("{message} at PTX line {line}"))
     })
 }
@@ -95,24 +91,21 @@ fn tokens(text: &str) -> Vec<(&str, u32)> {
     let (mut rest, mut line) = (text, 1);
     while let Some(first) = rest.chars().next() {
         let through = |end: &str| rest[1..].find(end).map_or(rest.len(), |at| 1 + at + end.len());
-        let (length, keep) =
-            if ["//", ".loc\t", ".loc ", ".file"].iter().any(|start| rest.starts_with(start)) {
-                (through("\n"), false)
-            } else if rest.starts_with("/*") {
-                (through("*/"), false)
-            } else if first == '"' {
-                (through("\""), true)
-            } else if first == '.' || in_word(first) {
-                let mut tail = rest[1..].trim_start_matches(in_word);
-                while let Some(more) =
-                    tail.strip_prefix("::").or(tail.strip_prefix('.').filter(|_| first != '.'))
-                {
-                    tail = more.trim_start_matches(in_word);
-                }
-                (rest.len() - tail.len(), true)
-            } else {
-                (first.len_utf8(), !first.is_whitespace())
-            };
+        let (length, keep) = if ["//", ".loc\t", ".loc ", ".file"].iter().any(|start| rest.starts_with(start)) {
+            (through("\n"), false)
+        } else if rest.starts_with("/*") {
+            (through("*/"), false)
+        } else if first == '"' {
+            (through("\""), true)
+        } else if first == '.' || in_word(first) {
+            let mut tail = rest[1..].trim_start_matches(in_word);
+            while let Some(more) = tail.strip_prefix("::").or(tail.strip_prefix('.').filter(|_| first != '.')) {
+                tail = more.trim_start_matches(in_word);
+            }
+            (rest.len() - tail.len(), true)
+        } else {
+            (first.len_utf8(), !first.is_whitespace())
+        };
         let token;
         (token, rest) = rest.split_at(length);
         tokens.extend(keep.then_some((token, line)));
@@ -166,11 +159,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Items with commas between them, up to and including `end`.
-    fn list<T>(
-        &mut self,
-        end: &str,
-        item: fn(&mut Self) -> Result<T, String>,
-    ) -> Result<Vec<T>, String> {
+    fn list<T>(&mut self, end: &str, item: fn(&mut Self) -> Result<T, String>) -> Result<Vec<T>, String> {
         let mut items = Vec::new();
         while !self.eat(end) {
             if !items.is_empty() {
@@ -184,10 +173,7 @@ impl<'a> Parser<'a> {
     fn module(&mut self) -> Result<Module<'a>, String> {
         let mut module = Module::default();
         self.expect(".version")?;
-        let version = self
-            .take()?
-            .split_once('.')
-            .and_then(|(a, b)| Some((a.parse().ok()?, b.parse().ok()?)));
+        let version = self.take()?.split_once('.').and_then(|(a, b)| Some((a.parse().ok()?, b.parse().ok()?)));
         module.version = version.ok_or("malformed version")?;
         self.expect(".target")?;
         self.take()?;
@@ -212,8 +198,7 @@ impl<'a> Parser<'a> {
         let is_kernel = self.take()? == ".entry";
         let results = if self.eat("(") { self.list(")", Self::declaration)? } else { Vec::new() };
         let name = self.take()?;
-        let parameters =
-            if self.eat("(") { self.list(")", Self::declaration)? } else { Vec::new() };
+        let parameters = if self.eat("(") { self.list(")", Self::declaration)? } else { Vec::new() };
         let mut max_threads = 1024;
         loop {
             match self.take()? {
@@ -230,26 +215,15 @@ impl<'a> Parser<'a> {
                 other => return Err(format!("unknown directive `{other}`")),
             }
         }
-        Ok(Some(Function {
-            name,
-            is_kernel,
-            results,
-            parameters,
-            max_threads,
-            body: self.scope()?,
-        }))
+        Ok(Some(Function { name, is_kernel, results, parameters, max_threads, body: self.scope()? }))
     }
 
     fn declaration(&mut self) -> Result<Declaration<'a>, String> {
         let word = self.take()?;
-        let space = word
-            .strip_prefix('.')
-            .and_then(Space::named)
-            .ok_or(format!("unknown directive `{word}`"))?;
+        let space = word.strip_prefix('.').and_then(Space::named).ok_or(format!("unknown directive `{word}`"))?;
         let mut align = if self.eat(".align") { self.integer()? as usize } else { 1 };
         let word = self.take()?;
-        let ty =
-            word.strip_prefix('.').and_then(Type::named).ok_or(format!("unknown type `{word}`"))?;
+        let ty = word.strip_prefix('.').and_then(Type::named).ok_or(format!("unknown type `{word}`"))?;
         align = align.max(ty.bytes());
         if self.eat(".ptr") {
             self.eat(".global");
@@ -322,11 +296,7 @@ impl<'a> Parser<'a> {
             "[" => {
                 let address = self.operand()?;
                 self.expect("]")?;
-                if let Operand::Offset(..) = address {
-                    address
-                } else {
-                    Operand::Offset(address.into(), 0)
-                }
+                if let Operand::Offset(..) = address { address } else { Operand::Offset(address.into(), 0) }
             }
             "-" => match number(self.take()?) {
                 Some(Operand::Bits(value)) => Operand::Bits(value.wrapping_neg()),

@@ -20,24 +20,13 @@ pub struct Grid {
 }
 
 /// Runs `kernel`, whose parameters have been written into `image`.
-pub fn launch(
-    kernel: &Kernel,
-    image: Vec<u8>,
-    grid: &Grid,
-    settings: Settings,
-    counters: &mut Counters,
-) -> Result {
+pub fn launch(kernel: &Kernel, image: Vec<u8>, grid: &Grid, settings: Settings, counters: &mut Counters) -> Result {
     let seed = if let Order::Shuffle(seed) = settings.order { seed } else { 0 };
-    let mut scheduler = Scheduler {
-        kernel,
-        memory: Memory::new(kernel, image, counters),
-        settings,
-        random: Random(seed),
-    };
+    let mut scheduler =
+        Scheduler { kernel, memory: Memory::new(kernel, image, counters), settings, random: Random(seed) };
     let order = scheduler.order(grid.blocks);
     for resident in order.chunks(if grid.cooperative { grid.blocks } else { 1 }) {
-        let mut blocks: Vec<_> =
-            resident.iter().map(|&index| Block::new(kernel, index, grid)).collect();
+        let mut blocks: Vec<_> = resident.iter().map(|&index| Block::new(kernel, index, grid)).collect();
         let mut idle_rounds = 0;
         while !blocks.is_empty() {
             let changes = scheduler.memory.changes;
@@ -46,8 +35,7 @@ pub fn launch(
             idle_rounds = if scheduler.memory.changes == changes { idle_rounds + 1 } else { 0 };
             if idle_rounds > MAX_IDLE_ROUNDS {
                 let hint = if grid.cooperative { "" } else { " (the launch is not cooperative)" };
-                let message =
-                    format!("deadlock: waiting on memory that no running thread will change{hint}");
+                let message = format!("deadlock: waiting on memory that no running thread will change{hint}");
                 blocks[0].blame(kernel, State::Yielded, LAUNCH_TIMEOUT, &message)?;
             }
         }
@@ -95,17 +83,10 @@ impl Scheduler<'_> {
             for warp in self.order(block.warps.len()) {
                 // Without interruptions, the first block would draw every ticket of a work queue.
                 let interrupt = &mut || shuffled && self.random.below(2) == 0;
-                let outcome = block.warps[warp].run(
-                    &mut self.memory,
-                    &mut block.shared,
-                    self.settings,
-                    interrupt,
-                );
+                let outcome = block.warps[warp].run(&mut self.memory, &mut block.shared, self.settings, interrupt);
                 outcome.map_err(|(pc, fault)| block.locate(kernel, warp, pc, fault))?;
             }
-            if block.paths().next().is_none()
-                || block.paths().any(|(_, path)| path.state == State::Yielded)
-            {
+            if block.paths().next().is_none() || block.paths().any(|(_, path)| path.state == State::Yielded) {
                 return Ok(());
             }
             block.blame(
@@ -131,8 +112,8 @@ struct Block<'a> {
 
 impl<'a> Block<'a> {
     fn new(kernel: &'a Kernel, index: usize, grid: &Grid) -> Self {
-        let warps = (0..grid.threads.div_ceil(32))
-            .map(|warp| Warp::new(kernel, warp, grid.threads, index, grid.blocks));
+        let warps =
+            (0..grid.threads.div_ceil(32)).map(|warp| Warp::new(kernel, warp, grid.threads, index, grid.blocks));
         Self { index, warps: warps.collect(), shared: Bytes::new(kernel.block_bytes, false) }
     }
 
@@ -141,12 +122,8 @@ impl<'a> Block<'a> {
     }
 
     fn locate(&self, kernel: &Kernel, warp: usize, pc: usize, (lane, fault): LaneFault) -> Fault {
-        let (name, block, thread, line) =
-            (&kernel.name, self.index, 32 * warp + lane, kernel.code[pc].line);
-        let message = format!(
-            "{}; kernel `{name}`, block {block}, thread {thread}, PTX line {line}",
-            fault.message
-        );
+        let (name, block, thread, line) = (&kernel.name, self.index, 32 * warp + lane, kernel.code[pc].line);
+        let message = format!("{}; kernel `{name}`, block {block}, thread {thread}, PTX line {line}", fault.message);
         Fault { message, ..fault }
     }
 
@@ -162,24 +139,15 @@ impl<'a> Block<'a> {
     /// Lets the threads through the barrier at which all that have not exited are waiting.
     fn pass_barrier(&mut self, kernel: &Kernel) -> Result {
         let first = self.paths().next().map_or(0, |(_, path)| path.pc);
-        let is_aligned = |pc: usize| {
-            matches!(kernel.code[pc].operation, Operation::Barrier { aligned: true, .. })
-        };
+        let is_aligned = |pc: usize| matches!(kernel.code[pc].operation, Operation::Barrier { aligned: true, .. });
         let diverges = |pc| pc != first && (is_aligned(pc) || is_aligned(first));
         if let Some((warp, path)) = self.paths().find(|(_, path)| diverges(path.pc)) {
-            let message = format!(
-                "divergent barrier: other threads wait at PTX line {}",
-                kernel.code[first].line
-            );
-            let fault =
-                (path.mask.trailing_zeros() as usize, Fault::new(ILLEGAL_INSTRUCTION, message));
+            let message = format!("divergent barrier: other threads wait at PTX line {}", kernel.code[first].line);
+            let fault = (path.mask.trailing_zeros() as usize, Fault::new(ILLEGAL_INSTRUCTION, message));
             return Err(self.locate(kernel, warp.index, path.pc, fault));
         }
-        if let Operation::Barrier { reduce: Some((vote, to, predicate)), .. } =
-            kernel.code[first].operation
-        {
-            let outcome =
-                vote.outcome(self.paths().map(|(warp, path)| warp.ballot(predicate, path.mask)));
+        if let Operation::Barrier { reduce: Some((vote, to, predicate)), .. } = kernel.code[first].operation {
+            let outcome = vote.outcome(self.paths().map(|(warp, path)| warp.ballot(predicate, path.mask)));
             self.warps.iter_mut().for_each(|warp| warp.set(to, u32::MAX, &[outcome; 32]));
         }
         for path in self.warps.iter_mut().flat_map(|warp| &mut warp.paths) {

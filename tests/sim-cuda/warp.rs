@@ -44,17 +44,10 @@ pub struct Warp<'a> {
 }
 
 impl<'a> Warp<'a> {
-    pub fn new(
-        kernel: &'a Kernel,
-        index: usize,
-        threads: usize,
-        block: usize,
-        blocks: usize,
-    ) -> Self {
+    pub fn new(kernel: &'a Kernel, index: usize, threads: usize, block: usize, blocks: usize) -> Self {
         let mut registers = vec![[0; 32]; kernel.registers as usize];
         for lane in 0..32 {
-            let special: [_; SPECIAL.len()] =
-                [32 * index + lane, threads, block, blocks, lane, index];
+            let special: [_; SPECIAL.len()] = [32 * index + lane, threads, block, blocks, lane, index];
             registers.iter_mut().zip(special).for_each(|(row, value)| row[lane] = value as u64);
         }
         let mask = u32::MAX >> (32 * (index + 1)).saturating_sub(threads);
@@ -76,10 +69,7 @@ impl<'a> Warp<'a> {
     }
 
     fn wake(&mut self, state: State) {
-        self.paths
-            .iter_mut()
-            .filter(|path| path.state == state)
-            .for_each(|path| path.state = State::Ready);
+        self.paths.iter_mut().filter(|path| path.state == state).for_each(|path| path.state = State::Ready);
     }
 
     #[inline]
@@ -93,18 +83,13 @@ impl<'a> Warp<'a> {
     #[inline]
     pub fn set(&mut self, register: u32, mask: u32, values: &Row) {
         let row = &mut self.registers[register as usize];
-        if mask == u32::MAX {
-            *row = *values
-        } else {
-            lanes(mask).for_each(|lane| row[lane] = values[lane])
-        }
+        if mask == u32::MAX { *row = *values } else { lanes(mask).for_each(|lane| row[lane] = values[lane]) }
     }
 
     /// The lanes of `mask` where a predicate holds, and those where it does not.
     #[inline]
     pub fn ballot(&self, predicate: Source, mask: u32) -> (u32, u32) {
-        let holds =
-            self.row(predicate).iter().rev().fold(0, |bits, &value| bits << 1 | value as u32 & 1);
+        let holds = self.row(predicate).iter().rev().fold(0, |bits, &value| bits << 1 | value as u32 & 1);
         (mask & holds, mask & !holds)
     }
 
@@ -126,16 +111,14 @@ impl<'a> Warp<'a> {
             (pc, ready.filter(|path| path.pc == pc).fold(0, |mask, path| mask | path.mask))
         } else {
             let mut all = lanes(ready.clone().fold(0, |mask, path| mask | path.mask));
-            let mask =
-                1 << if settings.order == Order::Reverse { all.last()? } else { all.next()? };
+            let mask = 1 << if settings.order == Order::Reverse { all.last()? } else { all.next()? };
             (ready.clone().find(|path| path.mask & mask != 0)?.pc, mask)
         };
         self.paths.retain_mut(|path| {
             path.mask &= !mask;
             path.mask != 0
         });
-        let limit =
-            self.paths.iter().filter(is_ready).map(rank).min().filter(|_| settings.lockstep);
+        let limit = self.paths.iter().filter(is_ready).map(rank).min().filter(|_| settings.lockstep);
         Some((Path { pc, mask, state: State::Ready }, limit.unwrap_or(u32::MAX)))
     }
 
@@ -161,9 +144,8 @@ impl<'a> Warp<'a> {
                     Some((predicate, true)) => self.ballot(predicate, mask).0,
                     Some((predicate, false)) => self.ballot(predicate, mask).1,
                 };
-                let fault = move |code, message: &str| {
-                    (pc, (active.trailing_zeros() as usize, Fault::new(code, message)))
-                };
+                let fault =
+                    move |code, message: &str| (pc, (active.trailing_zeros() as usize, Fault::new(code, message)));
                 // Where the active lanes go, unless they simply go on with the others.
                 let detour = match &instruction.operation {
                     _ if active == 0 => None,
@@ -188,35 +170,19 @@ impl<'a> Warp<'a> {
                             16 => Self::transfer::<16>,
                             _ => Self::transfer::<32>,
                         };
-                        transfer(
-                            self,
-                            memory,
-                            shared,
-                            &instruction.operation,
-                            &addresses,
-                            active,
-                            &mut results,
-                        )
-                        .map_err(|fault| (pc, fault))?;
-                        let mut spins = || {
-                            !self.polls.insert((
-                                pc,
-                                active,
-                                addresses[active.trailing_zeros() as usize],
-                            ))
-                        };
+                        transfer(self, memory, shared, &instruction.operation, &addresses, active, &mut results)
+                            .map_err(|fault| (pc, fault))?;
+                        let mut spins =
+                            || !self.polls.insert((pc, active, addresses[active.trailing_zeros() as usize]));
                         let yields = match instruction.operation {
                             Operation::Load { polls, .. } => polls && spins(),
-                            Operation::Atomic { .. } => {
-                                memory.changes == before && spins() || interrupt()
-                            }
+                            Operation::Atomic { .. } => memory.changes == before && spins() || interrupt(),
                             _ => false,
                         };
                         yields.then_some((pc + 1, active, State::Yielded))
                     }
                     Operation::Branch { label } => {
-                        idle_branches =
-                            if changes == memory.changes { idle_branches + 1 } else { 0 };
+                        idle_branches = if changes == memory.changes { idle_branches + 1 } else { 0 };
                         changes = memory.changes;
                         if idle_branches > MAX_IDLE_BRANCHES {
                             return Err(fault(LAUNCH_TIMEOUT, "deadlock: endless loop"));
@@ -228,18 +194,8 @@ impl<'a> Warp<'a> {
                     }
                     Operation::Switch { index, labels } => {
                         for lane in lanes(active) {
-                            let Some(&label) = labels.get(self.row(*index)[lane] as u32 as usize)
-                            else {
-                                return Err((
-                                    pc,
-                                    (
-                                        lane,
-                                        Fault::new(
-                                            ILLEGAL_INSTRUCTION,
-                                            "branch index out of range",
-                                        ),
-                                    ),
-                                ));
+                            let Some(&label) = labels.get(self.row(*index)[lane] as u32 as usize) else {
+                                return Err((pc, (lane, Fault::new(ILLEGAL_INSTRUCTION, "branch index out of range"))));
                             };
                             self.park(kernel.labels[label], 1 << lane, State::Ready);
                         }
@@ -248,25 +204,12 @@ impl<'a> Warp<'a> {
                     Operation::Barrier { .. } => Some((pc, active, State::AtBarrier)),
                     Operation::Collective { members, exchange } => {
                         let members = *self.row(*members);
-                        if let Some(lane) =
-                            lanes(active).find(|&lane| members[lane] >> lane & 1 == 0)
-                        {
-                            return Err((
-                                pc,
-                                (
-                                    lane,
-                                    Fault::new(ILLEGAL_INSTRUCTION, "lane outside its member mask"),
-                                ),
-                            ));
+                        if let Some(lane) = lanes(active).find(|&lane| members[lane] >> lane & 1 == 0) {
+                            return Err((pc, (lane, Fault::new(ILLEGAL_INSTRUCTION, "lane outside its member mask"))));
                         }
-                        let waits_here =
-                            |path: &mut Path| (path.pc, path.state) == (pc, State::AtCollective);
-                        let here = self
-                            .paths
-                            .extract_if(.., waits_here)
-                            .fold(active, |all, path| all | path.mask);
-                        let elsewhere =
-                            self.paths.iter().fold(mask & !active, |all, path| all | path.mask);
+                        let waits_here = |path: &mut Path| (path.pc, path.state) == (pc, State::AtCollective);
+                        let here = self.paths.extract_if(.., waits_here).fold(active, |all, path| all | path.mask);
+                        let elsewhere = self.paths.iter().fold(mask & !active, |all, path| all | path.mask);
                         if lanes(here).any(|lane| members[lane] as u32 & elsewhere != 0) {
                             Some((pc, here, State::AtCollective))
                         } else {
@@ -294,15 +237,9 @@ impl<'a> Warp<'a> {
 
     fn addresses(&self, access: &Access) -> Row {
         // Outside global memory, an address may come in a 32-bit register.
-        let width = if access.space.is_none_or(|space| space == Space::Global) {
-            u64::MAX
-        } else {
-            u32::MAX.into()
-        };
+        let width = if access.space.is_none_or(|space| space == Space::Global) { u64::MAX } else { u32::MAX.into() };
         let mut addresses = *self.row(access.base);
-        addresses
-            .iter_mut()
-            .for_each(|address| *address = address.wrapping_add(access.offset) & width);
+        addresses.iter_mut().for_each(|address| *address = address.wrapping_add(access.offset) & width);
         addresses
     }
 
@@ -316,55 +253,33 @@ impl<'a> Warp<'a> {
         mask: u32,
         rows: &mut [Row; 4],
     ) -> Result<(), LaneFault> {
-        let get =
-            |bytes: &[u8]| bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
-        let put = |bytes: &mut [u8], value: u64| {
-            bytes.iter_mut().zip(value.to_le_bytes()).for_each(|(to, from)| *to = from)
-        };
+        let get = |bytes: &[u8]| bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+        let put =
+            |bytes: &mut [u8], value: u64| bytes.iter_mut().zip(value.to_le_bytes()).for_each(|(to, from)| *to = from);
         match operation {
             Operation::Load { access, to, .. } => {
                 let private = &mut Private { shared, local: &mut self.local };
-                memory.access::<N>(
-                    private,
-                    (access, Use::Read),
-                    addresses,
-                    mask,
-                    |lane, bytes| {
-                        elements(bytes, to.len(), |i, element| {
-                            rows[i][lane] = access.ty.extend(get(element))
-                        });
-                    },
-                )?;
+                memory.access::<N>(private, (access, Use::Read), addresses, mask, |lane, bytes| {
+                    elements(bytes, to.len(), |i, element| rows[i][lane] = access.ty.extend(get(element)));
+                })?;
                 to.iter().zip(rows).for_each(|(&to, row)| self.set(to, mask, row));
             }
             Operation::Store { access, from } => {
                 from.iter().zip(rows.iter_mut()).for_each(|(&from, row)| *row = *self.row(from));
                 let private = &mut Private { shared, local: &mut self.local };
-                memory.access::<N>(
-                    private,
-                    (access, Use::Write),
-                    addresses,
-                    mask,
-                    |lane, bytes| {
-                        elements(bytes, from.len(), |i, element| put(element, rows[i][lane]));
-                    },
-                )?;
+                memory.access::<N>(private, (access, Use::Write), addresses, mask, |lane, bytes| {
+                    elements(bytes, from.len(), |i, element| put(element, rows[i][lane]));
+                })?;
             }
             Operation::Atomic { access, function, to, from } => {
                 let [old, new, b, c] = rows;
                 (*b, *c) = (*self.row(from[0]), *self.row(from[1]));
                 let private = &mut Private { shared, local: &mut self.local };
-                memory.access::<N>(
-                    private,
-                    (access, Use::Update),
-                    addresses,
-                    mask,
-                    |lane, bytes| {
-                        old[lane] = get(bytes);
-                        (function.run)([old, b, c, c], 1 << lane, new);
-                        put(bytes, new[lane]);
-                    },
-                )?;
+                memory.access::<N>(private, (access, Use::Update), addresses, mask, |lane, bytes| {
+                    old[lane] = get(bytes);
+                    (function.run)([old, b, c, c], 1 << lane, new);
+                    put(bytes, new[lane]);
+                })?;
                 self.set(*to, mask, old);
             }
             _ => unreachable!("not a memory operation"),
@@ -379,9 +294,7 @@ impl<'a> Warp<'a> {
             Exchange::Vote { vote, to, predicate } => {
                 let (yes, no) = self.ballot(predicate, here);
                 for lane in lanes(here) {
-                    values[lane] = vote.outcome(
-                        [(yes & members[lane] as u32, no & members[lane] as u32)].into_iter(),
-                    );
+                    values[lane] = vote.outcome([(yes & members[lane] as u32, no & members[lane] as u32)].into_iter());
                 }
                 self.set(to, here, &values);
             }
@@ -397,14 +310,10 @@ impl<'a> Warp<'a> {
                         Shuffle::Butterfly => own ^ b,
                         Shuffle::Index => own & segment | b & !segment,
                     };
-                    let within =
-                        if let Shuffle::Up = mode { other >= bound } else { other <= bound };
+                    let within = if let Shuffle::Up = mode { other >= bound } else { other <= bound };
                     let other = if within { other as usize } else { lane };
-                    values[lane] = if (here & members[lane] as u32) >> other & 1 != 0 {
-                        value[other]
-                    } else {
-                        UNDEFINED
-                    };
+                    values[lane] =
+                        if (here & members[lane] as u32) >> other & 1 != 0 { value[other] } else { UNDEFINED };
                     valid[lane] = within.into();
                 }
                 self.set(to, here, &values);
@@ -416,11 +325,7 @@ impl<'a> Warp<'a> {
 
 /// Visits the 1, 2 or 4 elements of a vector. Each case has sizes that the compiler knows, which makes it fast.
 #[inline(always)]
-fn elements<const N: usize>(
-    bytes: &mut [u8; N],
-    count: usize,
-    mut visit: impl FnMut(usize, &mut [u8]),
-) {
+fn elements<const N: usize>(bytes: &mut [u8; N], count: usize, mut visit: impl FnMut(usize, &mut [u8])) {
     match count {
         1 => visit(0, bytes),
         2 => (0..2).for_each(|i| visit(i, &mut bytes[i * (N / 2)..][..N / 2])),

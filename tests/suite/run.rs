@@ -113,8 +113,7 @@ fn a_plain_run_learns_the_built_in_text_and_writes_its_files() {
 fn other_dtypes_and_rules_learn_too() {
     let desk = Desk::new();
     for name in ["adam_fp32", "adam_mini_bf16", "sgd_fp16", "lamb_fp16"] {
-        let summary =
-            desk.run(&format!("{name} --data text.txt --steps 6 --set schedule.warmup=0"));
+        let summary = desk.run(&format!("{name} --data text.txt --steps 6 --set schedule.warmup=0"));
         assert!(name.ends_with(summary["dtype"].as_str().unwrap()));
         assert!(number(&summary["validation_loss"]) < number(&summary["first_loss"]), "{summary}");
     }
@@ -123,8 +122,7 @@ fn other_dtypes_and_rules_learn_too() {
 #[test]
 fn fp16_overflows_at_a_huge_scale_and_recovers() {
     let desk = Desk::new();
-    let args =
-        format!("adam_fp16 --data text.txt --steps 6 --out a {HUGE_SCALE} --set reset.every=4");
+    let args = format!("adam_fp16 --data text.txt --steps 6 --out a {HUGE_SCALE} --set reset.every=4");
     let summary = desk.run(&args);
     let lines = desk.metrics("a");
     assert_eq!(lines[0]["skipped"], true);
@@ -293,12 +291,8 @@ fn encodings_and_line_ends_give_the_same_text() {
     desk.run("adam_fp32 --data text.txt --steps 1 --out a");
     let windows = format!("\u{feff}{}", text().replace('\n', "\r\n"));
     let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
-    let variants: [Vec<u8>; 4] = [
-        utf16(u16::to_le_bytes),
-        utf16(u16::to_be_bytes),
-        windows.clone().into(),
-        text().replace('\n', "\r").into(),
-    ];
+    let variants: [Vec<u8>; 4] =
+        [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), windows.clone().into(), text().replace('\n', "\r").into()];
     // A resume accepts only the text that the run began with.
     for bytes in variants {
         desk.write("même texte.txt", bytes);
@@ -310,10 +304,7 @@ fn encodings_and_line_ends_give_the_same_text() {
 #[cfg(unix)]
 fn the_users_text_stays_text_in_the_report() {
     let desk = Desk::new();
-    desk.write(
-        "<s>.toml",
-        "[optimizer]\nrule = 'adamw'\nlr = 0.01\n[[group]]\nmatch = '<u>'\nlr = 1",
-    );
+    desk.write("<s>.toml", "[optimizer]\nrule = 'adamw'\nlr = 0.01\n[[group]]\nmatch = '<u>'\nlr = 1");
     desk.write("<i>.txt", "<b>\u{1b}".repeat(100));
     let summary = desk.run("<s>.toml --data <i>.txt --steps 20 --out a");
     assert!(summary["sample"].as_str().unwrap().contains("<b>\u{fffd}"), "{summary}");

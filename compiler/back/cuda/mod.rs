@@ -31,15 +31,8 @@ macro_rules! templates {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("../../../templates/", $name)))),+] };
 }
 
-const TEMPLATES: [(&str, &str); 7] = templates![
-    "step.cu.j2",
-    "pass.cu.j2",
-    "sweep.cu.j2",
-    "frame.cuh",
-    "sync.cuh",
-    "math.cuh",
-    "formats.cuh"
-];
+const TEMPLATES: [(&str, &str); 7] =
+    templates!["step.cu.j2", "pass.cu.j2", "sweep.cu.j2", "frame.cuh", "sync.cuh", "math.cuh", "formats.cuh"];
 
 /// How the work is spread over threads. It changes the order in which reductions add.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -117,17 +110,12 @@ pub fn print(plan: &Plan, form: Form) -> Source {
     for (number, phase) in plan.phases.iter().enumerate() {
         match (phase, stages.last_mut()) {
             (Phase::Sweep(Level::Run, _), Some(stage)) => stage.serial = Some(number),
-            (Phase::Sweep(Level::Run, _), None) => {
-                stages.push(Stage { grid: None, serial: Some(number) })
-            }
+            (Phase::Sweep(Level::Run, _), None) => stages.push(Stage { grid: None, serial: Some(number) }),
             _ => stages.push(Stage { grid: Some(number), serial: None }),
         }
     }
-    let entries: Vec<String> = if form.split {
-        (0..stages.len()).map(|n| format!("{ENTRY}_{n}")).collect()
-    } else {
-        vec![ENTRY.to_owned()]
-    };
+    let entries: Vec<String> =
+        if form.split { (0..stages.len()).map(|n| format!("{ENTRY}_{n}")).collect() } else { vec![ENTRY.to_owned()] };
     let phases: Vec<PhaseView> =
         (0..plan.phases.len()).map(|number| PhaseView::new(plan, number, form.tuning)).collect();
     let view = StepView {
@@ -153,9 +141,8 @@ pub fn print(plan: &Plan, form: Form) -> Source {
 /// A loop needs about one for each byte in flight, two for each address and one for each uniform.
 fn resident_threads(plan: &Plan, tuning: Tuning) -> usize {
     let loops = plan.passes().flat_map(|pass| pass.iter().zip(&plan.layouts));
-    let demand = loops.flat_map(|(loops, layout)| {
-        loops.iter().map(move |code| phase::registers(code, &layout.arrays, tuning))
-    });
+    let demand =
+        loops.flat_map(|(loops, layout)| loops.iter().map(move |code| phase::registers(code, &layout.arrays, tuning)));
     match demand.max().unwrap_or(0) {
         ..=64 => 1024,
         65..=80 => 768,
@@ -166,8 +153,7 @@ fn resident_threads(plan: &Plan, tuning: Tuning) -> usize {
 fn render(view: &StepView<'_>) -> Result<String, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment
-        .set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
     TEMPLATES.into_iter().try_for_each(|(name, text)| environment.add_template(name, text))?;
     environment.get_template("step.cu.j2")?.render(Serde(view))
 }

@@ -83,31 +83,17 @@ impl PhaseView {
         let (level, queue, cases) = match phase {
             Phase::Sweep(level, bodies) => {
                 let bodies = bodies.iter().enumerate().filter(|(_, body)| !body.is_empty());
-                (
-                    *level,
-                    String::new(),
-                    bodies.map(|(variant, body)| sweep(variant, body)).collect(),
-                )
+                (*level, String::new(), bodies.map(|(variant, body)| sweep(variant, body)).collect())
             }
             Phase::Pass(variants) => {
-                let earlier = plan.phases[..number]
-                    .iter()
-                    .filter(|phase| matches!(phase, Phase::Pass(_)))
-                    .count();
+                let earlier = plan.phases[..number].iter().filter(|phase| matches!(phase, Phase::Pass(_))).count();
                 // A pass starts where the one before it ended, which is what the L2 cache holds.
                 let backwards = earlier % 2 == 1;
                 let is_short = variants.iter().flatten().all(|code| code.puts.is_empty());
-                let queue = format!(
-                    "{}, {backwards}, {is_short}",
-                    usize::from(number + 1 == plan.phases.len())
-                );
+                let queue = format!("{}, {backwards}, {is_short}", usize::from(number + 1 == plan.phases.len()));
                 let case = |(variant, loops): (usize, &Vec<Loop>)| {
                     let view = |(n, code)| LoopView::new(plan, [number, variant, n], code, tuning);
-                    Case {
-                        variant,
-                        loops: loops.iter().enumerate().map(view).collect(),
-                        ..Case::default()
-                    }
+                    Case { variant, loops: loops.iter().enumerate().map(view).collect(), ..Case::default() }
                 };
                 (Level::Element, queue, variants.iter().enumerate().map(case).collect())
             }
@@ -117,63 +103,50 @@ impl PhaseView {
 
     /// The most reductions that a team makes at once.
     pub fn reductions(&self) -> usize {
-        let gathers = self
-            .cases
-            .iter()
-            .map(|case| case.gathers.iter().map(|range| range.gathers.len()).sum());
+        let gathers = self.cases.iter().map(|case| case.gathers.iter().map(|range| range.gathers.len()).sum());
         let folds = self.cases.iter().flat_map(|case| &case.loops).map(|code| code.folds.len());
         gathers.chain(folds).max().unwrap_or(0)
     }
 }
 
 fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
-    let names: Vec<String> = body
-        .iter()
-        .enumerate()
-        .map(|(n, step)| text::identifier('v', n, step.name.as_deref()))
-        .collect();
+    let names: Vec<String> =
+        body.iter().enumerate().map(|(n, step)| text::identifier('v', n, step.name.as_deref())).collect();
     let place = |place: Place| match place {
         Place::Variable(n) => format!("item.variable({n})"),
         Place::Column(column) => format!("item.column({})", column as usize),
         Place::Array(array) => format!("item.state({array})"),
     };
     let mut case = Case { variant, ..Case::default() };
-    // All loads come first and all stores last. One thread runs this, and would wait for each in turn.
-    let [mut loads, mut arithmetic, mut stores] = [vec![], vec![], vec![]];
+    let mut lines = Vec::new();
     for (step, name) in body.iter().zip(&names) {
         let define = |value: String| format!("const double {name} = {value};");
         match step.op {
-            Scalar::Get(source) => loads.push(define(text::source(source))),
-            Scalar::Read(from) => loads.push(define(place(from))),
+            Scalar::Get(source) => lines.push(define(text::source(source))),
+            Scalar::Read(from) => lines.push(define(place(from))),
             Scalar::Gather(kind, from, cell) => {
                 let number = case.gathers.iter().map(|range| range.gathers.len()).sum();
                 let (level, kind) = (text::level(from), text::reduction(kind));
                 match case.gathers.iter_mut().find(|range| range.level == level) {
                     Some(range) => range.gathers.push(Gather { number, kind, cell }),
-                    None => case
-                        .gathers
-                        .push(Children { level, gathers: vec![Gather { number, kind, cell }] }),
+                    None => case.gathers.push(Children { level, gathers: vec![Gather { number, kind, cell }] }),
                 }
-                arithmetic
-                    .push(define(format!("result<{kind}>(item.width, {number}, part{number})")));
+                lines.push(define(format!("result<{kind}>(item.width, {number}, part{number})")));
             }
             Scalar::Apply(prim, ref operands) => {
-                let operands: Vec<&str> =
-                    operands.iter().map(|&operand| names[operand].as_str()).collect();
-                arithmetic.push(define(text::apply(prim, &operands)));
+                let operands: Vec<&str> = operands.iter().map(|&operand| names[operand].as_str()).collect();
+                lines.push(define(text::apply(prim, &operands)));
             }
-            Scalar::Save(cell, value) => {
-                stores.push(format!("item.own_cell({cell}) = {};", names[value]))
-            }
+            Scalar::Save(cell, value) => lines.push(format!("item.own_cell({cell}) = {};", names[value])),
             Scalar::Write(to, value) => {
-                stores.push(format!("{} = {};", place(to), names[value]));
+                lines.push(format!("{} = {};", place(to), names[value]));
                 if to == Place::Variable(Var::Stalls as usize) {
                     case.stalls = Some(names[value].clone());
                 }
             }
         }
     }
-    Case { lines: [loads, arithmetic, stores].concat(), ..case }
+    Case { lines, ..case }
 }
 
 /// The bytes that a loop loads for a pack of four elements.
@@ -192,8 +165,7 @@ pub fn registers(code: &Loop, arrays: &[Array], tuning: Tuning) -> usize {
     let parts = |array: usize| 1 + usize::from(arrays[array].format.sizes()[1] > 0);
     let addresses: usize = code.arrays().into_iter().map(parts).sum();
     let in_flight = packs(code, arrays, tuning) * pack_bytes(code, arrays) / 4;
-    let uniforms =
-        code.uniforms.iter().filter(|uniform| !matches!(uniform.op, Source::Const(_))).count();
+    let uniforms = code.uniforms.iter().filter(|uniform| !matches!(uniform.op, Source::Const(_))).count();
     28 + in_flight + 2 * addresses + uniforms + 2 * code.keys.len() + 3 * code.folds.len()
 }
 
@@ -220,8 +192,7 @@ impl LoopView {
         let later = plan.phases[phase + 1..]
             .iter()
             .filter_map(|phase| if let Phase::Pass(loops) = phase { Some(loops) } else { None });
-        let needed: Vec<usize> =
-            later.flat_map(|loops| &loops[variant]).flat_map(Loop::loads).collect();
+        let needed: Vec<usize> = later.flat_map(|loops| &loops[variant]).flat_map(Loop::loads).collect();
         let stream = |array: usize| Stream {
             array,
             name: arrays[array].name.clone(),
@@ -234,11 +205,7 @@ impl LoopView {
             .iter()
             .enumerate()
             .map(|(n, u)| format!("const float {} = {};", uniform(n), text::source(u.op)));
-        let keys = code
-            .keys
-            .iter()
-            .enumerate()
-            .map(|(n, &key)| format!("const u32 key{n} = {};", text::source(key)));
+        let keys = code.keys.iter().enumerate().map(|(n, &key)| format!("const u32 key{n} = {};", text::source(key)));
         let fold = |fold: &crate::compiler::plan::Fold| {
             let kind = text::reduction(fold.kind);
             let kind = if fold.narrow && kind == "SumSquares" { "NarrowSquares" } else { kind };

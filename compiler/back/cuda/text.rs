@@ -5,10 +5,7 @@ use crate::compiler::plan::Source;
 
 /// A variable's name. The numbered prefix keeps it apart from every keyword, macro and other name.
 pub fn identifier(prefix: char, number: usize, name: Option<&str>) -> String {
-    let words = name
-        .unwrap_or_default()
-        .split(|c: char| !c.is_ascii_alphanumeric())
-        .filter(|word| !word.is_empty());
+    let words = name.unwrap_or_default().split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     words.fold(format!("{prefix}{number}"), |name, word| format!("{name}_{word}"))
 }
 

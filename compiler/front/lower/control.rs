@@ -35,17 +35,14 @@ impl Lowering<'_> {
     ) -> Verdict {
         let g = &mut self.graph;
         let one = g.number(1.0);
-        let [squares, peaks, clipped_peaks] = [
-            (Reduction::SumSquares, unscaled),
-            (Reduction::AbsMax, checked),
-            (Reduction::AbsMax, clipped),
-        ]
-        .map(|(kind, grads)| {
-            let reduce = |(variant, &grad): (usize, &Id)| {
-                g.reduce(variant, kind, grad, Level::Element, Level::Tensor)
-            };
-            grads.iter().enumerate().map(reduce).collect::<Vec<_>>()
-        });
+        let [squares, peaks, clipped_peaks] =
+            [(Reduction::SumSquares, unscaled), (Reduction::AbsMax, checked), (Reduction::AbsMax, clipped)].map(
+                |(kind, grads)| {
+                    let reduce =
+                        |(variant, &grad): (usize, &Id)| g.reduce(variant, kind, grad, Level::Element, Level::Tensor);
+                    grads.iter().enumerate().map(reduce).collect::<Vec<_>>()
+                },
+            );
         let total = g.total(Reduction::Sum, &squares);
         let norm = g.apply(Prim::Sqrt, &[total]);
         g.write(Place::Variable(Var::Norm as usize), Level::Run, None, norm);
@@ -53,11 +50,10 @@ impl Lowering<'_> {
         let present = g.total(Reduction::Sum, &vec![one; checked.len()]);
         let idle = g.not(present);
         // NaN fails both tests.
-        let [finite, small] =
-            [(&peaks, f32::MAX.into()), (&clipped_peaks, MAX_CLIPPED)].map(|(peaks, limit)| {
-                let peak = g.total(Reduction::AbsMax, peaks);
-                g.with(Prim::AtMost, peak, limit)
-            });
+        let [finite, small] = [(&peaks, f32::MAX.into()), (&clipped_peaks, MAX_CLIPPED)].map(|(peaks, limit)| {
+            let peak = g.total(Reduction::AbsMax, peaks);
+            g.with(Prim::AtMost, peak, limit)
+        });
         let clean = g.only(finite, small);
         let clean = g.only(present, clean);
         let ended = g.or(idle, clean);
@@ -79,9 +75,7 @@ impl Lowering<'_> {
             g.write(Place::Column(Column::Norm), Level::Tensor, Some(variant), norm);
             let index = g.input(variant, Input::Index);
             let mut rank = g.number(0.0);
-            for (peaks, limit, top) in
-                [(&clipped_peaks, MAX_CLIPPED, RANK), (&peaks, f32::MAX.into(), 2.0 * RANK)]
-            {
+            for (peaks, limit, top) in [(&clipped_peaks, MAX_CLIPPED, RANK), (&peaks, f32::MAX.into(), 2.0 * RANK)] {
                 let (fine, top) = (g.with(Prim::AtMost, peaks[variant], limit), g.number(top));
                 let ranked = g.sub(top, index);
                 rank = g.select(fine, rank, ranked);
@@ -89,21 +83,14 @@ impl Lowering<'_> {
             ranks.push(rank);
         }
         let rank = g.total(Reduction::AbsMax, &ranks);
-        let (second, tops) = (
-            g.with(Prim::AtMost, rank, RANK),
-            [RANK + 1.0, 2.0 * RANK + 1.0].map(|top| g.number(top)),
-        );
+        let (second, tops) =
+            (g.with(Prim::AtMost, rank, RANK), [RANK + 1.0, 2.0 * RANK + 1.0].map(|top| g.number(top)));
         let top = g.select(second, tops[0], tops[1]);
         let offender = g.sub(top, rank);
         let offender = g.only(rank, offender);
 
-        let named = [
-            (clean, "clean"),
-            (applied, "applied"),
-            (overflow, "overflow"),
-            (idle, "idle"),
-            (norm, "grad_norm"),
-        ];
+        let named =
+            [(clean, "clean"), (applied, "applied"), (overflow, "overflow"), (idle, "idle"), (norm, "grad_norm")];
         named.into_iter().for_each(|(id, name)| _ = g.name(id, name));
         Verdict { clean, applied, overflow, idle, offender }
     }
@@ -115,9 +102,7 @@ impl Lowering<'_> {
         let unapplied = self.graph.not(applied);
         let skipped = self.graph.select(idle, zero, unapplied);
         let mut outcome = self.graph.number(Outcome::Vetoed.code());
-        for (case, name) in
-            [(overflow, Outcome::Overflow), (idle, Outcome::Idle), (applied, Outcome::Applied)]
-        {
+        for (case, name) in [(overflow, Outcome::Overflow), (idle, Outcome::Idle), (applied, Outcome::Applied)] {
             let code = self.graph.number(name.code());
             outcome = self.graph.select(case, code, outcome);
         }
@@ -142,11 +127,7 @@ impl Lowering<'_> {
         let restarts = self.graph.or(applied, full);
         let streak = self.graph.select(restarts, zero, streak);
         self.set(Var::Streak, one, streak);
-        let stall = [
-            (Var::StallOutcome, outcome),
-            (Var::StallScale, scale),
-            (Var::StallOffender, offender),
-        ];
+        let stall = [(Var::StallOutcome, outcome), (Var::StallScale, scale), (Var::StallOffender, offender)];
         for (var, value) in stall.into_iter().chain([(Var::Stalls, self.next(Var::Stalls))]) {
             self.set(var, stalled, value);
         }
@@ -161,8 +142,7 @@ impl Lowering<'_> {
             (overflow, Var::Overflows, Fixed::Hysteresis, Fixed::Backoff),
         ];
         for (happened, streak, limit, factor) in sides {
-            let (mut count, limit, factor) =
-                (self.next(streak), self.fixed(limit), self.fixed(factor));
+            let (mut count, limit, factor) = (self.next(streak), self.fixed(limit), self.fixed(factor));
             let g = &mut self.graph;
             let reached = g.apply(Prim::AtMost, &[limit, count]);
             let (moves, moved) = (g.only(happened, reached), g.mul(scale, factor));

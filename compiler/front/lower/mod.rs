@@ -19,8 +19,7 @@ use super::recipe::Recipe;
 use super::settings::{Fixed, Settings};
 use crate::Result;
 use crate::compiler::ir::{
-    Array, Column, Format, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, Turn, Update,
-    Var, Variant,
+    Array, Column, Format, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, Turn, Update, Var, Variant,
 };
 
 /// The array in which a baseline keeps its master weights.
@@ -63,35 +62,19 @@ struct Inputs {
 }
 
 impl<'a> Lowering<'a> {
-    fn new(
-        recipe: &'a Recipe,
-        classes: &'a [Class],
-        fusion: Fusion,
-        absent: HashSet<(usize, String)>,
-    ) -> Self {
+    fn new(recipe: &'a Recipe, classes: &'a [Class], fusion: Fusion, absent: HashSet<(usize, String)>) -> Self {
         let variant = |class: &Class| {
-            let mut arrays = vec![
-                Array::of_elements("param", class.param),
-                Array::of_elements("grad", Format::Plain(class.grad)),
-            ];
-            if let (
-                Format::Split16(dtype) | Format::Split8(dtype),
-                Fusion::Staged | Fusion::PerOp,
-            ) = (class.param, fusion)
+            let mut arrays =
+                vec![Array::of_elements("param", class.param), Array::of_elements("grad", Format::Plain(class.grad))];
+            if let (Format::Split16(dtype) | Format::Split8(dtype), Fusion::Staged | Fusion::PerOp) =
+                (class.param, fusion)
             {
                 arrays[Array::PARAM].format = Format::Plain(dtype);
                 arrays.push(Array::of_elements(MASTER, Format::F32));
             }
-            let block = if class.block == Level::Tensor {
-                String::new()
-            } else {
-                format!(" by {}", class.block.noun())
-            };
-            Variant {
-                label: format!("{}{block}", class.bound.rule.name.text()),
-                arrays,
-                updates: vec![],
-            }
+            let block =
+                if class.block == Level::Tensor { String::new() } else { format!(" by {}", class.block.noun()) };
+            Variant { label: format!("{}{block}", class.bound.rule.name.text()), arrays, updates: vec![] }
         };
         Self {
             recipe,
@@ -108,8 +91,7 @@ impl<'a> Lowering<'a> {
     fn run(&mut self) -> Result<()> {
         let recipe = self.recipe;
         let all: Vec<usize> = (0..self.classes.len()).collect();
-        let (checked, mut inputs): (Vec<Id>, Vec<Inputs>) =
-            all.iter().map(|&variant| self.unscale(variant)).unzip();
+        let (checked, mut inputs): (Vec<Id>, Vec<Inputs>) = all.iter().map(|&variant| self.unscale(variant)).unzip();
         let unscaled: Vec<Id> = inputs.iter().map(|inputs| inputs.grad).collect();
 
         let mut rules = Vec::new();
@@ -124,10 +106,7 @@ impl<'a> Lowering<'a> {
             let hypers = self.run_hypers(clip, self.settings.clip)?;
             let lowered = self.rule(&clip.rule, &all, vec![hypers; all.len()], &inputs)?;
             clipped = lowered.result.iter().map(|value| value.id).collect();
-            inputs
-                .iter_mut()
-                .zip(&clipped)
-                .for_each(|(inputs, &grad)| inputs.grad = self.stage(grad));
+            inputs.iter_mut().zip(&clipped).for_each(|(inputs, &grad)| inputs.grad = self.stage(grad));
             rules.push(lowered);
         }
         let vetoes: Vec<Id> = rules.iter().flat_map(|rule| rule.skips.clone()).collect();
@@ -135,21 +114,12 @@ impl<'a> Lowering<'a> {
 
         let mut weights = vec![factor; all.len()];
         for variants in self.by_rule() {
-            let hypers = variants
-                .iter()
-                .map(|&v| self.group_hypers(v, factor, None))
-                .collect::<Result<_>>()?;
-            let lowered =
-                self.rule(&self.classes[variants[0]].bound.rule, &variants, hypers, &inputs)?;
-            variants
-                .iter()
-                .zip(&lowered.result)
-                .for_each(|(&variant, value)| weights[variant] = value.id);
+            let hypers = variants.iter().map(|&v| self.group_hypers(v, factor, None)).collect::<Result<_>>()?;
+            let lowered = self.rule(&self.classes[variants[0]].bound.rule, &variants, hypers, &inputs)?;
+            variants.iter().zip(&lowered.result).for_each(|(&variant, value)| weights[variant] = value.id);
             rules.push(lowered);
         }
-        all.iter().for_each(|&variant| {
-            self.update(variant, weights[variant], inputs[variant].t, &verdict)
-        });
+        all.iter().for_each(|&variant| self.update(variant, weights[variant], inputs[variant].t, &verdict));
         rules.iter().try_for_each(|rule| self.commit(rule, &verdict))?;
 
         let first = self.group_hypers(0, factor, Some(self.settings.first_row))?;
@@ -162,10 +132,7 @@ impl<'a> Lowering<'a> {
     fn by_rule(&self) -> Vec<Vec<usize>> {
         let mut lists: Vec<Vec<usize>> = Vec::new();
         for (variant, class) in self.classes.iter().enumerate() {
-            match lists
-                .iter_mut()
-                .find(|list| Arc::ptr_eq(&self.classes[list[0]].bound.rule, &class.bound.rule))
-            {
+            match lists.iter_mut().find(|list| Arc::ptr_eq(&self.classes[list[0]].bound.rule, &class.bound.rule)) {
                 Some(list) => list.push(variant),
                 None => lists.push(vec![variant]),
             }
@@ -187,36 +154,19 @@ impl<'a> Lowering<'a> {
         }
         let (count, one) = (self.count(variant), self.graph.number(1.0));
         let t = self.graph.add(count, one);
-        (
-            checked,
-            Inputs {
-                grad,
-                param: self.read(variant, self.weights(variant)),
-                t: self.graph.name(t, "t"),
-            },
-        )
+        (checked, Inputs { grad, param: self.read(variant, self.weights(variant)), t: self.graph.name(t, "t") })
     }
 
     /// Ends a stage of a baseline, which takes the value through memory.
     fn stage(&mut self, value: Id) -> Id {
         let node = self.graph[value].clone();
-        let is_stage = self.fusion != Fusion::Fused
-            && node.level == Level::Element
-            && !matches!(node.op, Op::Keep(_));
-        if is_stage {
-            self.graph.insert(Op::Keep(value), Level::Element, node.variant)
-        } else {
-            value
-        }
+        let is_stage = self.fusion != Fusion::Fused && node.level == Level::Element && !matches!(node.op, Op::Keep(_));
+        if is_stage { self.graph.insert(Op::Keep(value), Level::Element, node.variant) } else { value }
     }
 
     /// The array that holds the weights at master precision.
     fn weights(&self, variant: usize) -> usize {
-        self.variants[variant]
-            .arrays
-            .iter()
-            .position(|array| array.name == MASTER)
-            .unwrap_or(Array::PARAM)
+        self.variants[variant].arrays.iter().position(|array| array.name == MASTER).unwrap_or(Array::PARAM)
     }
 
     /// Stores the new weights and the update count. The state's stores join them later.
@@ -228,10 +178,9 @@ impl<'a> Lowering<'a> {
         self.variants[variant].updates.push(Update { turn: Turn::Step, guard, stores });
         if array != Array::PARAM {
             let fresh = self.fresh(variant);
-            for (turn, guard, from, to) in [
-                (Turn::Before, fresh, Array::PARAM, array),
-                (Turn::After, guard, array, Array::PARAM),
-            ] {
+            for (turn, guard, from, to) in
+                [(Turn::Before, fresh, Array::PARAM, array), (Turn::After, guard, array, Array::PARAM)]
+            {
                 let value = self.read(variant, from);
                 let stores = vec![self.store(variant, to, value)];
                 self.variants[variant].updates.push(Update { turn, guard, stores });
@@ -250,29 +199,18 @@ impl<'a> Lowering<'a> {
 
     /// A key for random bits, from the seed, the step, the tensor's name and the array they are for.
     fn key(&mut self, variant: usize, array: usize) -> Id {
-        let parts = [
-            self.var(Var::Applied),
-            self.graph.number(array as f64),
-            self.graph.input(variant, Input::Name),
-        ];
+        let parts = [self.var(Var::Applied), self.graph.number(array as f64), self.graph.input(variant, Input::Name)];
         let seed = self.fixed(Fixed::Seed);
         parts.into_iter().fold(seed, |key, part| self.graph.apply(Prim::Mix, &[key, part]))
     }
 
     /// A rule's hyperparameters. `stored` gives the node for the n-th one that is a run-time value.
-    fn hypers(
-        &mut self,
-        bound: &Bound,
-        level: Level,
-        stored: impl Fn(&mut Graph, usize) -> Id,
-    ) -> Result<Vec<Typed>> {
+    fn hypers(&mut self, bound: &Bound, level: Level, stored: impl Fn(&mut Graph, usize) -> Id) -> Result<Vec<Typed>> {
         let step = self.var(Var::Step);
         let hyper = |(n, setting): (usize, &Setting)| {
             let hyper = &bound.rule.hypers[n];
             let (id, level) = match setting {
-                Setting::Formula(formula) => {
-                    (expr::scalar(&mut self.graph, formula, &[("step", step)])?, level)
-                }
+                Setting::Formula(formula) => (expr::scalar(&mut self.graph, formula, &[("step", step)])?, level),
                 _ if hyper.is_const => (self.graph.number(setting.number()), Level::Run),
                 _ => (stored(&mut self.graph, n), level),
             };
@@ -286,12 +224,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// An optimizer's hyperparameters, with `lr` scaled: each tensor's own, or those of one row.
-    fn group_hypers(
-        &mut self,
-        variant: usize,
-        factor: Id,
-        row: Option<usize>,
-    ) -> Result<Vec<Typed>> {
+    fn group_hypers(&mut self, variant: usize, factor: Id, row: Option<usize>) -> Result<Vec<Typed>> {
         let entry = |graph: &mut Graph, n: usize| match row {
             Some(row) => graph.setting(row + n),
             None => graph.input(variant, Input::Hyper(n)),
@@ -326,9 +259,7 @@ impl<'a> Lowering<'a> {
 
     fn variable(&mut self, name: String, span: &super::source::Span) -> Result<usize> {
         if self.variables.contains(&name) {
-            return Err(
-                span.error(format!("this recipe already has `{name}`"), "rename one of the two")
-            );
+            return Err(span.error(format!("this recipe already has `{name}`"), "rename one of the two"));
         }
         self.variables.push(name);
         Ok(self.variables.len() - 1)

@@ -3,17 +3,14 @@
 use super::super::settings::Fixed;
 use super::super::tables::Mode;
 use super::Lowering;
-use crate::compiler::ir::{
-    Array, Column, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, Var, Variant,
-};
+use crate::compiler::ir::{Array, Column, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, Var, Variant};
 
 impl Lowering<'_> {
     /// Whether a reset lies after the last applied step, and not after this one.
     pub(super) fn reset_due(&mut self) -> Id {
         let mut due = self.graph.number(0.0);
         let Some(reset) = &self.recipe.reset else { return due };
-        let (settled, step, every) =
-            (self.var(Var::Settled), self.var(Var::Step), self.fixed(Fixed::ResetEvery));
+        let (settled, step, every) = (self.var(Var::Settled), self.var(Var::Step), self.fixed(Fixed::ResetEvery));
         let g = &mut self.graph;
         if reset.every.is_some() {
             let cycles = [settled, step].map(|clock| {
@@ -24,8 +21,7 @@ impl Lowering<'_> {
         }
         for index in 0..reset.at.len() {
             let at = g.setting(self.settings.reset_at + index);
-            let (pending, reached) =
-                (g.apply(Prim::Less, &[settled, at]), g.apply(Prim::AtMost, &[at, step]));
+            let (pending, reached) = (g.apply(Prim::Less, &[settled, at]), g.apply(Prim::AtMost, &[at, step]));
             let now = g.only(pending, reached);
             due = g.or(now, due);
         }
@@ -61,14 +57,9 @@ impl Lowering<'_> {
                 self.graph.apply(Prim::Less, &[noise, ratio])
             }
             Some(Mode::Magnitude) => {
-                let first =
-                    first_state(&self.variants[variant]).expect("this state is per element");
-                let (first, bits) =
-                    (self.read(variant, first), self.column(variant, Column::Threshold));
-                let sides = [
-                    self.graph.apply(Prim::Abs, &[first]),
-                    self.graph.apply(Prim::FromBits, &[bits]),
-                ];
+                let first = first_state(&self.variants[variant]).expect("this state is per element");
+                let (first, bits) = (self.read(variant, first), self.column(variant, Column::Threshold));
+                let sides = [self.graph.apply(Prim::Abs, &[first]), self.graph.apply(Prim::FromBits, &[bits])];
                 self.graph.apply(Prim::AtMost, &sides)
             }
         };
@@ -96,19 +87,15 @@ pub const SEARCH_ROUNDS: usize = 11;
 pub fn threshold_search(recipe: &super::Recipe, step: &Program) -> Option<Program> {
     recipe.reset.as_ref().filter(|reset| reset.mode == Mode::Magnitude)?;
     let mut g = Graph::default();
-    for (variant, array) in
-        step.variants.iter().enumerate().filter_map(|(n, v)| Some((n, first_state(v)?)))
-    {
+    for (variant, array) in step.variants.iter().enumerate().filter_map(|(n, v)| Some((n, first_state(v)?))) {
         let columns = [Column::Digit, Column::Threshold].map(Place::Column);
-        let [digit, found] =
-            columns.map(|place| g.insert(Op::Read(place), Level::Tensor, Some(variant)));
+        let [digit, found] = columns.map(|place| g.insert(Op::Read(place), Level::Tensor, Some(variant)));
         let top = g.number(8_f64.powi(SEARCH_ROUNDS as i32 - 1));
         let (found, digit) = (g.only(digit, found), g.select(digit, digit, top));
 
         let state = g.insert(Op::Read(Place::Array(array)), Level::Element, Some(variant));
         let magnitude = g.apply(Prim::Abs, &[state]);
-        let (elements, ratio) =
-            (g.input(variant, Input::Items(Level::Element)), g.setting(Fixed::ResetRatio as usize));
+        let (elements, ratio) = (g.input(variant, Input::Items(Level::Element)), g.setting(Fixed::ResetRatio as usize));
         let last = g.with(Prim::Add, elements, -1.0);
         let rank = g.mul(last, ratio);
         let mut best = found;
@@ -129,10 +116,6 @@ pub fn threshold_search(recipe: &super::Recipe, step: &Program) -> Option<Progra
             .zip([next, best])
             .for_each(|(place, value)| g.write(place, Level::Tensor, Some(variant), value));
     }
-    let variants = step
-        .variants
-        .iter()
-        .map(|variant| Variant { updates: vec![], ..variant.clone() })
-        .collect();
+    let variants = step.variants.iter().map(|variant| Variant { updates: vec![], ..variant.clone() }).collect();
     Some(Program { graph: g, variants, variables: step.variables.clone(), fused: true })
 }

@@ -32,9 +32,8 @@ impl Lowering<'_> {
         let lanes = variants.iter().map(|&variant| self.lane(variant)).collect();
         let mut scope = Scope { lanes, variants: self.classes.len(), names: HashMap::new() };
         let step = self.var(Var::Step);
-        let input = |pick: fn(&Inputs) -> Id, level| {
-            variants.iter().map(|&v| Typed { id: pick(&inputs[v]), level }).collect()
-        };
+        let input =
+            |pick: fn(&Inputs) -> Id, level| variants.iter().map(|&v| Typed { id: pick(&inputs[v]), level }).collect();
         let mut names: Vec<(&str, Value)> = vec![("step", scope.broadcast(step))];
         if rule.kind != Kind::Schedule {
             names.push(("grad", input(|inputs| inputs.grad, Level::Element)));
@@ -42,10 +41,7 @@ impl Lowering<'_> {
             names.push(("t", input(|inputs| inputs.t, Level::Tensor)));
         }
         names.extend(
-            rule.hypers
-                .iter()
-                .enumerate()
-                .map(|(n, h)| (h.name.text(), hypers.iter().map(|lane| lane[n]).collect())),
+            rule.hypers.iter().enumerate().map(|(n, h)| (h.name.text(), hypers.iter().map(|lane| lane[n]).collect())),
         );
         scope.names = names.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         // A start value is also needed for a tensor without a gradient.
@@ -53,13 +49,7 @@ impl Lowering<'_> {
         at_start.names.retain(|name, _| name == "param" || rule.hyper(name).is_some());
 
         let is_optimizer = rule.kind == Kind::Optimizer;
-        let mut lowered = Lowered {
-            is_optimizer,
-            result: vec![],
-            states: vec![],
-            reports: vec![],
-            skips: vec![],
-        };
+        let mut lowered = Lowered { is_optimizer, result: vec![], states: vec![], reports: vec![], skips: vec![] };
         for statement in &rule.body {
             let (name, value) = match statement {
                 Statement::State(state) => {
@@ -73,26 +63,19 @@ impl Lowering<'_> {
                     check_new(rule, name, &lowered)?;
                     (name, scope.lower(&mut self.graph, expr)?)
                 }
-                Statement::Assign(name, expr) => {
-                    (name, self.assign(rule, &scope, name, expr, &mut lowered)?)
-                }
+                Statement::Assign(name, expr) => (name, self.assign(rule, &scope, name, expr, &mut lowered)?),
                 Statement::Report(name, expr) => {
                     lowered.reports.push((name.clone(), self.run_value(&scope, expr, "a report")?));
                     continue;
                 }
                 Statement::Skip(expr) if rule.kind == Kind::Clip => {
-                    lowered.skips.push(self.run_value(
-                        &scope,
-                        expr,
-                        "the condition of `skip if`",
-                    )?);
+                    lowered.skips.push(self.run_value(&scope, expr, "the condition of `skip if`")?);
                     continue;
                 }
                 Statement::Skip(expr) => {
-                    return Err(expr.span.error(
-                        "only a clip rule may skip a step",
-                        "move this to the recipe's clip rule",
-                    ));
+                    return Err(expr
+                        .span
+                        .error("only a clip rule may skip a step", "move this to the recipe's clip rule"));
                 }
             };
             value.iter().for_each(|lane| _ = self.graph.name(lane.id, name.text()));
@@ -101,24 +84,16 @@ impl Lowering<'_> {
         if lowered.result.is_empty() {
             if rule.kind != Kind::Clip {
                 let result = rule.kind.result();
-                return Err(rule.name.error(
-                    format!("this rule never sets `{result}`"),
-                    format!("end it with `{result} = ..`"),
-                ));
+                return Err(rule
+                    .name
+                    .error(format!("this rule never sets `{result}`"), format!("end it with `{result} = ..`")));
             }
             lowered.result = scope.names["grad"].clone();
         }
         Ok(lowered)
     }
 
-    fn assign(
-        &mut self,
-        rule: &Rule,
-        scope: &Scope,
-        name: &Span,
-        expr: &Expr,
-        lowered: &mut Lowered,
-    ) -> Result<Value> {
+    fn assign(&mut self, rule: &Rule, scope: &Scope, name: &Span, expr: &Expr, lowered: &mut Lowered) -> Result<Value> {
         let (text, result) = (name.text(), rule.kind.result());
         let mut value = scope.lower(&mut self.graph, expr)?;
         let target = match lowered.states.iter_mut().find(|state| state.name.text() == text) {
@@ -129,9 +104,8 @@ impl Lowering<'_> {
                 &mut lowered.result
             }
             None => {
-                let hint = format!(
-                    "this rule may assign its state and `{result}`; `let {text} = ..` names a new value"
-                );
+                let hint =
+                    format!("this rule may assign its state and `{result}`; `let {text} = ..` names a new value");
                 return Err(name.error(format!("cannot assign to `{text}`"), hint));
             }
         };
@@ -153,10 +127,7 @@ impl Lowering<'_> {
     fn run_value(&mut self, scope: &Scope, expr: &Expr, what: &str) -> Result<Id> {
         let value = scope.lower(&mut self.graph, expr)?;
         if let Some(finer) = value.iter().find(|lane| lane.level > Level::Run) {
-            let message = format!(
-                "{what} has one value per run, and this has one per {}",
-                finer.level.noun()
-            );
+            let message = format!("{what} has one value per run, and this has one per {}", finer.level.noun());
             return Err(expr.span.error(message, mismatch_hint(finer.level)));
         }
         shared(&value, &expr.span)
@@ -166,20 +137,16 @@ impl Lowering<'_> {
 /// The one node of a run-level value.
 pub fn shared(value: &Value, span: &Span) -> Result<Id> {
     if value.iter().any(|lane| lane.id != value[0].id) {
-        return Err(span.error(
-            "this run-level value differs between groups",
-            "give them the same `const` hyperparameters",
-        ));
+        return Err(
+            span.error("this run-level value differs between groups", "give them the same `const` hyperparameters")
+        );
     }
     Ok(value[0].id)
 }
 
 fn mismatch_hint(found: Level) -> String {
-    let groups = if found == Level::Tensor {
-        "; an optimizer's hyperparameters are per tensor unless `const`"
-    } else {
-        ""
-    };
+    let groups =
+        if found == Level::Tensor { "; an optimizer's hyperparameters are per tensor unless `const`" } else { "" };
     format!("reduce it first, with sum, mean, norm, rms or amax{groups}")
 }
 
@@ -187,10 +154,7 @@ fn mismatch_hint(found: Level) -> String {
 fn check_new(rule: &Rule, name: &Span, lowered: &Lowered) -> Result<()> {
     let text = name.text();
     if text == rule.kind.result() || lowered.states.iter().any(|state| state.name.text() == text) {
-        return Err(name.error(
-            format!("`{text}` already exists"),
-            format!("to change it, write `{text} = ..` alone"),
-        ));
+        return Err(name.error(format!("`{text}` already exists"), format!("to change it, write `{text} = ..` alone")));
     }
     Ok(())
 }

@@ -7,9 +7,7 @@ use super::super::tables::Storage;
 use super::Lowering;
 use super::rule::shared;
 use crate::Result;
-use crate::compiler::ir::{
-    Array, DType, Format, Id, Input, Level, Op, Place, Prim, Reduction, Turn, Update, Var,
-};
+use crate::compiler::ir::{Array, DType, Format, Id, Input, Level, Op, Place, Prim, Reduction, Turn, Update, Var};
 
 /// One state of a rule.
 pub struct Declared {
@@ -36,56 +34,37 @@ struct Held {
 }
 
 impl Lowering<'_> {
-    pub(super) fn declare(
-        &mut self,
-        rule: &Rule,
-        state: &State,
-        scope: &Scope,
-    ) -> Result<Declared> {
+    pub(super) fn declare(&mut self, rule: &Rule, state: &State, scope: &Scope) -> Result<Declared> {
         let (name, zero) = (state.name.text(), self.graph.number(0.0));
         if ["param", "grad", "step", "remainder"].contains(&name) {
-            return Err(state
-                .name
-                .error(format!("state cannot be called `{name}`"), "that name has another use"));
+            return Err(state.name.error(format!("state cannot be called `{name}`"), "that name has another use"));
         }
-        let start = state
-            .start
-            .as_ref()
-            .map_or(Ok(scope.broadcast(zero)), |start| scope.lower(&mut self.graph, start))?;
-        let levels =
-            scope.lanes.iter().map(|lane| level(rule, state, lane)).collect::<Result<Vec<_>>>()?;
+        let start =
+            state.start.as_ref().map_or(Ok(scope.broadcast(zero)), |start| scope.lower(&mut self.graph, start))?;
+        let levels = scope.lanes.iter().map(|lane| level(rule, state, lane)).collect::<Result<Vec<_>>>()?;
         let stored_as = match (rule.kind, levels[0]) {
             (Kind::Optimizer, Level::Run) => format!("{}.{name}", rule.name.text()),
             (Kind::Optimizer, _) => name.to_owned(),
             (kind, _) => format!("{kind}.{name}"),
         };
-        let variable = (levels[0] == Level::Run)
-            .then(|| self.variable(stored_as.clone(), &state.name))
-            .transpose()?;
+        let variable = (levels[0] == Level::Run).then(|| self.variable(stored_as.clone(), &state.name)).transpose()?;
 
-        let mut declared =
-            Declared { name: state.name.clone(), value: vec![], held: vec![], stored_as };
-        for (lane, ((&Lane { variant, .. }, &level), start)) in
-            scope.lanes.iter().zip(&levels).zip(start).enumerate()
-        {
+        let mut declared = Declared { name: state.name.clone(), value: vec![], held: vec![], stored_as };
+        for (lane, ((&Lane { variant, .. }, &level), start)) in scope.lanes.iter().zip(&levels).zip(start).enumerate() {
             if start.level > level {
                 let message = format!(
                     "`{name}` has one value per {}, and its start has one per {}",
                     level.noun(),
                     start.level.noun()
                 );
-                return Err(state
-                    .name
-                    .error(message, "start it from a number, or give it a finer level"));
+                return Err(state.name.error(message, "start it from a number, or give it a finer level"));
             }
             if self.absent.contains(&(variant, declared.stored_as.clone())) {
                 declared.value.push(Typed { id: zero, level });
                 continue;
             }
-            let place = variable.map_or_else(
-                || self.new_array(rule, state, variant, level, &declared.stored_as),
-                Place::Variable,
-            );
+            let place = variable
+                .map_or_else(|| self.new_array(rule, state, variant, level, &declared.stored_as), Place::Variable);
             let old = self.graph.insert(Op::Read(place), level, Some(variant));
             let fresh = match level {
                 _ if start.id == zero => zero,
@@ -109,31 +88,14 @@ impl Lowering<'_> {
             let first = self.graph.select(again, start.id, old);
             self.graph.name(old, name);
             declared.value.push(Typed { id: first, level });
-            declared.held.push(Held {
-                lane,
-                variant,
-                place,
-                old,
-                first,
-                restarts,
-                starts_at_zero: start.id == zero,
-            });
+            declared.held.push(Held { lane, variant, place, old, first, restarts, starts_at_zero: start.id == zero });
         }
         Ok(declared)
     }
 
-    fn new_array(
-        &mut self,
-        rule: &Rule,
-        state: &State,
-        variant: usize,
-        level: Level,
-        name: &str,
-    ) -> Place {
+    fn new_array(&mut self, rule: &Rule, state: &State, variant: usize, level: Level, name: &str) -> Place {
         let format = match self.classes[variant].storage {
-            _ if state.exact || level < Level::Element || rule.kind != Kind::Optimizer => {
-                Format::F32
-            }
+            _ if state.exact || level < Level::Element || rule.kind != Kind::Optimizer => Format::F32,
             Storage::F32 => Format::F32,
             Storage::BF16 => Format::Stochastic(DType::BF16),
             Storage::Int8 if state.nonnegative => Format::Root8,

@@ -18,11 +18,7 @@ fn global_bounds() {
     assert_eq!(launch(store, 1, 40, buffer), 0);
     let place = "kernel `k`, block 0, thread 40, PTX line 7";
     assert_fault(launch(store, 1, 41, buffer), 700, place);
-    assert_fault(
-        launch(store, 1, 1, buffer - 4),
-        700,
-        "out of bounds: Write of 4 bytes at offset -4",
-    );
+    assert_fault(launch(store, 1, 1, buffer - 4), 700, "out of bounds: Write of 4 bytes at offset -4");
     assert_fault(launch(store, 1, 1, 0), 700, "illegal address");
     assert_eq!(call!(cuMemFree_v2(buffer)), 0);
     assert_fault(launch(store, 1, 1, buffer), 700, "freed");
@@ -61,8 +57,7 @@ fn uninitialised_reads() {
     assert_fault(launch(read, 1, 2, buffer), 719, "uninitialised");
     assert_eq!(call!(cuMemcpyDtoDAsync_v2(copy, buffer, 8usize, 0usize)), 0);
     assert_fault(launch(read, 1, 2, copy), 719, "uninitialised");
-    let shared =
-        kernel("setp.eq.u32 %p0, %b, 0; @%p0 st.shared.u32 [tile], 1; ld.shared.u32 %r0, [tile];");
+    let shared = kernel("setp.eq.u32 %p0, %b, 0; @%p0 st.shared.u32 [tile], 1; ld.shared.u32 %r0, [tile];");
     assert_fault(launch(shared, 2, 1, 0), 719, "block 1");
 }
 
@@ -130,8 +125,7 @@ fn deadlocks() {
     assert_fault(launch_plain(barrier, 4, 1, zeros(36)), 702, "not cooperative");
     assert_fault(launch(kernel("SPIN: bra SPIN;"), 1, 1, 0), 702, "endless loop");
     assert_fault(launch(kernel("SPIN: bar.sync 0; bra SPIN;"), 1, 1, 0), 702, "endless loop");
-    let absent =
-        kernel("setp.lt.u32 %p0, %t, 8; @%p0 shfl.sync.bfly.b32 %r0, %t, 1, 31, -1; bar.sync 0;");
+    let absent = kernel("setp.lt.u32 %p0, %t, 8; @%p0 shfl.sync.bfly.b32 %r0, %t, 1, 31, -1; bar.sync 0;");
     assert_fault(launch(absent, 1, 32, 0), 702, "never arrives");
 }
 

@@ -61,8 +61,7 @@ fn injected_failures() {
 
 #[test]
 fn counters() {
-    let copy =
-        kernel("ld.global.u32 %r0, [%base]; ld.global.u16 %r1, [%own]; st.global.u32 [%own], %r0;");
+    let copy = kernel("ld.global.u32 %r0, [%base]; ld.global.u16 %r1, [%own]; st.global.u32 [%own], %r0;");
     let (small, large) = (zeros(256), zeros(64 << 10));
     assert_eq!((launch(copy, 1, 64, small), launch(copy, 1, 64, large)), (0, 0));
     let read = 2 * 4 + 64 * 2;

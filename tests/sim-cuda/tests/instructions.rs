@@ -62,10 +62,7 @@ fn scalar_results() {
         ("ex2.approx.ftz.f32 %r0, 3.0;", 0x4100_0000),
         ("setp.ne.f32 %p0, 0f7fc00000, 1.0; selp.u32 %r0, 1, 0, %p0;", 0),
         ("setp.ltu.f32 %p0, 0f7fc00000, 1.0; selp.u32 %r0, 1, 0, %p0;", 1),
-        (
-            "setp.lt.s32 %p0|%p1, -1, 0; setp.hi.and.u32 %p2, -1, 0, !%p1; selp.u32 %r0, 1, 0, %p2;",
-            1,
-        ),
+        ("setp.lt.s32 %p0|%p1, -1, 0; setp.hi.and.u32 %p2, -1, 0, !%p1; selp.u32 %r0, 1, 0, %p2;", 1),
         ("testp.subnormal.f32 %p0, 0f00000001; selp.u32 %r0, 1, 0, %p0;", 1),
     ] {
         assert_eq!(results(&source(body), 1), [expected], "{body}");
@@ -79,7 +76,9 @@ fn lanes_exchange_and_diverge() {
         ("shfl.sync.bfly.b32 %r0, %t, 5, 31, -1;", |t| t ^ 5),
         ("shfl.sync.down.b32 %r0, %t, 2, 0x181f, -1;", |t| if t % 8 < 6 { t + 2 } else { t }),
         ("shfl.sync.up.b32 %r0|%p0, %t, 1, 0, -1; @!%p0 mov.u32 %r0, 99;", |t| if t % 32 == 0 { 99 } else { t - 1 }),
-        ("and.b32 %r1, %t, 16; shl.b32 %r1, 0xffff, %r1; shfl.sync.idx.b32 %r0, %t, 3, 0x101f, %r1;", |t| t / 16 * 16 + 3),
+        ("and.b32 %r1, %t, 16; shl.b32 %r1, 0xffff, %r1; shfl.sync.idx.b32 %r0, %t, 3, 0x101f, %r1;", |t| {
+            t / 16 * 16 + 3
+        }),
         ("setp.lt.u32 %p0, %t, 35; vote.sync.ballot.b32 %r0, %p0, -1;", |t| if t < 32 { u32::MAX } else { 7 }),
         ("setp.lt.u32 %p0, %t, 35; bar.red.popc.u32 %r0, 0, %p0;", |_| 35),
         (
@@ -121,14 +120,10 @@ fn patterns() -> impl Iterator<Item = u64> {
 #[test]
 fn sixteen_bit_formats_agree_with_half() {
     for bits in (0..=u16::MAX).filter(|&bits| !f16::from_bits(bits).is_nan()) {
-        assert_eq!(
-            Format::F16.widen(bits.into()).to_bits(),
-            f16::from_bits(bits).to_f64().to_bits()
-        );
+        assert_eq!(Format::F16.widen(bits.into()).to_bits(), f16::from_bits(bits).to_f64().to_bits());
     }
     // Every tie, and its neighbours.
-    let floats = (0..1 << 20)
-        .flat_map(|high: u32| [0, 1, 0xfff].map(|low| f32::from_bits(high << 12 | low)));
+    let floats = (0..1 << 20).flat_map(|high: u32| [0, 1, 0xfff].map(|low| f32::from_bits(high << 12 | low)));
     for x in floats.filter(|x| !x.is_nan()) {
         let narrow = |format: Format| format.narrow(x.into(), Rounding::Nearest) as u16;
         assert_eq!(narrow(Format::F16), f16::from_f32(x).to_bits(), "{x:e}");
@@ -138,8 +133,7 @@ fn sixteen_bit_formats_agree_with_half() {
 
 #[test]
 fn roundings_agree_with_the_host_and_enclose_it() {
-    let values: Vec<_> =
-        patterns().map(f64::from_bits).filter(|x| x.is_finite()).take(90_000).collect();
+    let values: Vec<_> = patterns().map(f64::from_bits).filter(|x| x.is_finite()).take(90_000).collect();
     let format = Format::F64;
     for &[a, b, c] in values.as_chunks().0 {
         let cases: [(f64, &dyn Fn(Rounding) -> u64); 5] = [
@@ -150,9 +144,8 @@ fn roundings_agree_with_the_host_and_enclose_it() {
             (a.abs().sqrt(), &|rounding| format.sqrt(a.abs(), rounding)),
         ];
         for (host, operation) in cases {
-            let [nearest, zero, down, up] =
-                [Rounding::Nearest, Rounding::Zero, Rounding::Down, Rounding::Up]
-                    .map(|rounding| f64::from_bits(operation(rounding)));
+            let [nearest, zero, down, up] = [Rounding::Nearest, Rounding::Zero, Rounding::Down, Rounding::Up]
+                .map(|rounding| f64::from_bits(operation(rounding)));
             assert_eq!(nearest.to_bits(), host.to_bits(), "{a:e} {b:e} {c:e}");
             assert!((down == host || up == host) && (down == up || down.next_up() == up));
             assert_eq!(zero, if down < 0.0 { up } else { down });

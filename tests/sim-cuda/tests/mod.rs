@@ -92,15 +92,11 @@ fn kernel(body: &str) -> usize {
 fn launch(function: usize, blocks: u32, threads: u32, argument: u64) -> u32 {
     let arguments = [(&raw const argument).cast()];
     // SAFETY: every test kernel has one parameter of 8 bytes.
-    unsafe {
-        cuLaunchCooperativeKernel(function, blocks, 1, 1, threads, 1, 1, 0, 0, arguments.as_ptr())
-    }
+    unsafe { cuLaunchCooperativeKernel(function, blocks, 1, 1, threads, 1, 1, 0, 0, arguments.as_ptr()) }
 }
 
 fn launch_plain(function: usize, blocks: u32, threads: u32, argument: u64) -> u32 {
     let arguments = [(&raw const argument).cast()];
     // SAFETY: every test kernel has one parameter of 8 bytes.
-    unsafe {
-        cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, 0, arguments.as_ptr(), null())
-    }
+    unsafe { cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, 0, arguments.as_ptr(), null()) }
 }
