@@ -27,6 +27,18 @@ enum Owner {
     Cuda(Arc<Context>),
 }
 
+/// A step streams through several arrays at once, which would miss the TLB every few tiles.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn ask_for_huge_pages(start: usize, len: usize) {
+    #[cfg(target_os = "linux")]
+    if let (first, end) = (start.next_multiple_of(1 << 21), (start + len) >> 21 << 21)
+        && first < end
+    {
+        // SAFETY: the range lies inside an allocation, and the advice changes no content.
+        unsafe { libc::madvise(first as *mut libc::c_void, end - first, libc::MADV_HUGEPAGE) };
+    }
+}
+
 impl Memory {
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         if let Some(context) = device.context() {
@@ -39,6 +51,7 @@ impl Memory {
             // SAFETY: the size is not zero.
             && let start @ 1.. = unsafe { alloc_zeroed(layout) } as usize
         {
+            ask_for_huge_pages(start, len);
             return Ok(Self { address: start.next_multiple_of(ALIGN) as u64, len, owner: Owner::Host(start, layout) });
         }
         bail!(Device, "out of memory: {len} bytes could not be allocated")

@@ -96,20 +96,17 @@ template <Level L> struct Item {
     }
 };
 
-// A run of elements. A team takes every (THREADS / width)-th piece of its block's job.
+// A run of elements. In each turn, the teams of a block take the next few pieces of its job.
 struct Piece : Item<ELEMENT> {
-    const u32 end;
     u32 length;
     u64 start;  // its first element
     u64 group;  // its first group of 32, counting a segment's short last group as one
 
-    FN Piece(const Frame& frame, const Call& call, Job job)
-        : Item(frame, call, job), end(min((job.index + 1) * per_job(), record.items[ELEMENT])) {}
+    using Item::Item;
 
-    FN void advance() { index += over_width(THREADS); }
-
-    FN bool locate() {
-        if (index >= end) return false;
+    FN bool locate(u32 turn) {
+        index += turn * over_width(THREADS);
+        if (turn * over_width(THREADS) >= per_job() || !exists()) return false;
         const u32 segment = index / record.pieces_per_segment;
         const u64 offset = u64(index - segment * record.pieces_per_segment) * PIECE;
         length = u32(min(record.segment - offset, u64(PIECE)));
@@ -118,8 +115,8 @@ struct Piece : Item<ELEMENT> {
         return true;
     }
 
-    // The first element of this thread's k-th pack of four after `base`.
-    FN u32 pack(u32 base, u32 k) const { return base + (k * width + lane) * 4; }
+    // The first element of this thread's k-th pack of four after the one at `base`.
+    FN u32 pack(u32 base, u32 k) const { return base + k * width * 4; }
 
     // How many elements of the pack at `i` exist. In a WHOLE piece that is all or none.
     template <bool WHOLE> FN u32 present(u32 i) const { return i >= length ? 0 : WHOLE ? 4 : min(length - i, 4u); }

@@ -1,19 +1,19 @@
 // ---- Threads that work together: the grid's barrier, the queue of jobs, and reductions by a team.
 
+// The words at `call.sync`. The instructions below name the first two by their offsets.
 enum Sync { ARRIVED, ROUND, TICKETS };
 enum Wait { NO_WAIT, WAIT };
 
 // Every block arrives. The last one sees all that the others wrote, runs `serial`, and lets them go.
 // Waiting needs a cooperative launch; without it, the end of the kernel is the wait.
 template <Wait W, class Serial> FN void barrier(const Call& call, Serial serial) {
-    const u64 arrived = call.sync + 4 * ARRIVED, round = call.sync + 4 * ROUND;
     __shared__ u32 is_last;
     u32 current = 0;
     __syncthreads();
     if (threadIdx.x == 0) {
         u32 before;
-        if (W == WAIT) asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(current) : "l"(round) : "memory");
-        asm volatile("atom.add.acq_rel.gpu.global.u32 %0, [%1], 1;" : "=r"(before) : "l"(arrived) : "memory");
+        if (W == WAIT) asm volatile("ld.relaxed.gpu.global.u32 %0, [%1 + 4];" : "=r"(current) : "l"(call.sync) : "memory");
+        asm volatile("atom.add.acq_rel.gpu.global.u32 %0, [%1], 1;" : "=r"(before) : "l"(call.sync) : "memory");
         is_last = before == gridDim.x - 1;
     }
     __syncthreads();
@@ -22,11 +22,11 @@ template <Wait W, class Serial> FN void barrier(const Call& call, Serial serial)
         __syncthreads();
         if (threadIdx.x == 0) {
             at<u32>(call.sync, ARRIVED) = at<u32>(call.sync, TICKETS) = at<u32>(call.sync, TICKETS + 1) = 0;
-            if (W == WAIT) asm volatile("st.release.gpu.global.u32 [%0], %1;" : : "l"(round), "r"(current + 1) : "memory");
+            if (W == WAIT) asm volatile("st.release.gpu.global.u32 [%0 + 4], %1;" : : "l"(call.sync), "r"(current + 1) : "memory");
         }
     } else if (W == WAIT && threadIdx.x == 0) {
         for (u32 seen = current; seen == current;) {
-            asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(round) : "memory");
+            asm volatile("ld.acquire.gpu.global.u32 %0, [%1 + 4];" : "=r"(seen) : "l"(call.sync) : "memory");
         }
     }
     if (W == WAIT) __syncthreads();
@@ -35,17 +35,27 @@ template <Wait W, class Serial> FN void barrier(const Call& call, Serial serial)
 // Hands a pass's jobs to blocks as they come free. Results do not depend on who gets which.
 // Every barrier zeroes both counters; the kernel's last phase, which has none after it, uses the second.
 // Where jobs are short, a block asks EARLY for its next one, so that the answer is there in time.
-template <u32 COUNTER, bool BACKWARDS, bool EARLY, class Work> FN void each_job(const Frame& frame, const Call& call, Work work) {
-    __shared__ u32 tickets[2];
-    const u32 count = frame.job_count[ELEMENT];
+template <u32 COUNTER, bool BACKWARDS, bool EARLY, class Work>
+FN void each_piece(const Frame& frame, const Call& call, Work work) {
+    // Read afresh for each piece, so that nothing derived from a job holds a register in the element loop.
+    __shared__ volatile u32 jobs[2][2];
     const auto draw = [&] { return gridDim.x + atomicAdd(&at<u32>(call.sync, TICKETS + COUNTER), 1u); };
-    for (u32 ticket = blockIdx.x, side = 0; ticket < count; side ^= 1) {
-        u32 next = 0;
-        if (EARLY && threadIdx.x == 0) next = draw();
-        work(at<Job>(frame.jobs[ELEMENT], BACKWARDS ? count - 1 - ticket : ticket));
-        if (threadIdx.x == 0) tickets[side] = EARLY ? next : draw();
-        __syncthreads();
-        ticket = tickets[side];
+    const auto post = [&](u32 side, u32 ticket) {
+        const u32 count = frame.job_count[ELEMENT];
+        const Job job = ticket < count ? at<Job>(frame.jobs[ELEMENT], BACKWARDS ? count - 1 - ticket : ticket) : Job{~0u, 0};
+        jobs[side][0] = job.tensor, jobs[side][1] = job.index;
+    };
+    if (threadIdx.x == 0) post(0, blockIdx.x);
+    // The low bit of `turn` says which of the two slots has the job.
+    for (u32 turn = 0; __syncthreads(), jobs[turn][0] != ~0u;) {
+        const u32 next = EARLY && threadIdx.x == 0 ? draw() : 0;
+        for (;; turn += 2) {
+            Piece piece(frame, call, Job{jobs[turn & 1][0], jobs[turn & 1][1]});
+            if (!piece.locate(turn / 2)) break;
+            work(piece);
+        }
+        turn = ~turn & 1;
+        if (threadIdx.x == 0) post(turn, EARLY ? next : draw());
     }
 }
 

@@ -250,7 +250,9 @@ impl Run {
 
 #[inline(always)]
 fn convert<A: Copy, B>(from: &[A], to: &mut [B], one: impl Fn(A) -> B) {
-    to.iter_mut().zip(from).for_each(|(to, &from)| *to = one(from));
+    for (to, &from) in to.iter_mut().zip(from) {
+        *to = one(from);
+    }
 }
 
 /// As `convert`, with a function of its own for whole vectors.

@@ -13,6 +13,18 @@ use crate::runtime::view::View;
 /// Elements in one step of an operation.
 pub const LANES: usize = 8;
 
+/// As the standard library's, but always inlined: a call would be compiled without the instruction set.
+#[inline(always)]
+pub fn from_fn<T: Copy, const N: usize>(entry: impl Fn(usize) -> T) -> [T; N] {
+    let mut array = [entry(0); N];
+    let mut n = 1;
+    while n < N {
+        array[n] = entry(n);
+        n += 1;
+    }
+    array
+}
+
 /// What the compiler cannot find for itself.
 pub trait Simd {
     /// Converts fp16 to f32.
@@ -22,13 +34,13 @@ pub trait Simd {
     /// Here and below, the CPU must have the instruction set.
     #[inline(always)]
     unsafe fn widen(bits: [u16; LANES]) -> [f32; LANES] {
-        std::array::from_fn(|lane| F16::widen(bits[lane]))
+        from_fn(|lane| F16::widen(bits[lane]))
     }
 
     /// Converts f32 to the nearest fp16.
     #[inline(always)]
     unsafe fn narrow(values: [f32; LANES]) -> [u16; LANES] {
-        std::array::from_fn(|lane| F16::narrow(values[lane]))
+        from_fn(|lane| F16::narrow(values[lane]))
     }
 
     /// Asks for a cache line. Any address will do.

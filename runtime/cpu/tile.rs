@@ -1,12 +1,11 @@
 //! The tile interpreter: runs a loop one operation at a time on tiles that stay in the first-level cache.
 
-use std::array::from_fn;
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::TILING;
 use super::codec::{self, Run};
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, from_fn};
 use crate::compiler::back::tiles::{self, Compute, Register, Term, TileOp, TileProgram};
 use crate::compiler::ir::{Array, Format, GROUP, Level, Prim, Reduction, noise};
 use crate::compiler::plan::{Fold, Location, Loop, Source};
@@ -150,7 +149,10 @@ unsafe fn map<const N: usize>(n: usize, to: *mut f32, from: [*mut f32; N], one: 
     unsafe {
         for at in (0..n / LANES).map(|vector| vector * LANES) {
             let operands: [[f32; LANES]; N] = from_fn(|operand| from[operand].add(at).cast::<[f32; LANES]>().read());
-            to.add(at).cast::<[f32; LANES]>().write(from_fn(|lane| one(from_fn(|operand| operands[operand][lane]))));
+            to.add(at).cast::<[f32; LANES]>().write(from_fn(
+                #[inline(always)]
+                |lane| one(from_fn(|operand| operands[operand][lane])),
+            ));
         }
         for at in n / LANES * LANES..n {
             to.add(at).write(one(from_fn(|operand| from[operand].add(at).read())));
@@ -245,9 +247,13 @@ unsafe fn apply(n: usize, to: *mut f32, prim: Prim, from: [*mut f32; 3]) {
 fn spread<T: Copy>(mut lanes: [T; SUMS], values: &[f32], take: impl Fn(T, f32) -> T) -> [T; SUMS] {
     let (chunks, rest) = values.as_chunks::<SUMS>();
     for chunk in chunks {
-        lanes = from_fn(|lane| take(lanes[lane], chunk[lane]));
+        for lane in 0..SUMS {
+            lanes[lane] = take(lanes[lane], chunk[lane]);
+        }
     }
-    lanes.iter_mut().zip(rest).for_each(|(lane, &value)| *lane = take(*lane, value));
+    for (lane, &value) in lanes.iter_mut().zip(rest) {
+        *lane = take(*lane, value);
+    }
     lanes
 }
 

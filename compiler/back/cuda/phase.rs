@@ -11,7 +11,7 @@ pub struct PhaseView {
     number: usize,
     title: String,
     level: String,
-    /// The template arguments of a pass's `each_job`.
+    /// The template arguments of a pass's `each_piece`.
     queue: String,
     cases: Vec<Case>,
 }
@@ -47,6 +47,8 @@ struct LoopView {
     summary: String,
     guard: String,
     packs: usize,
+    /// Whether the lanes of a group of elements must go round the loop together, to agree on its scale.
+    grouped: bool,
     streams: Vec<Stream>,
     uniforms: Vec<String>,
     lines: Vec<String>,
@@ -221,6 +223,7 @@ impl LoopView {
             summary: plan.describe(variant, code),
             guard: text::source(code.guard),
             packs: packs(code, arrays, tuning),
+            grouped: code.stores().any(|array| arrays[array].format.is_grouped()),
             streams: code.arrays().into_iter().map(stream).collect(),
             uniforms: uniforms.chain(keys).collect(),
             lines: code.instrs.iter().enumerate().map(line).collect(),
