@@ -1,20 +1,15 @@
 //! Settings and counters. They belong to the calling thread, so that tests can run side by side.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ffi::CString;
 use std::mem::ManuallyDrop;
 
-use crate::fault::{Result, bail};
+use crate::fault::{Fault, Result, bail};
 
-const DEFAULTS: [(&str, &str); 7] = [
-    ("sms", "2"),
-    ("order", "forward"),
-    ("lockstep", "1"),
-    ("cooperative", "1"),
-    ("driver_version", "13000"),
-    ("devices", "1"),
-    ("fail", ""),
-];
+const DEFAULTS: &str = "sms=2 order=forward lockstep=1 cooperative=1 driver_version=13000 devices=1 fail=";
+pub const COUNTERS: &str =
+    "launches syncs allocations frees copies bytes_read bytes_written stream_bytes_read stream_bytes_written";
 
 /// The order in which blocks, and the warps of a block, take their turns.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -35,36 +30,6 @@ pub struct Settings {
     pub devices: u8,
 }
 
-#[derive(Default)]
-pub struct Counters {
-    pub launches: u64,
-    pub syncs: u64,
-    pub allocations: u64,
-    pub frees: u64,
-    pub copies: u64,
-    pub bytes_read: u64,
-    pub bytes_written: u64,
-    pub stream_bytes_read: u64,
-    pub stream_bytes_written: u64,
-}
-
-impl Counters {
-    pub fn get(&self, name: &str) -> Result<u64> {
-        Ok(match name {
-            "launches" => self.launches,
-            "syncs" => self.syncs,
-            "allocations" => self.allocations,
-            "frees" => self.frees,
-            "copies" => self.copies,
-            "bytes_read" => self.bytes_read,
-            "bytes_written" => self.bytes_written,
-            "stream_bytes_read" => self.stream_bytes_read,
-            "stream_bytes_written" => self.stream_bytes_written,
-            _ => bail!(INVALID_VALUE, "unknown counter `{name}`"),
-        })
-    }
-}
-
 /// A driver call that is made to fail, every time or only the `nth`.
 struct Injection {
     call: String,
@@ -76,7 +41,8 @@ struct Injection {
 #[derive(Default)]
 pub struct Control {
     pub settings: Settings,
-    pub counters: Counters,
+    /// Those of [`COUNTERS`] that have counted anything.
+    pub counters: HashMap<&'static str, u64>,
     /// The depth of the context stack. There is only the primary context to push.
     pub contexts: usize,
     pub last_fault: CString,
@@ -96,7 +62,7 @@ pub fn with<T>(action: impl FnOnce(&mut Control) -> T) -> T {
 impl Control {
     fn from_environment() -> Self {
         let mut control = Self::default();
-        for (key, default) in DEFAULTS {
+        for (key, default) in DEFAULTS.split(' ').filter_map(|setting| setting.split_once('=')) {
             let variable = format!("SIM_CUDA_{}", key.to_uppercase());
             let value = std::env::var(&variable).unwrap_or_else(|_| default.into());
             if control.set(key, &value).is_none() {
@@ -104,6 +70,10 @@ impl Control {
             }
         }
         control
+    }
+
+    pub fn count(&mut self, counter: &'static str, amount: u64) {
+        *self.counters.entry(counter).or_default() += amount;
     }
 
     /// Changes a setting, unless the key or the value is not valid.
@@ -139,7 +109,7 @@ impl Control {
         if let Some(injection) = self.injection.as_mut().filter(|injection| injection.call == call) {
             injection.seen += 1;
             if injection.nth.is_none_or(|nth| nth == injection.seen) {
-                return Err(crate::fault::Fault::new(injection.code, "injected failure"));
+                return Err(Fault::new(injection.code, "injected failure"));
             }
         }
         Ok(())

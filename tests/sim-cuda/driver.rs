@@ -11,13 +11,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use crate::control::{self, Control};
-use crate::fault::{self, Fault, Result, bail};
+use crate::control::{self, COUNTERS, Control};
+use crate::fault::{self, Fault, Result, bail, ensure};
 use crate::kernel::Kernel;
-use crate::memory::{self, Allocation, lock};
+use crate::memory::{self, Allocation, Bytes, Memory, lock};
 use crate::opcode::Space;
 use crate::schedule::{self, Grid};
-use crate::{decode, parse};
+use crate::{decode::decode, parse::Tokens};
 
 const NAME: &str = "recipe stand-in driver (no GPU)";
 const BLOCKS_PER_SM: u32 = 2;
@@ -72,12 +72,11 @@ macro_rules! driver_calls {
         pub unsafe extern "C" fn $name($($argument: $ty),*) -> u32 {
             report(stringify!($name), |$control| {
                 $control.admit(stringify!($name))?;
-                if Needs::$needs != Needs::Nothing && !INITIALISED.load(Relaxed) {
-                    bail!(NOT_INITIALIZED, "cuInit has not been called");
-                } else if Needs::$needs == Needs::Context && ($control.contexts == 0 || RETAINED.load(Relaxed) == 0) {
-                    bail!(INVALID_CONTEXT, "no context is current");
-                }
-                $body
+                let (needs, has_context) = (Needs::$needs, $control.contexts > 0 && RETAINED.load(Relaxed) > 0);
+                ensure!(needs == Needs::Nothing || INITIALISED.load(Relaxed), NOT_INITIALIZED, "cuInit was not called");
+                ensure!(needs != Needs::Context || has_context, INVALID_CONTEXT, "no context is current");
+                $body;
+                Ok(())
             })
         }
     )+};
@@ -85,20 +84,11 @@ macro_rules! driver_calls {
 
 /// Where the caller wants a result. Only a caller across the C interface, or a test, can make one.
 #[repr(transparent)]
-pub struct Out<T>(*mut T);
-
-#[cfg(test)]
-impl<T> From<&mut T> for Out<T> {
-    fn from(place: &mut T) -> Self {
-        Self(place)
-    }
-}
+pub struct Out<T>(pub(crate) *mut T);
 
 impl<T> Out<T> {
     fn put(self, value: T) -> Result {
-        if self.0.is_null() {
-            bail!(INVALID_VALUE, "null pointer for a result");
-        }
+        ensure!(!self.0.is_null(), INVALID_VALUE, "null pointer for a result");
         // SAFETY: the caller passes a pointer to room for a `T`.
         unsafe { self.0.write(value) };
         Ok(())
@@ -107,20 +97,11 @@ impl<T> Out<T> {
 
 /// A C string from the caller.
 #[repr(transparent)]
-pub struct Text(*const c_char);
-
-#[cfg(test)]
-impl From<&CStr> for Text {
-    fn from(text: &CStr) -> Self {
-        Self(text.as_ptr())
-    }
-}
+pub struct Text(pub(crate) *const c_char);
 
 impl Text {
     fn get(&self) -> Result<std::borrow::Cow<'_, str>> {
-        if self.0.is_null() {
-            bail!(INVALID_VALUE, "null pointer for a string");
-        }
+        ensure!(!self.0.is_null(), INVALID_VALUE, "null pointer for a string");
         // SAFETY: the caller passes a string that ends in a zero byte. The header of a cubin holds one too.
         Ok(unsafe { CStr::from_ptr(self.0) }.to_string_lossy())
     }
@@ -130,95 +111,78 @@ type Stream = usize;
 
 driver_calls! { control;
     Nothing fn cuInit(_flags: u32) {
-        if control.settings.devices == 0 {
-            bail!(NO_DEVICE, "there are no devices");
-        }
+        ensure!(control.settings.devices > 0, NO_DEVICE, "there are no devices");
         INITIALISED.store(true, Relaxed);
-        Ok(())
     }
 
     Nothing fn cuDriverGetVersion(version: Out<i32>) {
-        version.put(control.settings.driver_version.into())
+        version.put(control.settings.driver_version.into())?;
     }
 
     Init fn cuDeviceGetCount(count: Out<i32>) {
-        count.put(control.settings.devices.into())
+        count.put(control.settings.devices.into())?;
     }
 
     Init fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
         check_device(control, ordinal)?;
-        device.put(ordinal)
+        device.put(ordinal)?;
     }
 
     Init fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) {
         check_device(control, device)?;
-        if capacity < 1 {
-            bail!(INVALID_VALUE, "no room for the name");
-        }
+        ensure!(capacity > 0, INVALID_VALUE, "no room for the name");
         let text = NAME.bytes().take(capacity as usize - 1).chain([0]);
-        text.enumerate().try_for_each(|(i, byte)| Out(name.wrapping_add(i)).put(byte))
+        text.enumerate().try_for_each(|(i, byte)| Out(name.wrapping_add(i)).put(byte))?;
     }
 
     Init fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) {
         check_device(control, device)?;
         value.put(match attribute {
-            1 => 1024, // MAX_THREADS_PER_BLOCK
-            10 => 32, // WARP_SIZE
             16 => control.settings.sms.into(), // MULTIPROCESSOR_COUNT
-            19 => 1, // CAN_MAP_HOST_MEMORY
             75 => 9, // COMPUTE_CAPABILITY_MAJOR
             76 => 0, // COMPUTE_CAPABILITY_MINOR
             95 => control.settings.cooperative.into(), // COOPERATIVE_LAUNCH
             _ => bail!(INVALID_VALUE, "unknown attribute {attribute}"),
-        })
+        })?;
     }
 
     Init fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) {
         check_device(control, device)?;
         context.put(PRIMARY_CONTEXT)?;
         RETAINED.fetch_add(1, Relaxed);
-        Ok(())
     }
 
     Init fn cuDevicePrimaryCtxRelease_v2(_device: i32) {
-        if RETAINED.try_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_err() {
-            bail!(INVALID_CONTEXT, "the primary context is not retained");
-        }
-        Ok(())
+        let released = RETAINED.try_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        ensure!(released.is_ok(), INVALID_CONTEXT, "the primary context is not retained");
     }
 
     Init fn cuCtxPushCurrent_v2(context: usize) {
-        if context != PRIMARY_CONTEXT {
-            bail!(INVALID_CONTEXT, "{context:#x} is not a context");
-        }
+        ensure!(context == PRIMARY_CONTEXT, INVALID_CONTEXT, "{context:#x} is not a context");
         control.contexts += 1;
-        Ok(())
     }
 
     Init fn cuCtxPopCurrent_v2(context: Out<usize>) {
         let Some(depth) = control.contexts.checked_sub(1) else { bail!(INVALID_CONTEXT, "no context is current") };
         control.contexts = depth;
-        if context.0.is_null() { Ok(()) } else { context.put(PRIMARY_CONTEXT) }
-    }
-
-    Init fn cuCtxGetCurrent(context: Out<usize>) {
-        context.put(if control.contexts == 0 { 0 } else { PRIMARY_CONTEXT })
+        // The caller need not ask for the context.
+        _ = context.put(PRIMARY_CONTEXT);
     }
 
     Context fn cuCtxSynchronize() {
-        count(&mut control.counters.syncs)
+        control.count("syncs", 1);
     }
 
     Context fn cuStreamSynchronize(_stream: Stream) {
-        count(&mut control.counters.syncs)
+        control.count("syncs", 1);
     }
 
     Context fn cuStreamQuery(_stream: Stream) {
-        count(&mut control.counters.syncs)
+        control.count("syncs", 1);
     }
 
     Context fn cuStreamIsCapturing(_stream: Stream, status: Out<u32>) {
-        status.put(0)
+        status.put(0)?;
     }
 
     Context fn cuModuleLoadData(module: Out<usize>, image: Text) {
@@ -227,7 +191,6 @@ driver_calls! { control;
         let handle = NEXT_HANDLE.fetch_add(1 + loaded.kernels.len(), Relaxed);
         module.put(handle)?;
         lock(&MODULES).insert(handle, loaded);
-        Ok(())
     }
 
     Context fn cuModuleGetFunction(function: Out<usize>, module: usize, name: Text) {
@@ -235,28 +198,29 @@ driver_calls! { control;
         let Some(loaded) = modules.get(&module) else { bail!(INVALID_HANDLE, "the module is not loaded") };
         let index = loaded.kernels.iter().position(|kernel| kernel.name == name);
         let Some(index) = index else { bail!(NOT_FOUND, "the module has no kernel `{name}`") };
-        function.put(module + 1 + index)
+        function.put(module + 1 + index)?;
     }
 
     Context fn cuModuleUnload(module: usize) {
-        lock(&MODULES).remove(&module).map(drop).ok_or(Fault::new(fault::INVALID_HANDLE, "the module is not loaded"))
+        lock(&MODULES).remove(&module).ok_or(Fault::new(fault::INVALID_HANDLE, "the module is not loaded"))?;
     }
 
-    Context fn cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: Out<u32>, function: usize, threads: u32, _shared: usize) {
-        blocks.put(if threads <= find_kernel(function)?.max_threads { BLOCKS_PER_SM } else { 0 })
+    Context fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        blocks: Out<u32>, function: usize, threads: u32, _shared: usize,
+    ) {
+        blocks.put(if threads <= find_kernel(function)?.max_threads { BLOCKS_PER_SM } else { 0 })?;
     }
 
     Context fn cuMemAlloc_v2(address: Out<u64>, size: usize) {
         address.put(memory::allocate(size, false)?.address)?;
-        count(&mut control.counters.allocations)
+        control.count("allocations", 1);
     }
 
     Context fn cuMemFree_v2(address: u64) {
-        if address == 0 {
-            return Ok(());
+        if address != 0 {
+            memory::free(address)?;
+            control.count("frees", 1);
         }
-        memory::free(address)?;
-        count(&mut control.counters.frees)
     }
 
     Context fn cuMemHostAlloc(pointer: Out<*mut u8>, size: usize, _flags: u32) {
@@ -265,12 +229,12 @@ driver_calls! { control;
         let host = lock(&allocation.bytes).data.as_mut_ptr();
         lock(&PINNED).insert(host.addr(), allocation);
         pointer.put(host)?;
-        count(&mut control.counters.allocations)
+        control.count("allocations", 1);
     }
 
     Context fn cuMemHostGetDevicePointer_v2(address: Out<u64>, host: usize, _flags: u32) {
         match lock(&PINNED).range(..=host).next_back() {
-            Some((start, pinned)) if host - start < pinned.size => address.put(pinned.address + (host - start) as u64),
+            Some((start, pinned)) if host - start < pinned.size => address.put(pinned.address + (host - start) as u64)?,
             _ => bail!(INVALID_VALUE, "{host:#x} is not in page-locked memory"),
         }
     }
@@ -278,52 +242,44 @@ driver_calls! { control;
     Context fn cuMemFreeHost(host: usize) {
         let Some(pinned) = lock(&PINNED).remove(&host) else { bail!(INVALID_VALUE, "{host:#x} is not page-locked") };
         memory::free(pinned.address)?;
-        count(&mut control.counters.frees)
+        control.count("frees", 1);
     }
 
     Context fn cuMemsetD8Async(to: u64, value: u8, size: usize, _stream: Stream) {
-        if size == 0 { Ok(()) } else { memory::with_range(to, size, |bytes, range| bytes.write(range).fill(value)) }
+        memory::with_range(to, size, |bytes, range| bytes.write(range).fill(value))?;
     }
 
     Context fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, _stream: Stream) {
-        if size > 0 {
-            // SAFETY: the caller passes `size` readable bytes, and the range is as long.
-            memory::with_range(to, size, |bytes, range| unsafe { from.copy_to(bytes.write(range).as_mut_ptr(), size) })?;
-        }
-        count(&mut control.counters.copies)
+        // SAFETY: the caller passes `size` readable bytes, and the range is as long.
+        memory::with_range(to, size, |bytes, range| unsafe { from.copy_to(bytes.write(range).as_mut_ptr(), size) })?;
+        control.count("copies", 1);
     }
 
     Context fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, _stream: Stream) {
-        if size > 0 {
-            // SAFETY: the caller passes room for `size` bytes, and the range is as long.
-            memory::with_range(from, size, |bytes, range| unsafe { to.copy_from(bytes.data[range].as_ptr(), size) })?;
-        }
-        control.counters.syncs += 1;
-        count(&mut control.counters.copies)
+        // SAFETY: the caller passes room for `size` bytes, and the range is as long.
+        memory::with_range(from, size, |bytes, range| unsafe { to.copy_from(bytes.data[range].as_ptr(), size) })?;
+        control.count("syncs", 1);
+        control.count("copies", 1);
     }
 
     Context fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, _stream: Stream) {
-        if size > 0 {
-            let (data, written) = memory::with_range(from, size, |bytes, range| {
-                (bytes.data[range.clone()].to_vec(), bytes.written[range].to_vec())
-            })?;
-            memory::with_range(to, size, |bytes, range| {
-                bytes.data[range.clone()].copy_from_slice(&data);
-                bytes.written[range].copy_from_slice(&written);
-            })?;
-        }
-        count(&mut control.counters.copies)
+        let (data, written) = memory::with_range(from, size, |bytes, range| {
+            (bytes.data[range.clone()].to_vec(), bytes.written[range].to_vec())
+        })?;
+        memory::with_range(to, size, |bytes, range| {
+            bytes.data[range.clone()].copy_from_slice(&data);
+            bytes.written[range].copy_from_slice(&written);
+        })?;
+        control.count("copies", 1);
     }
 
     Context fn cuLaunchKernel(
         function: usize, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32,
         _shared: u32, _stream: Stream, arguments: *const *const u8, extra: *const c_void,
     ) {
-        if !extra.is_null() {
-            bail!(NOT_SUPPORTED, "`extra` is not supported");
-        }
+        ensure!(extra.is_null(), NOT_SUPPORTED, "`extra` is not supported");
         // SAFETY: the caller passes a pointer to each of the kernel's parameters.
-        unsafe { launch(control, function, [gx, gy, gz], [bx, by, bz], arguments, false) }
+        unsafe { launch(control, function, [gx, gy, gz], [bx, by, bz], arguments, false) }?;
     }
 
     Context fn cuLaunchCooperativeKernel(
@@ -331,18 +287,14 @@ driver_calls! { control;
         _shared: u32, _stream: Stream, arguments: *const *const u8,
     ) {
         // SAFETY: the caller passes a pointer to each of the kernel's parameters.
-        unsafe { launch(control, function, [gx, gy, gz], [bx, by, bz], arguments, true) }
+        unsafe { launch(control, function, [gx, gy, gz], [bx, by, bz], arguments, true) }?;
     }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuGetErrorName(code: u32, name: Out<*const c_char>) -> u32 {
-    give_text(name, fault::describe(code).map(|(name, _)| name))
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuGetErrorString(code: u32, text: Out<*const c_char>) -> u32 {
-    give_text(text, fault::describe(code).map(|(_, text)| text))
+pub unsafe extern "C" fn cuGetErrorString(code: u32, out: Out<*const c_char>) -> u32 {
+    let text = fault::DESCRIPTIONS.iter().find(|known| known.0 == code).map(|known| known.1.as_ptr());
+    if out.put(text.unwrap_or_default()).is_ok() && text.is_some() { 0 } else { fault::INVALID_VALUE }
 }
 
 /// NVRTC calls this while it compiles, and does without the table.
@@ -363,9 +315,11 @@ pub unsafe extern "C" fn simCudaSet(key: Text, value: Text) -> u32 {
 /// A counter of the calling thread, or `u64::MAX` for an unknown name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn simCudaCount(name: Text) -> u64 {
-    let mut count = u64::MAX;
-    report("simCudaCount", |control| control.counters.get(&name.get()?).map(|value| count = value));
-    count
+    let Some(name) = COUNTERS.split(' ').find(|&known| name.get().is_ok_and(|name| name == known)) else {
+        report("simCudaCount", |_| bail!(INVALID_VALUE, "unknown counter `{}`", name.get()?));
+        return u64::MAX;
+    };
+    control::with(|control| control.counters.get(name).copied().unwrap_or(0))
 }
 
 /// The line printed for the calling thread's latest failure. It lives until the next one.
@@ -374,21 +328,8 @@ pub extern "C" fn simCudaLastFault() -> *const c_char {
     control::with(|control| control.last_fault.as_ptr())
 }
 
-fn give_text(out: Out<*const c_char>, text: Option<&'static CStr>) -> u32 {
-    let given = out.put(text.map_or(std::ptr::null(), CStr::as_ptr));
-    if given.is_ok() && text.is_some() { 0 } else { fault::INVALID_VALUE }
-}
-
-/// Ends a successful call by counting it.
-fn count(counter: &mut u64) -> Result {
-    *counter += 1;
-    Ok(())
-}
-
 fn check_device(control: &Control, device: i32) -> Result {
-    if !(0..control.settings.devices.into()).contains(&device) {
-        bail!(INVALID_DEVICE, "there is no device {device}");
-    }
+    ensure!((0..control.settings.devices.into()).contains(&device), INVALID_DEVICE, "there is no device {device}");
     Ok(())
 }
 
@@ -400,10 +341,10 @@ fn find_kernel(function: usize) -> Result<Arc<Kernel>> {
 }
 
 fn load(image: &str, driver_version: u32) -> Result<Module> {
-    if image.starts_with("\x7fELF") {
-        bail!(NO_BINARY_FOR_GPU, "only PTX can be loaded, not a cubin");
-    }
-    let syntax = parse::parse(image)?;
+    ensure!(!image.starts_with("\x7fELF"), NO_BINARY_FOR_GPU, "only PTX can be loaded, not a cubin");
+    let tokens = &mut Tokens::new(image);
+    let invalid = |what, line| Fault::new(fault::INVALID_PTX, format!("{what} at PTX line {line}"));
+    let syntax = tokens.module().map_err(|what| invalid(what, tokens.line()))?;
     // PTX 8.0 came with CUDA 12.0, and 9.0 with 13.0.
     let (major, minor) = syntax.version;
     if (major + 4) * 1000 + minor * 10 > driver_version {
@@ -418,7 +359,8 @@ fn load(image: &str, driver_version: u32) -> Result<Module> {
         globals.insert(variable.name, allocation.address);
     }
     for entry in syntax.functions.iter().filter(|function| function.is_kernel) {
-        module.kernels.push(Arc::new(decode::decode(&syntax, entry, &globals)?));
+        let kernel = decode(tokens, &syntax, entry, &globals).map_err(|what| invalid(what, tokens.line()))?;
+        module.kernels.push(Arc::new(kernel));
     }
     Ok(module)
 }
@@ -436,22 +378,24 @@ unsafe fn launch(
     let kernel = find_kernel(function)?;
     let ([blocks, 1, 1], [threads, 1, 1]) = (grid, block) else { bail!(NOT_SUPPORTED, "grids and blocks must be 1-D") };
     let (name, resident) = (&kernel.name, u32::from(control.settings.sms) * BLOCKS_PER_SM);
-    if !(1..1 << 31).contains(&blocks) || !(1..=kernel.max_threads).contains(&threads) {
-        bail!(INVALID_VALUE, "kernel `{name}` cannot run as {blocks} blocks of {threads} threads");
-    } else if arguments.is_null() && kernel.parameters > 0 {
-        bail!(INVALID_VALUE, "no arguments for kernel `{name}`");
-    } else if cooperative && !control.settings.cooperative {
-        bail!(NOT_SUPPORTED, "the device has no cooperative launch");
-    } else if cooperative && blocks > resident {
+    let fits = (1..1 << 31).contains(&blocks) && (1..=kernel.max_threads).contains(&threads);
+    ensure!(fits, INVALID_VALUE, "kernel `{name}` cannot run as {blocks} blocks of {threads} threads");
+    ensure!(!arguments.is_null() || kernel.parameters == 0, INVALID_VALUE, "no arguments for kernel `{name}`");
+    ensure!(!cooperative || control.settings.cooperative, NOT_SUPPORTED, "the device has no cooperative launch");
+    if cooperative && blocks > resident {
         bail!(COOPERATIVE_LAUNCH_TOO_LARGE, "{blocks} blocks of kernel `{name}`, but only {resident} can be resident");
     }
-    let mut image = kernel.image.clone();
+    let mut parameters = Bytes::new(kernel.bytes[Space::Param as usize], true);
     for (i, parameter) in kernel.variables[..kernel.parameters].iter().enumerate() {
         // SAFETY: by this function's condition, the ith pointer exists and leads to `parameter.size` bytes.
         let value = unsafe { std::slice::from_raw_parts(*arguments.add(i), parameter.size) };
-        image[parameter.offset..][..parameter.size].copy_from_slice(value);
+        parameters.data[parameter.offset..][..parameter.size].copy_from_slice(value);
     }
-    control.counters.launches += 1;
+    control.count("launches", 1);
     let grid = Grid { blocks: blocks as usize, threads: threads as usize, cooperative };
-    schedule::launch(&kernel, image, &grid, control.settings, &mut control.counters)
+    let mut memory = Memory::new(&kernel, parameters);
+    let outcome = schedule::launch(&kernel, &mut memory, &grid, control.settings);
+    let counters = COUNTERS.split(' ').filter(|name| name.contains("bytes"));
+    counters.zip(memory.traffic).for_each(|(counter, bytes)| control.count(counter, bytes));
+    outcome
 }

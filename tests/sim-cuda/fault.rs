@@ -3,7 +3,6 @@
 use std::ffi::CStr;
 
 /// A failed call: its `CUresult`, and the line to print.
-#[derive(Debug)]
 pub struct Fault {
     pub code: u32,
     pub message: String,
@@ -23,23 +22,17 @@ macro_rules! bail {
         return Err($crate::fault::Fault::new($crate::fault::$code, format!($($message)+)))
     };
 }
-pub(crate) use bail;
+
+/// Bails unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($fault:tt)+) => { if $condition {} else { $crate::fault::bail!($($fault)+) } };
+}
+pub(crate) use {bail, ensure};
 
 macro_rules! codes {
     ($($name:ident = $code:literal, $text:literal;)+) => {
         $(pub const $name: u32 = $code;)+
-
-        /// The name and description of a `CUresult`.
-        pub fn describe(code: u32) -> Option<(&'static CStr, &'static CStr)> {
-            match code {
-                0 => Some((c"CUDA_SUCCESS", c"no error")),
-                $($name => {
-                    let name = concat!("CUDA_ERROR_", stringify!($name), "\0");
-                    Some((CStr::from_bytes_with_nul(name.as_bytes()).ok()?, $text))
-                })+
-                _ => None,
-            }
-        }
+        pub const DESCRIPTIONS: &[(u32, &CStr)] = &[(0, c"no error"), $(($name, $text)),+];
     };
 }
 
@@ -49,16 +42,13 @@ codes! {
     NOT_INITIALIZED = 3, c"initialization error";
     NO_DEVICE = 100, c"no CUDA-capable device is detected";
     INVALID_DEVICE = 101, c"invalid device ordinal";
-    INVALID_IMAGE = 200, c"device kernel image is invalid";
     INVALID_CONTEXT = 201, c"invalid device context";
     NO_BINARY_FOR_GPU = 209, c"no kernel image is available for execution on the device";
     INVALID_PTX = 218, c"a PTX JIT compilation failed";
     UNSUPPORTED_PTX_VERSION = 222, c"the provided PTX was compiled with an unsupported toolchain.";
     INVALID_HANDLE = 400, c"invalid resource handle";
     NOT_FOUND = 500, c"named symbol not found";
-    NOT_READY = 600, c"device not ready";
     ILLEGAL_ADDRESS = 700, c"an illegal memory access was encountered";
-    LAUNCH_OUT_OF_RESOURCES = 701, c"too many resources requested for launch";
     LAUNCH_TIMEOUT = 702, c"the launch timed out and was terminated";
     ILLEGAL_INSTRUCTION = 715, c"an illegal instruction was encountered";
     MISALIGNED_ADDRESS = 716, c"misaligned address";
@@ -66,6 +56,5 @@ codes! {
     LAUNCH_FAILED = 719, c"unspecified launch failure";
     COOPERATIVE_LAUNCH_TOO_LARGE = 720, c"too many blocks in cooperative launch";
     NOT_SUPPORTED = 801, c"operation not supported";
-    SYSTEM_DRIVER_MISMATCH = 803, c"system has unsupported display driver / cuda driver combination";
     UNKNOWN = 999, c"unknown error";
 }

@@ -1,10 +1,13 @@
 //! A decoded kernel: flat instructions over numbered registers, with every call inlined.
 
+use std::collections::HashMap;
+
 use crate::arithmetic::Function;
 use crate::opcode::{Space, Type};
 
 /// One register across the 32 lanes of a warp.
 pub type Row = [u64; 32];
+pub type Register = usize;
 
 /// The lanes of a mask, lowest first.
 #[inline]
@@ -19,15 +22,6 @@ pub fn lanes(mut mask: u32) -> impl Iterator<Item = usize> {
 /// The registers that a launch fills in. They are numbered from 0, in this order.
 pub const SPECIAL: [&str; 6] = ["%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid", "%warpid"];
 
-#[derive(Clone, Copy)]
-pub enum Source {
-    Register(u32),
-    Constant(u32),
-}
-
-/// The first constant of every kernel.
-pub const ZERO: Source = Source::Constant(0);
-
 #[derive(Default)]
 pub struct Kernel {
     pub name: String,
@@ -35,131 +29,87 @@ pub struct Kernel {
     pub code: Vec<Instruction>,
     /// The instruction at each label.
     pub labels: Vec<usize>,
-    pub registers: u32,
-    pub constants: Vec<Row>,
+    pub registers: usize,
+    /// The register that holds each literal and each variable's address.
+    pub constants: HashMap<u64, Register>,
     /// Everything with an address outside global memory. The first `parameters` are the kernel's parameters.
     pub variables: Vec<Variable>,
     pub parameters: usize,
-    /// The first contents of [`Home::Launch`].
-    pub image: Vec<u8>,
-    pub block_bytes: usize,
-    pub thread_bytes: usize,
+    /// The size of the variables in each [`Space`].
+    pub bytes: [usize; 4],
 }
 
 pub struct Variable {
     pub name: String,
     pub space: Space,
-    pub home: Home,
     pub offset: usize,
     pub size: usize,
-}
-
-/// What has its own copy of a variable.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Home {
-    /// Read-only: kernel parameters and constants.
-    Launch,
-    Block,
-    Thread,
 }
 
 pub struct Instruction {
     pub operation: Operation,
     /// A predicate, and the value for which the instruction runs.
-    pub guard: Option<(Source, bool)>,
+    pub guard: Option<(Register, bool)>,
     pub line: u32,
     /// Of the diverged parts of a warp, the one at the lowest rank runs first, so that they meet again early.
     pub rank: u32,
 }
 
 pub enum Operation {
-    Compute {
-        function: Function,
-        to: u32,
-        from: [Source; 4],
-    },
-    /// A load `polls` if it can see another thread's store, so that a loop can wait on it.
-    Load {
-        access: Access,
-        to: Vec<u32>,
-        polls: bool,
-    },
-    Store {
-        access: Access,
-        from: Vec<Source>,
-    },
-    Atomic {
-        access: Access,
-        function: Function,
-        to: u32,
-        from: [Source; 2],
-    },
-    Branch {
-        label: usize,
-    },
-    Switch {
-        index: Source,
-        labels: Vec<usize>,
-    },
-    /// Waits for the block. If `aligned`, all its threads must wait at this one instruction.
-    Barrier {
-        aligned: bool,
-        reduce: Option<(Vote, u32, Source)>,
-    },
-    /// Waits for the lanes in `members`.
-    Collective {
-        members: Source,
-        exchange: Exchange,
-    },
+    Compute { function: Function, to: Register, from: [Register; 4] },
+    Memory(Access),
+    Branch { label: usize },
+    Barrier,
+    Shuffle(Shuffle),
     Exit,
-    Trap,
+    Fail(u32, &'static str),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Use {
+    Read,
+    Write,
+    Update,
+}
+
+/// A load, a store or an atomic.
 pub struct Access {
+    pub usage: Use,
     /// The state space, or nothing for a generic address.
     pub space: Option<Space>,
-    pub base: Source,
-    pub offset: u64,
+    /// A base and an offset.
+    pub address: [Register; 2],
     pub ty: Type,
     /// The size of all the elements together.
     pub bytes: usize,
+    pub to: Vec<Register>,
+    pub from: Vec<Register>,
+    /// Whether a load can see another thread's store, so that a loop can wait on it.
+    pub polls: bool,
+    /// What an atomic makes of the old value and `from`.
+    pub update: Option<Function>,
 }
 
-pub enum Exchange {
-    Nothing,
-    Shuffle { mode: Shuffle, to: u32, in_range: u32, value: Source, lane: Source, clamp: Source },
-    Vote { vote: Vote, to: u32, predicate: Source },
-}
-
-#[derive(Clone, Copy)]
-pub enum Shuffle {
-    Up,
-    Down,
-    Butterfly,
-    Index,
-}
-
-#[derive(Clone, Copy)]
-pub enum Vote {
-    All,
-    Any,
-    Count,
-    Ballot,
-}
-
-impl Vote {
-    /// The outcome for a warp or a block, from masks of the lanes that voted for and against in each warp.
-    pub fn outcome(self, mut ballots: impl Iterator<Item = (u32, u32)>) -> u64 {
-        match self {
-            Self::All => ballots.all(|(_, against)| against == 0).into(),
-            Self::Any => ballots.any(|(yes, _)| yes != 0).into(),
-            Self::Count => ballots.map(|(yes, _)| u64::from(yes.count_ones())).sum(),
-            Self::Ballot => ballots.map(|(yes, _)| u64::from(yes)).sum(),
-        }
-    }
+pub struct Shuffle {
+    /// The lane to read, if it is in range, given a lane, its operand, the segment mask and the segment's bound.
+    pub source: fn(i32, i32, i32, i32) -> Option<i32>,
+    /// The value, and whether its lane was in range.
+    pub to: [Register; 2],
+    /// The value, the lane operand, the clamp and the member mask.
+    pub from: [Register; 4],
 }
 
 impl Kernel {
+    pub fn new_register(&mut self) -> Register {
+        self.registers += 1;
+        self.registers - 1
+    }
+
+    pub fn constant(&mut self, value: u64) -> Register {
+        let register = self.constants.get(&value).copied().unwrap_or_else(|| self.new_register());
+        *self.constants.entry(value).or_insert(register)
+    }
+
     /// Ranks the instructions in reverse postorder, which puts a join after both its arms wherever the compiler laid
     /// them out. The successor that is further down is visited first, which tends to put a loop's exit after its body.
     pub fn rank(&mut self) {
@@ -173,8 +123,7 @@ impl Kernel {
             } else if !std::mem::replace(&mut seen[pc], true) {
                 let mut next = match &self.code[pc].operation {
                     Operation::Branch { label } => vec![self.labels[*label]],
-                    Operation::Switch { labels, .. } => labels.iter().map(|&label| self.labels[label]).collect(),
-                    Operation::Exit | Operation::Trap => vec![],
+                    Operation::Exit | Operation::Fail(..) => vec![],
                     _ => vec![pc + 1],
                 };
                 next.extend(self.code[pc].guard.map(|_| pc + 1));

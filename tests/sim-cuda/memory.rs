@@ -9,14 +9,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::control::Counters;
-use crate::fault::{Fault, ILLEGAL_ADDRESS, INVALID_ADDRESS_SPACE, LAUNCH_FAILED, MISALIGNED_ADDRESS, Result, bail};
-use crate::kernel::{Access, Home, Kernel, Row, lanes};
+use crate::fault::{Fault, ILLEGAL_ADDRESS, INVALID_ADDRESS_SPACE, LAUNCH_FAILED, MISALIGNED_ADDRESS, Result};
+use crate::fault::{bail, ensure};
+use crate::kernel::{Access, Kernel, Row, Use, lanes};
 use crate::opcode::Space;
 
 const VARIABLE_SLOT: u32 = 18;
 const ALLOCATION_SLOT: u32 = 36;
-pub const MAX_VARIABLE_BYTES: usize = 1 << (VARIABLE_SLOT - 1);
 pub const MAX_VARIABLES: usize = (1 << (32 - VARIABLE_SLOT)) - 1;
 const MAX_ALLOCATION_BYTES: usize = 4 << 30;
 /// Traffic to allocations of this size or more is also counted as `stream_bytes`.
@@ -61,11 +60,8 @@ static ALLOCATIONS: Mutex<BTreeMap<u64, Arc<Allocation>>> = Mutex::new(BTreeMap:
 
 pub fn allocate(size: usize, written: bool) -> Result<Arc<Allocation>> {
     static NEXT_SLOT: AtomicU64 = AtomicU64::new(1 << (56 - ALLOCATION_SLOT));
-    if size == 0 {
-        bail!(INVALID_VALUE, "allocation of 0 bytes");
-    } else if size > MAX_ALLOCATION_BYTES {
-        bail!(OUT_OF_MEMORY, "allocation of {size} bytes");
-    }
+    ensure!(size > 0, INVALID_VALUE, "allocation of 0 bytes");
+    ensure!(size <= MAX_ALLOCATION_BYTES, OUT_OF_MEMORY, "allocation of {size} bytes");
     let slot = NEXT_SLOT.fetch_add(1, Ordering::Relaxed);
     // Aligned to the 256 bytes that CUDA promises, and no more.
     let address = ((2 * slot + 1) << (ALLOCATION_SLOT - 1)) + 256;
@@ -75,9 +71,8 @@ pub fn allocate(size: usize, written: bool) -> Result<Arc<Allocation>> {
 }
 
 pub fn free(address: u64) -> Result {
-    if find(address).is_none_or(|allocation| allocation.address != address) {
-        bail!(INVALID_VALUE, "{address:#x} is not the start of a live allocation");
-    }
+    let is_start = find(address).is_some_and(|allocation| allocation.address == address);
+    ensure!(is_start, INVALID_VALUE, "{address:#x} is not the start of a live allocation");
     lock(&ALLOCATIONS).remove(&(address >> ALLOCATION_SLOT));
     Ok(())
 }
@@ -86,8 +81,11 @@ fn find(address: u64) -> Option<Arc<Allocation>> {
     lock(&ALLOCATIONS).get(&(address >> ALLOCATION_SLOT)).cloned()
 }
 
-/// Lends `action` the memory of a copy or a fill, with the range that it covers.
+/// Lends `action` the memory of a copy or a fill, with the range that it covers. An empty range may be anywhere.
 pub fn with_range<T>(address: u64, size: usize, action: impl FnOnce(&mut Bytes, Range<usize>) -> T) -> Result<T> {
+    if size == 0 {
+        return Ok(action(&mut Bytes::new(0, true), 0..0));
+    }
     let Some(allocation) = find(address) else { bail!(INVALID_VALUE, "{address:#x} is not in a live allocation") };
     let start = address.wrapping_sub(allocation.address) as usize;
     if start > allocation.size || size > allocation.size - start {
@@ -100,41 +98,29 @@ pub fn with_range<T>(address: u64, size: usize, action: impl FnOnce(&mut Bytes, 
 /// A fault, and the lane that caused it.
 pub type LaneFault = (usize, Fault);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Use {
-    Read,
-    Write,
-    Update,
-}
-
 /// The memory that all the blocks of a launch see.
 pub struct Memory<'a> {
     kernel: &'a Kernel,
-    image: Bytes,
+    parameters: Bytes,
     /// Allocations met lately, by the low bits of their slots.
     recent: [Option<Arc<Allocation>>; 256],
-    counters: &'a mut Counters,
+    /// Global bytes read and written, and then the same for large allocations alone.
+    pub traffic: [u64; 4],
     /// How often a byte that another thread could be waiting on has changed.
     pub changes: u64,
 }
 
-/// The memory that only part of a launch sees: a block's, and that of each lane of a warp in turn.
-pub struct Private<'a> {
-    pub shared: &'a mut Bytes,
-    pub local: &'a mut Bytes,
-}
-
 impl<'a> Memory<'a> {
-    pub fn new(kernel: &'a Kernel, image: Vec<u8>, counters: &'a mut Counters) -> Self {
-        let image = Bytes { written: vec![true; image.len()], data: image };
-        Self { kernel, image, recent: [const { None }; 256], counters, changes: 0 }
+    pub fn new(kernel: &'a Kernel, parameters: Bytes) -> Self {
+        Self { kernel, parameters, recent: [const { None }; 256], traffic: [0; 4], changes: 0 }
     }
 
-    /// Checks a warp's access of `N` bytes a lane, and hands each lane's bytes to `visit`.
+    /// Checks a warp's access of `N` bytes a lane, and hands each lane's bytes to `visit`. `shared` is its block's
+    /// memory, and `local` that of each lane in turn.
     pub fn access<const N: usize>(
         &mut self,
-        private: &mut Private,
-        (access, usage): (&Access, Use),
+        (shared, local): (&mut Bytes, &mut Bytes),
+        &Access { usage, space: named, .. }: &Access,
         addresses: &Row,
         mut mask: u32,
         mut visit: impl FnMut(usize, &mut [u8; N]),
@@ -143,10 +129,8 @@ impl<'a> Memory<'a> {
         while let Some(first) = lanes(mask).next() {
             let address = addresses[first];
             let wild = || {
-                let message = format!(
-                    "illegal address: {usage:?} of {N} bytes at {address:#x}, which is freed or was never allocated"
-                );
-                (first, Fault::new(ILLEGAL_ADDRESS, message))
+                let what = format!("{usage:?} of {N} bytes at {address:#x}, which is freed or was never allocated");
+                (first, Fault::new(ILLEGAL_ADDRESS, format!("illegal address: {what}")))
             };
             let mut guard;
             let (variable, bytes, base, size, slot_bits) = if address >> 32 != 0 {
@@ -161,34 +145,26 @@ impl<'a> Memory<'a> {
             } else {
                 let index = ((address >> VARIABLE_SLOT) as usize).wrapping_sub(1);
                 let variable = self.kernel.variables.get(index).ok_or_else(wild)?;
-                let bytes = match variable.home {
-                    Home::Launch => &mut self.image,
-                    Home::Block => &mut *private.shared,
-                    Home::Thread => &mut *private.local,
+                let bytes = match variable.space {
+                    Space::Shared => &mut *shared,
+                    Space::Local => &mut *local,
+                    _ => &mut self.parameters,
                 };
                 (Some(variable), bytes, variable_address(index), variable.size, VARIABLE_SLOT)
             };
             let fault = |lane: usize, code, kind: &str| {
                 let offset = addresses[lane].wrapping_sub(base) as i64;
                 let name = variable.map_or(format!("allocation {base:#x}"), |variable| format!("`{}`", variable.name));
-                (
-                    lane,
-                    Fault::new(
-                        code,
-                        format!("{kind}: {usage:?} of {N} bytes at offset {offset} of {name} ({size} bytes)"),
-                    ),
-                )
+                let message = format!("{kind}: {usage:?} of {N} bytes at offset {offset} of {name} ({size} bytes)");
+                (lane, Fault::new(code, message))
             };
-            let (space, home) =
-                variable.map_or((Space::Global, None), |variable| (variable.space, Some(variable.home)));
-            // A function that takes the address of its parameter gets a local one.
-            if access.space.is_some_and(|named| named != space && (named, home) != (Space::Local, Some(Home::Thread))) {
+            let (space, start) = variable.map_or((Space::Global, 0), |variable| (variable.space, variable.offset));
+            if named.is_some_and(|named| named != space && (named, space) != (Space::Param, Space::Local)) {
                 return Err(fault(first, INVALID_ADDRESS_SPACE, "wrong state space"));
-            } else if home == Some(Home::Launch) && usage != Use::Read {
+            } else if space == Space::Param && usage != Use::Read {
                 return Err(fault(first, INVALID_ADDRESS_SPACE, "read-only memory"));
             }
-            let start = variable.map_or(0, |variable| variable.offset);
-            let stride = if home == Some(Home::Thread) { self.kernel.thread_bytes } else { 0 };
+            let stride = if space == Space::Local { self.kernel.bytes[Space::Local as usize] } else { 0 };
             let (mut served, mut changed) = (0, false);
             for lane in lanes(mask).filter(|&lane| (addresses[lane] ^ address) >> slot_bits == 0) {
                 let offset = addresses[lane].wrapping_sub(base) as usize;
@@ -211,15 +187,12 @@ impl<'a> Memory<'a> {
                 served |= 1 << lane;
             }
             mask &= !served;
-            self.changes += u64::from(changed && home != Some(Home::Thread));
+            self.changes += u64::from(changed && space != Space::Local);
             if space == Space::Global {
                 let bytes = N as u64 * distinct(addresses, served);
-                let (read, written) = (bytes * u64::from(usage != Use::Write), bytes * u64::from(usage != Use::Read));
-                self.counters.bytes_read += read;
-                self.counters.bytes_written += written;
-                if size >= STREAM_BYTES {
-                    self.counters.stream_bytes_read += read;
-                    self.counters.stream_bytes_written += written;
+                let (reads, writes, large) = (usage != Use::Write, usage != Use::Read, size >= STREAM_BYTES);
+                for (total, counts) in self.traffic.iter_mut().zip([reads, writes, reads && large, writes && large]) {
+                    *total += bytes * u64::from(counts);
                 }
             }
         }

@@ -1,14 +1,14 @@
 //! The parts of an opcode such as `ld.global.v4.f32`: its name, state space, types and other modifiers.
 
-use crate::float::{Format, Rounding};
+use crate::float::{BF16, F16, F32, F64, Format, Rounding};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Space {
     Global,
     Shared,
     Local,
+    /// A kernel's parameters, which are read-only. Those of a call are `Local`.
     Param,
-    Const,
 }
 
 impl Space {
@@ -18,7 +18,6 @@ impl Space {
             "shared" | "shared::cta" => Self::Shared,
             "local" => Self::Local,
             "param" | "param::entry" | "param::func" => Self::Param,
-            "const" => Self::Const,
             _ => return None,
         })
     }
@@ -34,8 +33,6 @@ pub struct Type {
 }
 
 impl Type {
-    pub const B64: Self = Self { bits: 64, float: None, sign: 0 };
-
     pub fn named(name: &str) -> Option<Self> {
         let (bits, float) = match name {
             "pred" => (1, None),
@@ -43,10 +40,10 @@ impl Type {
             "b16" | "u16" | "s16" => (16, None),
             "b32" | "u32" | "s32" => (32, None),
             "b64" | "u64" | "s64" => (64, None),
-            "f16" => (16, Some(Format::F16)),
-            "bf16" => (16, Some(Format::BF16)),
-            "f32" => (32, Some(Format::F32)),
-            "f64" => (64, Some(Format::F64)),
+            "f16" => (16, Some(F16)),
+            "bf16" => (16, Some(BF16)),
+            "f32" => (32, Some(F32)),
+            "f64" => (64, Some(F64)),
             _ => return None,
         };
         Some(Self { bits, float, sign: u64::from(name.starts_with('s')) << (bits - 1) })
@@ -56,26 +53,18 @@ impl Type {
         self.bits.div_ceil(8) as usize
     }
 
-    #[inline]
     pub fn mask(self) -> u64 {
         u64::MAX >> 64u32.wrapping_sub(self.bits).min(63)
     }
 
     /// Extends a value to 64 bits, with its sign if it has one.
-    #[inline]
     pub fn extend(self, value: u64) -> u64 {
         ((value & self.mask()) ^ self.sign).wrapping_sub(self.sign)
     }
 
     /// The integer that a value stands for.
-    #[inline]
     pub fn value(self, value: u64) -> i128 {
         if self.sign == 0 { self.extend(value).into() } else { (self.extend(value) as i64).into() }
-    }
-
-    /// The nearest value of this integer type.
-    pub fn saturate(self, value: i128) -> u64 {
-        value.clamp(-i128::from(self.sign), (self.mask() - self.sign).into()) as u64
     }
 }
 
@@ -104,6 +93,12 @@ impl<'a> Opcode<'a> {
 
     pub fn flag(&mut self, name: &str) -> bool {
         self.choice(name).is_some()
+    }
+
+    /// Takes a modifier that only speaks to caches.
+    pub fn hint(&mut self) -> bool {
+        self.flag("nc ca cg cs lu wb wt L2::64B L2::128B L2::256B L2::evict_normal L2::evict_first L2::evict_last")
+            || self.flag("L1::no_allocate L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last")
     }
 
     pub fn ty(&mut self) -> Option<Type> {

@@ -1,7 +1,9 @@
-//! PTX text to a syntax tree that borrows from it.
+//! PTX text to tokens, and the outline of a module. The bodies of functions are left for `decode` to read.
 
-use crate::fault::{Fault, INVALID_PTX, Result};
 use crate::opcode::{Space, Type};
+
+/// What was read, or what is wrong at the latest token.
+pub type Parsed<T = ()> = Result<T, String>;
 
 #[derive(Default)]
 pub struct Module<'a> {
@@ -14,10 +16,11 @@ pub struct Module<'a> {
 pub struct Function<'a> {
     pub name: &'a str,
     pub is_kernel: bool,
-    pub results: Vec<Declaration<'a>>,
+    /// The result, if there is one, and then the parameters.
     pub parameters: Vec<Declaration<'a>>,
     pub max_threads: u32,
-    pub body: Vec<Statement<'a>>,
+    /// The token after the opening brace.
+    pub body: usize,
 }
 
 pub struct Declaration<'a> {
@@ -29,137 +32,68 @@ pub struct Declaration<'a> {
     pub initial: Vec<u8>,
 }
 
-pub enum Statement<'a> {
-    /// One register, or `name<count>`.
-    Register(&'a str, Option<u64>),
-    Variable(Declaration<'a>),
-    Label(&'a str),
-    BranchTargets(&'a str, Vec<Operand<'a>>),
-    Scope(Vec<Statement<'a>>),
-    Instruction(Instruction<'a>),
+pub struct Tokens<'a> {
+    /// Words and punctuation with their lines. An opcode with its modifiers is one word, but `.reg.b32` is two.
+    all: Vec<(&'a str, u32)>,
+    pub next: usize,
 }
 
-pub struct Instruction<'a> {
-    pub line: u32,
-    pub guard: Option<Operand<'a>>,
-    pub opcode: &'a str,
-    pub operands: Vec<Operand<'a>>,
-}
-
-#[derive(Debug)]
-pub enum Operand<'a> {
-    Name(&'a str),
-    Not(&'a str),
-    /// An integer, or the bits of a `0f` literal.
-    Bits(u64),
-    Double(f64),
-    /// `[base+offset]` or `variable+offset`.
-    Offset(Box<Operand<'a>>, u64),
-    /// `{a, b}`, `(a, b)` or `a|b`.
-    List(Vec<Operand<'a>>),
-}
-
-impl Operand<'_> {
-    /// The members of a list, or else the operand alone.
-    pub fn items(&self) -> &[Self] {
-        if let Self::List(items) = self { items } else { std::slice::from_ref(self) }
-    }
-
-    /// The value of a literal, where one of the given type is expected.
-    pub fn literal(&self, ty: Type) -> Option<u64> {
-        match *self {
-            Self::Bits(bits) => Some(bits),
-            Self::Double(value) if ty.bits == 32 => Some((value as f32).to_bits().into()),
-            Self::Double(value) => Some(value.to_bits()),
-            _ => None,
-        }
-    }
-}
-
-pub fn parse(text: &str) -> Result<Module<'_>> {
-    let mut parser = Parser { tokens: tokens(text), next: 0 };
-    parser.module().map_err(|message| {
-        let line = parser.tokens.get(parser.next.saturating_sub(1)).or(parser.tokens.last()).map_or(1, |token| token.1);
-        Fault::new(INVALID_PTX, format!("{message} at PTX line {line}"))
-    })
-}
-
-/// Words and punctuation with their lines. An opcode with its modifiers is one word, but `.reg.b32` is two.
-fn tokens(text: &str) -> Vec<(&str, u32)> {
-    let in_word = |c: char| c.is_ascii_alphanumeric() || "_$%".contains(c);
-    let mut tokens = Vec::new();
-    let (mut rest, mut line) = (text, 1);
-    while let Some(first) = rest.chars().next() {
-        let through = |end: &str| rest[1..].find(end).map_or(rest.len(), |at| 1 + at + end.len());
-        let (length, keep) = if ["//", ".loc\t", ".loc ", ".file"].iter().any(|start| rest.starts_with(start)) {
-            (through("\n"), false)
-        } else if rest.starts_with("/*") {
-            (through("*/"), false)
-        } else if first == '"' {
-            (through("\""), true)
-        } else if first == '.' || in_word(first) {
-            let mut tail = rest[1..].trim_start_matches(in_word);
-            while let Some(more) = tail.strip_prefix("::").or(tail.strip_prefix('.').filter(|_| first != '.')) {
-                tail = more.trim_start_matches(in_word);
+impl<'a> Tokens<'a> {
+    pub fn new(text: &'a str) -> Self {
+        let in_word = |c: char| c.is_ascii_alphanumeric() || "_$%:".contains(c);
+        let mut all = Vec::new();
+        for (line, number) in text.lines().zip(1..) {
+            let mut rest = line.trim_start();
+            while let Some(first) = rest.chars().next().filter(|_| !rest.starts_with("//")) {
+                let goes_on = |c| in_word(first) && c == '.' || (in_word(first) || first == '.') && in_word(c);
+                let tail = rest[first.len_utf8()..].trim_start_matches(goes_on);
+                all.push((&rest[..rest.len() - tail.len()], number));
+                rest = tail.trim_start();
             }
-            (rest.len() - tail.len(), true)
-        } else {
-            (first.len_utf8(), !first.is_whitespace())
-        };
-        let token;
-        (token, rest) = rest.split_at(length);
-        tokens.extend(keep.then_some((token, line)));
-        line += token.matches('\n').count() as u32;
-    }
-    tokens
-}
-
-fn number(word: &str) -> Option<Operand<'static>> {
-    let digits = |text: &str, radix| u64::from_str_radix(text.trim_end_matches('U'), radix).ok();
-    match word.split_at_checked(2) {
-        Some(("0x" | "0X" | "0f" | "0F", hex)) => digits(hex, 16).map(Operand::Bits),
-        Some(("0d" | "0D", hex)) => digits(hex, 16).map(f64::from_bits).map(Operand::Double),
-        _ if word.contains('.') => word.parse().ok().map(Operand::Double),
-        _ => digits(word, if word.starts_with('0') { 8 } else { 10 }).map(Operand::Bits),
-    }
-}
-
-struct Parser<'a> {
-    tokens: Vec<(&'a str, u32)>,
-    next: usize,
-}
-
-impl<'a> Parser<'a> {
-    fn peek(&self) -> &'a str {
-        self.tokens.get(self.next).map_or("", |token| token.0)
+        }
+        Self { all, next: 0 }
     }
 
-    fn take(&mut self) -> Result<&'a str, String> {
-        let token = self.tokens.get(self.next).ok_or("unexpected end of the text")?;
+    /// The line of the latest token.
+    pub fn line(&self) -> u32 {
+        self.all[..self.next].last().map_or(1, |token| token.1)
+    }
+
+    pub fn peek(&self) -> &'a str {
+        self.all.get(self.next).map_or("", |token| token.0)
+    }
+
+    pub fn take(&mut self) -> Parsed<&'a str> {
+        let token = self.all.get(self.next).ok_or("unexpected end of the text")?;
         self.next += 1;
         Ok(token.0)
     }
 
-    fn eat(&mut self, token: &str) -> bool {
+    pub fn eat(&mut self, token: &str) -> bool {
         let found = self.peek() == token;
         self.next += usize::from(found);
         found
     }
 
-    fn expect(&mut self, token: &str) -> Result<(), String> {
+    pub fn expect(&mut self, token: &str) -> Parsed {
         let found = self.take()?;
         if found == token { Ok(()) } else { Err(format!("expected `{token}` but found `{found}`")) }
     }
 
-    fn integer(&mut self) -> Result<u64, String> {
-        match self.operand()? {
-            Operand::Bits(value) => Ok(value),
-            other => Err(format!("expected an integer but found {other:?}")),
-        }
+    /// An integer, or the bits of a `0f` or `0d` literal.
+    pub fn number(&mut self) -> Parsed<u64> {
+        let (negative, word) = (self.eat("-"), self.take()?);
+        let (digits, radix) = match word.split_at_checked(2) {
+            Some(("0x" | "0X" | "0f" | "0F" | "0d" | "0D", hex)) => (hex, 16),
+            _ => (word, if word.starts_with('0') { 8 } else { 10 }),
+        };
+        let value = u64::from_str_radix(digits.trim_end_matches('U'), radix);
+        let value = value.map_err(|_| format!("expected a number but found `{word}`"))?;
+        Ok(if negative { value.wrapping_neg() } else { value })
     }
 
     /// Items with commas between them, up to and including `end`.
-    fn list<T>(&mut self, end: &str, item: fn(&mut Self) -> Result<T, String>) -> Result<Vec<T>, String> {
+    pub fn list<T>(&mut self, end: &str, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
         let mut items = Vec::new();
         while !self.eat(end) {
             if !items.is_empty() {
@@ -170,150 +104,72 @@ impl<'a> Parser<'a> {
         Ok(items)
     }
 
-    fn module(&mut self) -> Result<Module<'a>, String> {
-        let mut module = Module::default();
+    /// Skips what lies between a `{` that has been read and its `}`.
+    fn skip_scope(&mut self) -> Parsed {
+        while !self.eat("}") {
+            if self.take()? == "{" {
+                self.skip_scope()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn module(&mut self) -> Parsed<Module<'a>> {
         self.expect(".version")?;
         let version = self.take()?.split_once('.').and_then(|(a, b)| Some((a.parse().ok()?, b.parse().ok()?)));
-        module.version = version.ok_or("malformed version")?;
-        self.expect(".target")?;
-        self.take()?;
-        self.expect(".address_size")?;
-        self.expect("64")?;
-        while self.next < self.tokens.len() {
-            match self.peek() {
-                ".visible" | ".weak" | ".extern" => self.next += 1,
-                ".section" => while self.take()? != "}" {},
-                ".entry" | ".func" => module.functions.extend(self.function()?),
-                _ => {
-                    module.variables.push(self.declaration()?);
-                    self.expect(";")?;
-                }
+        let mut module = Module { version: version.ok_or("malformed version")?, ..Module::default() };
+        while self.next < self.all.len() {
+            if self.eat(".target") || self.eat(".address_size") {
+                self.take()?;
+            } else if matches!(self.peek(), ".entry" | ".func") {
+                module.functions.extend(self.function()?);
+            } else if !(self.eat(".visible") || self.eat(".weak") || self.eat(";")) {
+                module.variables.push(self.declaration()?);
             }
         }
         Ok(module)
     }
 
     /// A definition, or nothing for a prototype.
-    fn function(&mut self) -> Result<Option<Function<'a>>, String> {
+    fn function(&mut self) -> Parsed<Option<Function<'a>>> {
         let is_kernel = self.take()? == ".entry";
-        let results = if self.eat("(") { self.list(")", Self::declaration)? } else { Vec::new() };
-        let name = self.take()?;
-        let parameters = if self.eat("(") { self.list(")", Self::declaration)? } else { Vec::new() };
-        let mut max_threads = 1024;
-        loop {
+        let mut parameters = if self.eat("(") { self.list(")", Self::declaration)? } else { Vec::new() };
+        let (name, mut max_threads) = (self.take()?, 1024);
+        while !self.eat("{") {
             match self.take()? {
                 ";" => return Ok(None),
-                "{" => break,
-                ".noreturn" => {}
-                ".minnctapersm" | ".maxnreg" => _ = self.integer()?,
-                ".maxntid" => {
-                    max_threads = self.integer()? as u32;
-                    while self.eat(",") {
-                        max_threads *= self.integer()? as u32;
-                    }
-                }
+                "(" => parameters.extend(self.list(")", Self::declaration)?),
+                ".minnctapersm" | ".maxnreg" => _ = self.number()?,
+                ".maxntid" => max_threads = self.number()? as u32,
+                // The other dimensions of `.maxntid`.
+                "," => max_threads *= self.number()? as u32,
                 other => return Err(format!("unknown directive `{other}`")),
             }
         }
-        Ok(Some(Function { name, is_kernel, results, parameters, max_threads, body: self.scope()? }))
+        let body = self.next;
+        self.skip_scope()?;
+        Ok(Some(Function { name, is_kernel, parameters, max_threads, body }))
     }
 
-    fn declaration(&mut self) -> Result<Declaration<'a>, String> {
+    pub fn declaration(&mut self) -> Parsed<Declaration<'a>> {
         let word = self.take()?;
         let space = word.strip_prefix('.').and_then(Space::named).ok_or(format!("unknown directive `{word}`"))?;
-        let mut align = if self.eat(".align") { self.integer()? as usize } else { 1 };
+        let align = if self.eat(".align") { self.number()? as usize } else { 1 };
         let word = self.take()?;
         let ty = word.strip_prefix('.').and_then(Type::named).ok_or(format!("unknown type `{word}`"))?;
-        align = align.max(ty.bytes());
-        if self.eat(".ptr") {
-            self.eat(".global");
-            if self.eat(".align") {
-                self.integer()?;
-            }
-        }
-        let name = self.take()?;
-        let mut size = ty.bytes();
-        while self.eat("[") {
-            size *= self.integer().map_err(|_| format!("`{name}` has no static size"))? as usize;
+        // What a pointer parameter points to makes no difference here.
+        while self.eat(".ptr") || self.eat(".global") || self.eat(".align") && self.number().is_ok() {}
+        let (name, mut size) = (self.take()?, ty.bytes());
+        if self.eat("[") {
+            size *= self.number()? as usize;
             self.expect("]")?;
         }
-        let mut initial = Vec::new();
-        if self.eat("=") {
-            for item in self.operand()?.items() {
-                let value = item.literal(ty).ok_or(format!("unsupported initialiser {item:?}"))?;
-                initial.extend(&value.to_le_bytes()[..ty.bytes()]);
-            }
-        }
-        Ok(Declaration { name, space, size, align, initial })
-    }
-
-    /// Statements, up to and including the closing brace.
-    fn scope(&mut self) -> Result<Vec<Statement<'a>>, String> {
-        let mut body = Vec::new();
-        while !self.eat("}") {
-            if self.eat("{") {
-                body.push(Statement::Scope(self.scope()?));
-            } else if self.eat(".pragma") {
-                self.list(";", Self::take)?;
-            } else if self.eat(".reg") {
-                self.take()?;
-                body.extend(self.list(";", Self::register)?);
-            } else if self.peek().starts_with('.') {
-                body.push(Statement::Variable(self.declaration()?));
-                self.expect(";")?;
-            } else if !self.eat(";") {
-                let guard = if self.eat("@") { Some(self.operand()?) } else { None };
-                let word = self.take()?;
-                let line = self.tokens[self.next - 1].1;
-                body.push(if !self.eat(":") {
-                    let operands = self.list(";", Self::operand)?;
-                    Statement::Instruction(Instruction { line, guard, opcode: word, operands })
-                } else if self.eat(".branchtargets") {
-                    Statement::BranchTargets(word, self.list(";", Self::operand)?)
-                } else {
-                    Statement::Label(word)
-                });
-            }
-        }
-        Ok(body)
-    }
-
-    fn register(&mut self) -> Result<Statement<'a>, String> {
-        let name = self.take()?;
-        if !self.eat("<") {
-            return Ok(Statement::Register(name, None));
-        }
-        let count = self.integer()?;
-        self.expect(">")?;
-        Ok(Statement::Register(name, Some(count)))
-    }
-
-    fn operand(&mut self) -> Result<Operand<'a>, String> {
-        let first = match self.take()? {
-            "{" => Operand::List(self.list("}", Self::operand)?),
-            "(" => Operand::List(self.list(")", Self::operand)?),
-            "!" => Operand::Not(self.take()?),
-            "[" => {
-                let address = self.operand()?;
-                self.expect("]")?;
-                if let Operand::Offset(..) = address { address } else { Operand::Offset(address.into(), 0) }
-            }
-            "-" => match number(self.take()?) {
-                Some(Operand::Bits(value)) => Operand::Bits(value.wrapping_neg()),
-                Some(Operand::Double(value)) => Operand::Double(-value),
-                _ => return Err("expected a number after `-`".into()),
-            },
-            word if word.starts_with(|c: char| c.is_ascii_digit()) => {
-                number(word).ok_or(format!("malformed number `{word}`"))?
-            }
-            word => Operand::Name(word),
+        let values = match self.eat("=") {
+            true if self.eat("{") => self.list("}", Self::number)?,
+            true => vec![self.number()?],
+            false => Vec::new(),
         };
-        Ok(if self.eat("+") {
-            Operand::Offset(first.into(), self.integer()?)
-        } else if self.eat("|") {
-            Operand::List(vec![first, self.operand()?])
-        } else {
-            first
-        })
+        let initial = values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(ty.bytes())).collect();
+        Ok(Declaration { name, space, size, align: align.max(ty.bytes()), initial })
     }
 }

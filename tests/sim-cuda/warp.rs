@@ -6,9 +6,9 @@
 use std::collections::HashSet;
 
 use crate::control::{Order, Settings};
-use crate::fault::{Fault, ILLEGAL_INSTRUCTION, LAUNCH_FAILED, LAUNCH_TIMEOUT, Result};
-use crate::kernel::{Access, Exchange, Kernel, Operation, Row, SPECIAL, Shuffle, Source, lanes};
-use crate::memory::{Bytes, LaneFault, Memory, Private, Use};
+use crate::fault::{Fault, ILLEGAL_INSTRUCTION, LAUNCH_TIMEOUT, Result};
+use crate::kernel::{Access, Kernel, Operation, Register, Row, SPECIAL, Shuffle, Use, lanes};
+use crate::memory::{Bytes, LaneFault, Memory};
 use crate::opcode::Space;
 
 /// A warp that branches this often in one run without changing memory is taken to loop for ever.
@@ -22,7 +22,7 @@ pub enum State {
     /// Has given up the rest of its block's turn. `pc` is the instruction after the poll or the atomic.
     Yielded,
     AtBarrier,
-    AtCollective,
+    AtShuffle,
 }
 
 #[derive(Clone, Copy)]
@@ -45,7 +45,8 @@ pub struct Warp<'a> {
 
 impl<'a> Warp<'a> {
     pub fn new(kernel: &'a Kernel, index: usize, threads: usize, block: usize, blocks: usize) -> Self {
-        let mut registers = vec![[0; 32]; kernel.registers as usize];
+        let mut registers = vec![[0; 32]; kernel.registers];
+        kernel.constants.iter().for_each(|(&value, &register)| registers[register] = [value; 32]);
         for lane in 0..32 {
             let special: [_; SPECIAL.len()] = [32 * index + lane, threads, block, blocks, lane, index];
             registers.iter_mut().zip(special).for_each(|(row, value)| row[lane] = value as u64);
@@ -53,14 +54,8 @@ impl<'a> Warp<'a> {
         let mask = u32::MAX >> (32 * (index + 1)).saturating_sub(threads);
         let paths = vec![Path { pc: 0, mask, state: State::Ready }];
         // Local memory counts as written: the compiler copies structures with their padding.
-        Self {
-            kernel,
-            index,
-            paths,
-            registers,
-            local: Bytes::new(32 * kernel.thread_bytes, true),
-            polls: HashSet::new(),
-        }
+        let local = Bytes::new(32 * kernel.bytes[Space::Local as usize], true);
+        Self { kernel, index, paths, registers, local, polls: HashSet::new() }
     }
 
     pub fn begin_turn(&mut self) {
@@ -73,24 +68,9 @@ impl<'a> Warp<'a> {
     }
 
     #[inline]
-    fn row(&self, source: Source) -> &Row {
-        match source {
-            Source::Register(index) => &self.registers[index as usize],
-            Source::Constant(index) => &self.kernel.constants[index as usize],
-        }
-    }
-
-    #[inline]
-    pub fn set(&mut self, register: u32, mask: u32, values: &Row) {
-        let row = &mut self.registers[register as usize];
+    fn set(&mut self, register: Register, mask: u32, values: &Row) {
+        let row = &mut self.registers[register];
         if mask == u32::MAX { *row = *values } else { lanes(mask).for_each(|lane| row[lane] = values[lane]) }
-    }
-
-    /// The lanes of `mask` where a predicate holds, and those where it does not.
-    #[inline]
-    pub fn ballot(&self, predicate: Source, mask: u32) -> (u32, u32) {
-        let holds = self.row(predicate).iter().rev().fold(0, |bits, &value| bits << 1 | value as u32 & 1);
-        (mask & holds, mask & !holds)
     }
 
     /// Puts lanes aside, with any others that are at the same place.
@@ -139,29 +119,22 @@ impl<'a> Warp<'a> {
                 if instruction.rank >= limit {
                     break self.park(pc, mask, State::Ready);
                 }
-                let active = match instruction.guard {
-                    None => mask,
-                    Some((predicate, true)) => self.ballot(predicate, mask).0,
-                    Some((predicate, false)) => self.ballot(predicate, mask).1,
-                };
-                let fault =
-                    move |code, message: &str| (pc, (active.trailing_zeros() as usize, Fault::new(code, message)));
+                let active = instruction.guard.map_or(mask, |(predicate, wanted)| {
+                    let holds = self.registers[predicate].iter().rev().fold(0, |bits, &x| bits << 1 | x as u32 & 1);
+                    mask & if wanted { holds } else { !holds }
+                });
+                let first = active.trailing_zeros() as usize;
+                let fault = move |lane, code, message: &str| Err((pc, (lane, Fault::new(code, message))));
                 // Where the active lanes go, unless they simply go on with the others.
                 let detour = match &instruction.operation {
                     _ if active == 0 => None,
-                    Operation::Compute { function, to, from: [a, b, c, d] } => {
-                        (function.run)(
-                            [self.row(*a), self.row(*b), self.row(*c), self.row(*d)],
-                            active,
-                            &mut results[0],
-                        );
+                    Operation::Compute { function, to, from } => {
+                        (function.run)(from.map(|register| &self.registers[register]), active, &mut results[0]);
                         self.set(*to, active, &results[0]);
                         None
                     }
-                    Operation::Load { access, .. }
-                    | Operation::Store { access, .. }
-                    | Operation::Atomic { access, .. } => {
-                        let (addresses, before) = (self.addresses(access), memory.changes);
+                    Operation::Memory(access) => {
+                        let before = memory.changes;
                         let transfer = match access.bytes {
                             1 => Self::transfer::<1>,
                             2 => Self::transfer::<2>,
@@ -170,14 +143,14 @@ impl<'a> Warp<'a> {
                             16 => Self::transfer::<16>,
                             _ => Self::transfer::<32>,
                         };
-                        transfer(self, memory, shared, &instruction.operation, &addresses, active, &mut results)
-                            .map_err(|fault| (pc, fault))?;
-                        let mut spins =
-                            || !self.polls.insert((pc, active, addresses[active.trailing_zeros() as usize]));
-                        let yields = match instruction.operation {
-                            Operation::Load { polls, .. } => polls && spins(),
-                            Operation::Atomic { .. } => memory.changes == before && spins() || interrupt(),
-                            _ => false,
+                        let addresses = self.addresses(access);
+                        transfer(self, memory, shared, access, &addresses, active, &mut results)
+                            .map_err(|e| (pc, e))?;
+                        let mut spins = || !self.polls.insert((pc, active, addresses[first]));
+                        let yields = match access.usage {
+                            Use::Read => access.polls && spins(),
+                            Use::Write => false,
+                            Use::Update => memory.changes == before && spins() || interrupt(),
                         };
                         yields.then_some((pc + 1, active, State::Yielded))
                     }
@@ -185,45 +158,36 @@ impl<'a> Warp<'a> {
                         idle_branches = if changes == memory.changes { idle_branches + 1 } else { 0 };
                         changes = memory.changes;
                         if idle_branches > MAX_IDLE_BRANCHES {
-                            return Err(fault(LAUNCH_TIMEOUT, "deadlock: endless loop"));
+                            return fault(first, LAUNCH_TIMEOUT, "deadlock: endless loop");
                         } else if active == mask {
                             pc = kernel.labels[*label];
                             continue;
                         }
                         Some((kernel.labels[*label], active, State::Ready))
                     }
-                    Operation::Switch { index, labels } => {
-                        for lane in lanes(active) {
-                            let Some(&label) = labels.get(self.row(*index)[lane] as u32 as usize) else {
-                                return Err((pc, (lane, Fault::new(ILLEGAL_INSTRUCTION, "branch index out of range"))));
-                            };
-                            self.park(kernel.labels[label], 1 << lane, State::Ready);
-                        }
-                        Some((pc, 0, State::Ready))
-                    }
-                    Operation::Barrier { .. } => Some((pc, active, State::AtBarrier)),
-                    Operation::Collective { members, exchange } => {
-                        let members = *self.row(*members);
+                    Operation::Barrier => Some((pc, active, State::AtBarrier)),
+                    Operation::Shuffle(shuffle) => {
+                        let members = self.registers[shuffle.from[3]];
                         if let Some(lane) = lanes(active).find(|&lane| members[lane] >> lane & 1 == 0) {
-                            return Err((pc, (lane, Fault::new(ILLEGAL_INSTRUCTION, "lane outside its member mask"))));
+                            return fault(lane, ILLEGAL_INSTRUCTION, "lane outside its member mask");
                         }
-                        let waits_here = |path: &mut Path| (path.pc, path.state) == (pc, State::AtCollective);
+                        let waits_here = |path: &mut Path| (path.pc, path.state) == (pc, State::AtShuffle);
                         let here = self.paths.extract_if(.., waits_here).fold(active, |all, path| all | path.mask);
                         let elsewhere = self.paths.iter().fold(mask & !active, |all, path| all | path.mask);
                         if lanes(here).any(|lane| members[lane] as u32 & elsewhere != 0) {
-                            Some((pc, here, State::AtCollective))
+                            Some((pc, here, State::AtShuffle))
                         } else {
-                            self.exchange(exchange, &members, here);
+                            self.shuffle(shuffle, here);
                             (here != mask).then_some((pc + 1, here, State::Ready))
                         }
                     }
                     Operation::Exit => {
                         // Lanes that have exited are no longer waited for.
-                        self.wake(State::AtCollective);
+                        self.wake(State::AtShuffle);
                         memory.changes += 1;
                         Some((pc, 0, State::Ready))
                     }
-                    Operation::Trap => return Err(fault(LAUNCH_FAILED, "trap")),
+                    Operation::Fail(code, message) => return fault(first, *code, message),
                 };
                 pc += 1;
                 if let Some((target, moved, state)) = detour {
@@ -238,9 +202,8 @@ impl<'a> Warp<'a> {
     fn addresses(&self, access: &Access) -> Row {
         // Outside global memory, an address may come in a 32-bit register.
         let width = if access.space.is_none_or(|space| space == Space::Global) { u64::MAX } else { u32::MAX.into() };
-        let mut addresses = *self.row(access.base);
-        addresses.iter_mut().for_each(|address| *address = address.wrapping_add(access.offset) & width);
-        addresses
+        let [base, offset] = access.address.map(|register| &self.registers[register]);
+        std::array::from_fn(|lane| base[lane].wrapping_add(offset[lane]) & width)
     }
 
     /// Does a load, a store or an atomic of `N` bytes a lane.
@@ -248,78 +211,48 @@ impl<'a> Warp<'a> {
         &mut self,
         memory: &mut Memory,
         shared: &mut Bytes,
-        operation: &Operation,
+        access: &Access,
         addresses: &Row,
         mask: u32,
         rows: &mut [Row; 4],
     ) -> Result<(), LaneFault> {
         let get = |bytes: &[u8]| bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
-        let put =
-            |bytes: &mut [u8], value: u64| bytes.iter_mut().zip(value.to_le_bytes()).for_each(|(to, from)| *to = from);
-        match operation {
-            Operation::Load { access, to, .. } => {
-                let private = &mut Private { shared, local: &mut self.local };
-                memory.access::<N>(private, (access, Use::Read), addresses, mask, |lane, bytes| {
-                    elements(bytes, to.len(), |i, element| rows[i][lane] = access.ty.extend(get(element)));
-                })?;
-                to.iter().zip(rows).for_each(|(&to, row)| self.set(to, mask, row));
-            }
-            Operation::Store { access, from } => {
-                from.iter().zip(rows.iter_mut()).for_each(|(&from, row)| *row = *self.row(from));
-                let private = &mut Private { shared, local: &mut self.local };
-                memory.access::<N>(private, (access, Use::Write), addresses, mask, |lane, bytes| {
-                    elements(bytes, from.len(), |i, element| put(element, rows[i][lane]));
-                })?;
-            }
-            Operation::Atomic { access, function, to, from } => {
-                let [old, new, b, c] = rows;
-                (*b, *c) = (*self.row(from[0]), *self.row(from[1]));
-                let private = &mut Private { shared, local: &mut self.local };
-                memory.access::<N>(private, (access, Use::Update), addresses, mask, |lane, bytes| {
-                    old[lane] = get(bytes);
-                    (function.run)([old, b, c, c], 1 << lane, new);
-                    put(bytes, new[lane]);
-                })?;
-                self.set(*to, mask, old);
-            }
-            _ => unreachable!("not a memory operation"),
-        }
+        let put = |bytes: &mut [u8], x: u64| bytes.iter_mut().zip(x.to_le_bytes()).for_each(|(to, byte)| *to = byte);
+        access.from.iter().zip(rows.iter_mut()).for_each(|(&from, row)| *row = self.registers[from]);
+        let private = (shared, &mut self.local);
+        match (&access.update, access.usage) {
+            (None, Use::Read) => memory.access::<N>(private, access, addresses, mask, |lane, bytes| {
+                elements(bytes, access.to.len(), |i, element| rows[i][lane] = access.ty.extend(get(element)));
+            }),
+            (None, _) => memory.access::<N>(private, access, addresses, mask, |lane, bytes| {
+                elements(bytes, access.from.len(), |i, element| put(element, rows[i][lane]));
+            }),
+            (Some(update), _) => memory.access::<N>(private, access, addresses, mask, |lane, bytes| {
+                let [b, c, old, new] = rows;
+                old[lane] = get(bytes);
+                (update.run)([old, b, c, c], 1 << lane, new);
+                put(bytes, new[lane]);
+                rows[0][lane] = old[lane];
+            }),
+        }?;
+        access.to.iter().zip(rows).for_each(|(&to, row)| self.set(to, mask, row));
         Ok(())
     }
 
-    fn exchange(&mut self, exchange: &Exchange, members: &Row, here: u32) {
-        let (mut values, mut valid) = ([0; 32], [0; 32]);
-        match *exchange {
-            Exchange::Nothing => {}
-            Exchange::Vote { vote, to, predicate } => {
-                let (yes, no) = self.ballot(predicate, here);
-                for lane in lanes(here) {
-                    values[lane] = vote.outcome([(yes & members[lane] as u32, no & members[lane] as u32)].into_iter());
-                }
-                self.set(to, here, &values);
-            }
-            Exchange::Shuffle { mode, to, in_range, value, lane: operand, clamp } => {
-                let (value, operand, clamp) = (self.row(value), self.row(operand), self.row(clamp));
-                for lane in lanes(here) {
-                    let (own, b, c) = (lane as i32, operand[lane] as i32 & 31, clamp[lane] as i32);
-                    let segment = c >> 8 & 31;
-                    let bound = own & segment | c & 31 & !segment;
-                    let other = match mode {
-                        Shuffle::Up => own - b,
-                        Shuffle::Down => own + b,
-                        Shuffle::Butterfly => own ^ b,
-                        Shuffle::Index => own & segment | b & !segment,
-                    };
-                    let within = if let Shuffle::Up = mode { other >= bound } else { other <= bound };
-                    let other = if within { other as usize } else { lane };
-                    values[lane] =
-                        if (here & members[lane] as u32) >> other & 1 != 0 { value[other] } else { UNDEFINED };
-                    valid[lane] = within.into();
-                }
-                self.set(to, here, &values);
-                self.set(in_range, here, &valid);
-            }
+    fn shuffle(&mut self, shuffle: &Shuffle, here: u32) {
+        let (mut values, mut in_range) = ([0; 32], [0; 32]);
+        let [value, operand, clamp, members] = shuffle.from.map(|register| &self.registers[register]);
+        for lane in lanes(here) {
+            let (own, clamp) = (lane as i32, clamp[lane] as i32);
+            let segment = clamp >> 8 & 31;
+            let source =
+                (shuffle.source)(own, operand[lane] as i32 & 31, segment, own & segment | clamp & 31 & !segment);
+            let other = source.unwrap_or(own) as usize;
+            values[lane] = if (here & members[lane] as u32) >> other & 1 != 0 { value[other] } else { UNDEFINED };
+            in_range[lane] = source.is_some().into();
         }
+        self.set(shuffle.to[0], here, &values);
+        self.set(shuffle.to[1], here, &in_range);
     }
 }
 

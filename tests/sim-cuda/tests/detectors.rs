@@ -147,6 +147,11 @@ fn unknown_ptx_is_refused_by_name() {
         ("ld.global.L3::keep.u32 %r0, [%base];", "unknown modifier `.L3::keep`"),
         ("add.u32 %r0, %t;", "unexpected operands"),
         ("mov.u32 %r0, %clock;", "unknown name `%clock`"),
+        ("add.rz.f64 %rd0, %rd1, %rd1;", "unknown instruction: `add.rz.f64`"),
+        ("mul.ftz.f32 %r0, %t, %t;", "unknown modifier `.ftz`"),
+        ("mov.u64 %rd0, tile+4;", "unknown name `+`"),
+        ("mov.f32 %r0, 1.5;", "expected a number"),
+        ("bra NOWHERE;", "unknown label `NOWHERE`"),
         (".tex .u32 t;", "unknown directive `.tex` at PTX line 7"),
     ] {
         assert_fault(load(&source(body)).unwrap_err(), 218, message);

@@ -20,6 +20,18 @@ macro_rules! call {
 }
 use call;
 
+impl<T> From<&mut T> for Out<T> {
+    fn from(place: &mut T) -> Self {
+        Self(place)
+    }
+}
+
+impl From<&CStr> for Text {
+    fn from(text: &CStr) -> Self {
+        Self(text.as_ptr())
+    }
+}
+
 fn open() {
     let mut context = 0;
     assert_eq!(call!(cuInit(0u32)), 0);
