@@ -1,6 +1,6 @@
 //! Applies a recipe to a model: the settings and the variant that each parameter gets.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use super::groups::{Block, Choice, Group};
 use super::hypers::Bound;
@@ -219,7 +219,7 @@ fn level(block: Block) -> Level {
 }
 
 fn check_specs(recipe: &Recipe, specs: &[ParamSpec]) -> Result<()> {
-    let mut seen = HashSet::new();
+    let mut seen = HashMap::new();
     let mut globs = recipe.groups.iter().map(|group| &group.globs).chain(recipe.reset.iter().map(|reset| &reset.globs));
     let globs = globs.find_map(Option::as_ref);
     for (position, spec) in specs.iter().enumerate() {
@@ -233,7 +233,8 @@ fn check_specs(recipe: &Recipe, specs: &[ParamSpec]) -> Result<()> {
         if elements.is_none_or(|elements| elements as u64 > 1 << 40) {
             bail!(Parameter, "`{name}` has the shape {:?}, and a tensor may have 2^40 elements", spec.shape);
         }
-        if !seen.insert(name.clone()) {
+        let mut names = spec.names.iter().chain([&name]);
+        if let Some(name) = names.find(|&name| *seen.entry(name.clone()).or_insert(position) != position) {
             bail!(
                 Parameter,
                 "two parameters are called `{name}`; list a tied weight once, with `alias` for its other names"
