@@ -75,10 +75,12 @@ impl fmt::Debug for Span {
 pub fn suggest<S: AsRef<str>>(word: &str, known: &[S]) -> String {
     let known: Vec<&str> = known.iter().map(AsRef::as_ref).collect();
     let lower = word.to_lowercase();
-    let nearest = known.iter().map(|name| (strsim::damerau_levenshtein(&lower, name), name)).min();
-    match nearest {
-        Some((distance, name)) if distance <= word.len().div_ceil(3) => {
-            format!("did you mean `{name}`?")
+    let distance = |name: &&str| strsim::damerau_levenshtein(&lower, name);
+    match known.iter().map(distance).min() {
+        // Of two that are as near, one alone could mislead: `f16` is not meant as `bf16`.
+        Some(least) if least <= word.len().div_ceil(3) => {
+            let nearest: Vec<&str> = known.iter().copied().filter(|name| distance(name) == least).collect();
+            format!("did you mean `{}`?", nearest.join("` or `"))
         }
         _ => format!("the choices are {}", known.join(", ")),
     }
