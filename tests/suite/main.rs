@@ -1,4 +1,17 @@
-//! The integration tests, in one binary so that they link once.
+//! The integration tests, in one binary so that they link once. `scripts/test` runs them all; plain
+//! `cargo test` leaves out those that need CUDA.
 
+mod allocations;
+mod backends;
+mod behaviour;
+mod checkpoint;
+mod cli;
+mod codec;
+mod errors;
+mod harness;
+mod independent;
+mod machine_code;
+mod plan;
 #[cfg(feature = "trainer")]
 mod run;
+mod stand_in;

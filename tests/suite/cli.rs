@@ -1,0 +1,330 @@
+//! The commands other than `run`, through the binary.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::every_recipe;
+
+/// An empty working directory, and an environment.
+pub struct Desk {
+    folder: TempDir,
+    variables: Vec<(&'static str, OsString)>,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Desk {
+    pub fn new() -> Self {
+        let python = std::env::var_os("VIRTUAL_ENV").unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/.venv").into());
+        Self { folder: TempDir::new().unwrap(), variables: vec![("VIRTUAL_ENV", python)] }
+    }
+
+    pub fn env(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.variables.push((name, value.into()));
+        self
+    }
+
+    fn without_gpu() -> Self {
+        Self::new().env("SIM_CUDA_DEVICES", "0").env("CUDA_VISIBLE_DEVICES", "")
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    fn files(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).unwrap();
+        let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    pub fn run(&self, line: &str) -> Outcome {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_recipe"));
+        command.current_dir(&self.folder).envs(self.variables.clone()).args(line.split_whitespace());
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Outcome { code: output.status.code(), stdout, stderr }
+    }
+
+    /// The result of a command that must succeed.
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{line} --json")).exits(0).stdout).unwrap()
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "{self:#?}");
+        self
+    }
+
+    /// On standard error.
+    #[track_caller]
+    pub fn says(self, words: &str) -> Self {
+        assert!(self.stderr.contains(words), "no {words:?} in {self:#?}");
+        self
+    }
+
+    /// On standard output.
+    #[track_caller]
+    fn prints(self, words: &str) -> Self {
+        assert!(self.stdout.contains(words), "no {words:?} in {self:#?}");
+        self
+    }
+}
+
+fn column<'a>(rows: &'a Value, key: &str) -> Vec<&'a Value> {
+    rows.as_array().unwrap().iter().map(|row| &row[key]).collect()
+}
+
+#[test]
+fn check_prints_the_recipe_and_the_plan() {
+    let desk = Desk::new();
+    desk.run("check adam_fp16.toml").exits(0).prints("[scaler]").prints("28 bytes moved and 14 held");
+    let found = desk.json("check adam_fp16 --set scaler.cap=2^12 --set clip=false");
+    assert_eq!(["passes", "launches", "bytes_moved", "bytes_held"].map(|key| &found["plan"][key]), [2, 1, 28, 14]);
+    let recipe = &found["recipe"];
+    assert_eq!(
+        [&recipe["scaler"]["cap"], &recipe["scaler"]["floor"], &recipe["optimizer"]["beta2"]],
+        [4096.0, 1.0, 0.95]
+    );
+    assert_eq!((&recipe["clip"], &found["warnings"]), (&json!(false), &json!([])));
+}
+
+#[test]
+fn check_warns_of_a_harmful_recipe() {
+    let desk = Desk::new();
+    desk.run("check adam_fp16 --set scaler=false").exits(0).says("warning: fp16 without a scaler");
+    desk.run("check adam_bf16 --set precision.master=none").exits(0).says("warning: 16-bit parameters");
+}
+
+#[test]
+fn a_file_wins_over_the_library_and_finds_its_rule_beside_it() {
+    let desk = Desk::new();
+    desk.write("adam_fp16.toml", "[optimizer]\nrule = \"sgd\"");
+    assert_eq!(desk.json("check adam_fp16.toml")["plan"]["bytes_held"], 8);
+    desk.write("own/signs.toml", "[optimizer]\nrule = \"signs.rule\"");
+    desk.write("own/signs.rule", "optimizer signs(lr = 0.1) {\n    param = param - lr * sign(grad)\n}");
+    desk.run("verify own/signs.toml --device cpu").exits(0).prints("ok      signs");
+    desk.write("own/signs.rule", "optimizer signs(lr = 0.1) {\n    param = param - lr * sgn(grad)\n}");
+    desk.run("check own/signs.toml").exits(2).says("own/signs.rule:2:").says("did you mean `sign`?");
+}
+
+#[test]
+fn wrong_usage_and_wrong_recipes_exit_with_2() {
+    let cases = [
+        ("", "Usage"),
+        ("check", "<RECIPE>"),
+        ("frobnicate", "unrecognized subcommand"),
+        ("check adam_fp61", "did you mean `adam_fp16`?"),
+        ("check .", "cannot read the recipe"),
+        ("check adam_fp16 --set scaler.cap", "table.key=value"),
+        ("check adam_fp16 --set scaler.cup=1", "did you mean `cap`?"),
+        ("check adam_fp16 --set group.5.lr=1", "has no such entry"),
+        ("check adam_fp16 --set a.b.c.d.e.f.g.h.i=1", "error"),
+        ("check adam_fp16 --set =", "error"),
+        ("build adam_fp16 --arch hopper", "sm_90"),
+        ("bench adam_fp16 --rounds 0", "--rounds"),
+        ("verify --device tpu", "cuda"),
+        ("show adam_w", "did you mean `adamw`?"),
+    ];
+    let desk = Desk::new();
+    for (line, words) in cases {
+        assert_eq!(desk.run(line).exits(2).says(words).stdout, "", "{line}");
+    }
+    assert_eq!(desk.files(""), [""; 0]);
+}
+
+#[test]
+fn all_that_is_listed_can_be_shown() {
+    let desk = Desk::new();
+    desk.run("list").exits(0).prints("adam_fp16").prints("cosine");
+    let list = desk.json("list");
+    let sections = [("recipes", "toml"), ("optimizers", "rule"), ("clips", "rule"), ("schedules", "rule")];
+    let mut listed = BTreeSet::new();
+    for (section, ending) in sections {
+        assert!(column(&list[section], "summary").iter().all(|&summary| summary != ""), "{section}");
+        for name in column(&list[section], "name").iter().map(|name| name.as_str().unwrap()) {
+            let path = format!("recipes/{}{name}.{ending}", if ending == "rule" { "rules/" } else { "" });
+            assert_eq!(desk.run(&format!("show {name}")).exits(0).stdout, fs::read_to_string(&path).unwrap());
+            listed.insert(PathBuf::from(path));
+        }
+    }
+    assert_eq!(listed, glob::glob("recipes/**/*.*").unwrap().flatten().collect());
+}
+
+#[test]
+fn a_resolved_recipe_reads_back_as_itself() {
+    let desk = Desk::new();
+    for recipe in every_recipe() {
+        let line = format!("{} --set step.seed=7", recipe.name());
+        desk.write("resolved.toml", desk.json(&format!("show {line}"))["text"].as_str().unwrap());
+        assert_eq!(desk.json("check resolved.toml"), desk.json(&format!("check {line}")));
+    }
+}
+
+#[test]
+fn build_without_nvrtc_writes_the_source_and_says_how_to_get_it() {
+    let desk = Desk::new().env("RECIPE_NVRTC", "/nonexistent");
+    desk.run("build adam_fp16").exits(0).says("pip install nvidia-cuda-nvrtc");
+    assert_eq!(desk.files("build"), ["adam_fp16.cu", "adam_fp16.json"]);
+    desk.run("build adam_fp16 --arch sm_90").exits(1).says("pip install nvidia-cuda-nvrtc");
+    desk.run("build adam_fp16 --out build/adam_fp16.cu").exits(1).says("build/adam_fp16.cu");
+
+    let launches = desk.json("build adam_fp16 --split")["plan"]["launches"].as_u64().unwrap() as usize;
+    let manifest: Value = serde_json::from_slice(&fs::read(desk.path("build/adam_fp16.json")).unwrap()).unwrap();
+    let source = fs::read_to_string(desk.path("build/adam_fp16.cu")).unwrap();
+    assert!(launches > 1 && manifest["launch"]["cooperative"] == false);
+    assert_eq!(
+        [manifest["launch"]["entries"].as_array().unwrap().len(), source.matches("__global__").count()],
+        [launches; 2]
+    );
+}
+
+#[test]
+#[ignore = "needs NVRTC: run scripts/test"]
+fn build_writes_a_cubin_without_a_gpu() {
+    let desk = Desk::without_gpu();
+    let found = desk.json("build adam_fp16.toml --out here");
+    assert_eq!(desk.files("here"), ["cu", "json", "sm_90.cubin", "sm_90.ptx"].map(|end| format!("adam_fp16.{end}")));
+    assert!(fs::read(desk.path("here/adam_fp16.sm_90.cubin")).unwrap().starts_with(b"\x7fELF"));
+    assert_eq!([&found["plan"]["bytes_moved"], &found["plan"]["bytes_held"]], [28, 14]);
+    assert_eq!(column(&found["kernels"], "spill_bytes"), [0]);
+    desk.run("build adam_fp16 --arch sm_35").exits(1).says("sm_35").says("sm_90");
+}
+
+#[test]
+#[ignore = "needs NVRTC: run scripts/test"]
+fn the_manifest_describes_the_structs_of_the_source() {
+    let desk = Desk::new().env("RECIPE_NVRTC", "/nonexistent");
+    desk.run("build sgd_fp16").exits(0);
+    let manifest: Value = serde_json::from_slice(&fs::read(desk.path("build/sgd_fp16.json")).unwrap()).unwrap();
+    let mut source = fs::read_to_string(desk.path("build/sgd_fp16.cu")).unwrap();
+    source.truncate(source.find("// ---- Phase 0").unwrap());
+    for (name, layout) in manifest["structs"].as_object().unwrap() {
+        let fields = layout["fields"].as_array().unwrap();
+        let bindings: Vec<_> = fields.iter().map(|field| field["name"].as_str().unwrap()).collect();
+        let sizes = fields.iter().zip(&bindings).map(|(field, binding)| {
+            format!(
+                "static_assert(sizeof({name}::{binding}) == {} * sizeof({}));\n",
+                field["count"],
+                field["type"].as_str().unwrap()
+            )
+        });
+        source.extend(sizes);
+        source += &format!("static_assert(sizeof({name}) == {});\n", layout["bytes"]);
+    }
+    recipe::internal::cuda::Nvrtc::load().unwrap().compile(&source, 90).unwrap();
+}
+
+fn benches(device: &str) {
+    let found = Desk::new().json(&format!("bench adam_fp16 --workload tiny --rounds 1 --device {device}"));
+    assert_eq!(column(&found["rows"], "name"), ["fused", "staged", "per-op", "floor"]);
+    assert!(column(&found["rows"], "median_ms").iter().all(|time| time.is_f64()));
+    assert_eq!(found["rows"][0]["bytes"], 28.0 * found["elements"].as_f64().unwrap());
+    assert!(found["device"].as_str().unwrap().starts_with(device));
+}
+
+#[test]
+fn bench_on_the_cpu() {
+    benches("cpu");
+    let line = "bench adam_fp16 --workload tiny --rounds 1 --device cpu";
+    Desk::new().run(line).exits(0).prints("median ms");
+    Desk::new().run(&format!("{line} --set clip.skip_above=1e-9")).exits(2).says("skipped steps");
+}
+
+#[test]
+#[ignore = "needs CUDA: run scripts/test"]
+fn bench_on_cuda() {
+    benches("cuda");
+}
+
+#[test]
+fn without_a_gpu_cuda_fails_and_auto_says_that_it_falls_back() {
+    let desk = Desk::without_gpu();
+    desk.run("verify sgd_fp16").exits(0).says("note: using the CPU, because no ").prints("device: cpu").prints("ok ");
+    desk.run("verify sgd_fp16 --device cuda").exits(1).says("error: no ");
+    desk.run("bench sgd_fp16 --workload tiny --device cuda").exits(1).says("error: no ");
+}
+
+#[test]
+#[ignore = "needs CUDA: run scripts/test"]
+fn without_nvrtc_cuda_fails_and_auto_says_that_it_falls_back() {
+    let desk = Desk::new().env("RECIPE_NVRTC", "/nonexistent");
+    desk.run("verify sgd_fp16").exits(0).says("note: using the CPU, because NVRTC was not found");
+    desk.run("verify sgd_fp16 --device cuda").exits(1).says("pip install");
+}
+
+#[test]
+#[ignore = "needs CUDA: run scripts/test"]
+fn verify_names_the_device_the_driver_and_nvrtc() {
+    let desk = Desk::new();
+    desk.write("small.toml", "optimizer.rule = \"adam\"\nreset.every = 9");
+    let found = desk.json("verify small.toml --split");
+    let device = found["device"].as_str().unwrap();
+    assert!(["cuda:0", "sm_", "driver for CUDA", "NVRTC"].iter().all(|word| device.contains(word)), "{device}");
+    assert_eq!(column(&found["results"], "passed"), [true]);
+}
+
+#[test]
+#[ignore = "needs CUDA: run scripts/test"]
+fn the_kernel_cache_is_only_an_optimisation() {
+    let desk = Desk::new().env("RECIPE_CACHE_DIR", "cache");
+    desk.write("small.toml", "optimizer.rule = \"sgd\"\nreset.every = 9");
+    let verify = |settings: &str| desk.run(&format!("verify small.toml --device cuda {settings}")).exits(0);
+    verify("");
+    let [name] = &desk.files("cache")[..] else { panic!("{:?}", desk.files("cache")) };
+    let entry = desk.path("cache").join(name);
+    let (bytes, long_ago) = (fs::read(&entry).unwrap(), std::time::UNIX_EPOCH);
+
+    fs::File::open(&entry).unwrap().set_modified(long_ago).unwrap();
+    verify("--set optimizer.lr=0.5");
+    assert_eq!((desk.files("cache").len(), entry.metadata().unwrap().modified().unwrap()), (1, long_ago));
+
+    let mut damaged = bytes.clone();
+    damaged[1000] ^= 1;
+    fs::write(&entry, damaged).unwrap();
+    verify("");
+    assert!(fs::read(&entry).unwrap() == bytes);
+
+    // Not even root can make a folder where a file is.
+    fs::remove_dir_all(desk.path("cache")).unwrap();
+    desk.write("cache", "");
+    verify("");
+}
+
+#[cfg(feature = "trainer")]
+#[test]
+#[ignore = "needs CUDA: run scripts/test"]
+fn run_on_cuda_follows_the_cpu() {
+    let desk = Desk::new();
+    let [cuda, cpu] = ["cuda", "cpu"].map(|device| {
+        desk.run(&format!("run adam_fp16 --steps 4 --set schedule.warmup=0 --device {device} --out {device}")).exits(0);
+        let metrics = fs::read_to_string(desk.path(device).join("metrics.jsonl")).unwrap();
+        metrics
+            .lines()
+            .map(|line| serde_json::from_str::<Value>(line).unwrap()["loss"].as_f64().unwrap())
+            .collect::<Vec<_>>()
+    });
+    assert!(cuda.len() == 4 && cuda[3] < cuda[0] - 0.05, "{cuda:?}");
+    assert!(cuda.iter().zip(&cpu).all(|(cuda, cpu)| (cuda - cpu).abs() < 0.01), "{cuda:?} and {cpu:?}");
+}

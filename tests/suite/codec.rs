@@ -1,0 +1,72 @@
+//! The 16-bit floats and master weights, on every 16-bit value.
+
+use half::{bf16, f16};
+use recipe::internal::cpu::codec::{BF16, F16, Half, join, split};
+
+fn same(a: f32, b: f32) -> bool {
+    a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
+}
+
+/// Every f32 whose last 12 bits are at or next to 0. That has all ties of both types, and their neighbours.
+fn samples() -> impl Iterator<Item = f32> {
+    (0..1_u32 << 20).flat_map(|high| [0, 1, 0x777, 0xfff].map(|low| f32::from_bits(high << 12 | low)))
+}
+
+fn converts_as<T: Half>(widen: fn(u16) -> f32, narrow: fn(f32) -> f32) {
+    (0..=u16::MAX).for_each(|bits| assert!(same(T::widen(bits), widen(bits)), "{bits:#x}"));
+    samples().for_each(|value| assert!(same(widen(T::narrow(value)), narrow(value)), "{value:e}"));
+}
+
+#[test]
+fn conversions_are_those_of_half() {
+    converts_as::<F16>(|bits| f16::from_bits(bits).to_f32(), |value| f16::from_f32(value).to_f32());
+    converts_as::<BF16>(|bits| bf16::from_bits(bits).to_f32(), |value| bf16::from_f32(value).to_f32());
+}
+
+fn keeps_every_value<T: Half>() {
+    let most = (1 << (T::SHIFT - 1)) - 1;
+    for bits in 0..=u16::MAX {
+        let value = T::widen(bits);
+        assert!(same(join::<T>(bits, 0, T::SHIFT), value), "{bits:#x}");
+        for remainder in [-most, -most / 2, -1, 0, 1, most / 2, most] {
+            let master = join::<T>(bits, remainder, T::SHIFT);
+            assert!(same(T::widen(T::narrow(master)), value), "{bits:#x} with {remainder} is {master:e}");
+            for noise in [0, u32::MAX] {
+                let (nearest, left) = split::<T>(master, noise, T::SHIFT);
+                assert!(same(T::widen(nearest), value), "{bits:#x} with {remainder}");
+                assert!(same(join::<T>(nearest, left, T::SHIFT), master), "{bits:#x} with {remainder}");
+            }
+        }
+    }
+}
+
+/// That is what lets a user overwrite a weight: zeros, powers of two and infinities too.
+#[test]
+fn any_weight_with_any_remainder_rounds_back_to_itself() {
+    keeps_every_value::<F16>();
+    keeps_every_value::<BF16>();
+}
+
+fn restores<T: Half>(smallest: f32, largest: f32) {
+    for value in samples() {
+        let (nearest, remainder) = split::<T>(value, 0, T::SHIFT);
+        let (weight, master) = (T::widen(nearest), join::<T>(nearest, remainder, T::SHIFT));
+        if !value.is_finite() {
+            assert!(same(weight, value) && same(master, value), "{value}");
+        } else if value.abs() > largest {
+            assert_eq!(weight, largest.copysign(value));
+        } else {
+            let distance = |other: f32| (f64::from(other) - f64::from(value)).abs();
+            let ulp = f64::from(value.abs().max(smallest).next_up() - value.abs().max(smallest));
+            assert!(distance(master) <= 2.0 * ulp, "{value:e} came back as {master:e}");
+            assert!(value.abs() < smallest || master.to_bits().abs_diff(value.to_bits()) <= 1, "{value:e}");
+            assert!(distance(weight) <= distance(T::widen(T::narrow(value))) + 2.0 * ulp, "{value:e} is {weight:e}");
+        }
+    }
+}
+
+#[test]
+fn a_master_comes_back_within_one_fp32_ulp_and_a_finite_one_stays_finite() {
+    restores::<F16>(f16::MIN_POSITIVE.to_f32(), f16::MAX.to_f32());
+    restores::<BF16>(0.0, bf16::MAX.to_f32());
+}
