@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use super::ast::{Expr, Form};
 use super::source::{Span, suggest};
 use crate::Result;
-use crate::compiler::ir::{Graph, Id, Level, Prim, Reduction};
+use crate::compiler::ir::{Graph, Id, Level, Op, Prim, Reduction};
 
 /// A node, and the level that the rule's text gives it. Folding may have made the node coarser.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +36,9 @@ pub struct Scope {
     pub variants: usize,
     pub names: HashMap<String, Value>,
 }
+
+/// How many reductions of elements may wait for one another. Each can cost a pass over memory.
+const MAX_CHAIN: usize = 6;
 
 const REDUCTIONS: [&str; 5] = ["sum", "mean", "norm", "rms", "amax"];
 const CONSTANTS: [(&str, f64); 2] = [("pi", std::f64::consts::PI), ("inf", f64::INFINITY)];
@@ -135,6 +138,11 @@ impl Scope {
                 return Err(operand.span.error(message, hint));
             }
             reduced.push(graph.reduce(lane.variant, kind, value.id, value.level, to.max(Level::Tensor)));
+            if chain(graph, reduced[reduced.len() - 1]) > MAX_CHAIN {
+                let message = format!("too many passes: this reduction waits for a chain of {MAX_CHAIN} others");
+                let hint = "each reads every element again; use a value that the last step left in state instead";
+                return Err(function.error(message, hint));
+            }
             counts.push(graph.count(lane.variant, value.level, to.max(Level::Tensor)));
             levels.push(to);
         }
@@ -160,6 +168,18 @@ impl Scope {
         self.lanes.iter().zip(values).for_each(|(lane, &value)| operands[lane.variant] = value);
         graph.total(kind, &operands)
     }
+}
+
+/// The longest chain of reductions of elements that leads to a node.
+fn chain(graph: &Graph, end: Id) -> usize {
+    let mut lengths = vec![0; end.index() + 1];
+    for id in graph.ancestors([end], |_| true) {
+        let op = &graph[id].op;
+        let reads_elements = matches!(op, Op::Reduce(_, operand) if graph[*operand].level == Level::Element);
+        let longest = op.operands().iter().map(|operand| lengths[operand.index()]).max();
+        lengths[id.index()] = longest.unwrap_or(0) + usize::from(reads_elements);
+    }
+    lengths[end.index()]
 }
 
 fn check_call(function: &Span, given: usize) -> Result<()> {
