@@ -74,7 +74,8 @@ template <class T, u32 BYTES> struct Split {
     static FN Encoded encode(float x, u32 noise) {
         const u32 sign = (__float_as_uint(x) >> 16) & 0x8000;
         const u32 rounded = (T::to_fixed(fabsf(x)) + (noise & ((1u << LOST) - 1))) >> LOST;
-        const u32 kept = min(rounded, ((T::INFINITE - 1) << BITS) + MOST);
+        const u32 down = BYTES == 1 && (rounded & 0xff) == 0x80 ? (noise >> 23) & 1 : 0;  // a tie goes either way
+        const u32 kept = min(rounded - down, ((T::INFINITE - 1) << BITS) + MOST);
         const u32 nearest = (kept + HALF) >> BITS;
         const int remainder = max(int(kept - (nearest << BITS)), -MOST);
         // Compared as a float: on the same test of the bits, NVRTC 13.0 never finishes optimising.

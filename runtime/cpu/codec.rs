@@ -133,6 +133,8 @@ pub fn split<T: Half>(value: f32, noise: u32, bits: u32) -> (u16, i32) {
     let (sign, magnitude) = ((value.to_bits() >> 16) & 0x8000, value.abs());
     let rounded = T::to_fixed(magnitude).wrapping_add(noise & ((1 << lost) - 1)) >> lost;
     let kept = rounded.min(((T::INFINITE - 1) << bits) + most as u32) as i32;
+    // No remainder holds a tie. Were it always moved up, as below, a slowly falling weight would never pass it.
+    let kept = kept - pick(bits == 8 && kept & 0xff == 0x80, (noise >> 23) as i32 & 1, 0);
     let nearest = (kept + half) >> bits;
     let remainder = (kept - (nearest << bits)).max(-most);
     let (finite, special) = (magnitude < f32::INFINITY, pick(value.is_nan(), 0x7fff, sign | T::INFINITE));
