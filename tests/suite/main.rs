@@ -10,8 +10,10 @@ mod codec;
 mod errors;
 mod harness;
 mod independent;
+mod library;
 mod machine_code;
 mod plan;
+mod random_rules;
 #[cfg(feature = "trainer")]
 mod run;
 mod stand_in;

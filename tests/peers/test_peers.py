@@ -1,0 +1,235 @@
+"""The library's rules against their outside references, which run in float64. Run it with scripts/test-peers."""
+
+import json
+import os
+import subprocess
+
+import adam_mini
+import jax
+import numpy as np
+import optax
+import optimi
+import pytest
+import torch
+import transformers
+
+jax.config.update("jax_enable_x64", True)
+
+STEPS = 50
+TOLERANCE = 1e-5
+HEAD_DIM = 4
+SHAPES = {"matrix": (12, 37), "filters": (4, 3, 2, 2), "vector": (19,)}
+ADAM = ["exp_avg", "exp_avg_sq"]
+
+
+class Problem:
+    """Weights, and gradients whose size varies by step and by element. All are exact in fp32."""
+
+    def __init__(self, shapes=SHAPES):
+        random = np.random.default_rng(0)
+
+        def draw(shape, size):
+            return (size * random.standard_normal(shape)).astype(np.float32).astype(np.float64)
+
+        self.weights = {name: draw(shape, 0.02) for name, shape in shapes.items()}
+        sizes = {name: 10 ** random.uniform(-3, 0, shape) for name, shape in shapes.items()}
+        self.grads = [
+            {name: draw(shape, sizes[name] * [0.3, 0.05, 1, 0.1, 3][step % 5]) for name, shape in shapes.items()}
+            for step in range(STEPS)
+        ]
+
+    def ours(self, tables, states=()):
+        """What each step of a recipe leaves."""
+        run = {
+            "recipe": "\n".join(
+                f"{table}.{key} = {json.dumps(value)}" for table, keys in tables.items() for key, value in keys.items()
+            ),
+            "head_dim": HEAD_DIM,
+            "params": [{"name": n, "shape": w.shape, "values": w.ravel().tolist()} for n, w in self.weights.items()],
+            "grads": [[grad.ravel().tolist() for grad in grads.values()] for grads in self.grads],
+            "states": states,
+        }
+        driver = os.environ["PEERS_DRIVER"]
+        output = subprocess.run([driver], input=json.dumps(run), stdout=subprocess.PIPE, text=True, check=True)
+        return [json.loads(line) for line in output.stdout.splitlines()]
+
+    def parameters(self):
+        return {name: torch.nn.Parameter(torch.tensor(weight)) for name, weight in self.weights.items()}
+
+    def in_torch(self, params, optimizer, clip=lambda params: None):
+        """The weights and the state after each step of a torch optimizer."""
+        for grads in self.grads:
+            for name, param in params.items():
+                param.grad = torch.tensor(grads[name])
+            clip(params.values())
+            optimizer.step()
+            yield {name: {"param": param.detach(), **optimizer.state[param]} for name, param in params.items()}
+
+    def in_optax(self, optimizer, states):
+        """The same for optax. `states` gives its name for each of ours."""
+        params, state = self.weights, optimizer.init(self.weights)
+        update = jax.jit(optimizer.update)
+        for grads in self.grads:
+            updates, state = update(grads, state, params)
+            params = optax.apply_updates(params, updates)
+            arrays = {"param": params} | {ours: getattr(state[0], theirs) for ours, theirs in states.items()}
+            yield {name: {key: tree[name] for key, tree in arrays.items()} for name in params}
+
+
+def error(found, expected):
+    """The largest error, as a share of the largest expected value. NaN stays NaN."""
+    found, expected = np.array(found, dtype=np.float64), np.asarray(expected).ravel()
+    assert found.shape == expected.shape
+    return np.max(np.abs(found - expected)) / np.max(np.abs(expected))
+
+
+@pytest.fixture
+def compare(record_property):
+    """Holds every tensor's weights and state, after every step, to the reference's."""
+
+    def compare(problem, ours, theirs):
+        errors = []
+        for step, (found, expected) in enumerate(zip(ours, theirs, strict=True)):
+            for name, arrays in found["tensors"].items():
+                for key, values in arrays.items():
+                    errors.append(error(values, expected[name][key]))
+                    assert errors[-1] <= TOLERANCE, f"{key} of {name} in step {step}"
+        # Weights that hardly moved would pass whatever the rule did.
+        for name, start in problem.weights.items():
+            assert error(ours[-1]["tensors"][name]["param"], start) > 500 * TOLERANCE
+        record_property("error", max(errors))
+
+    return compare
+
+
+def case(rule, reference, states, fixed=None, **settings):
+    """`settings` go to both sides, and `fixed` to the reference alone."""
+    name = "-".join([rule, *settings])
+    return pytest.param(rule, reference, states, fixed or {}, settings, id=name)
+
+
+TUNED = {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-4, "weight_decay": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("rule", "reference", "states", "fixed", "settings"),
+    [
+        case("sgd", torch.optim.SGD, []),
+        case("sgd", torch.optim.SGD, ["momentum_buffer"], momentum=0.9, dampening=0.3, weight_decay=0.1),
+        case("sgd", torch.optim.SGD, ["momentum_buffer"], momentum=0.9, nesterov=True, weight_decay=0.1),
+        case("adam", torch.optim.Adam, ADAM),
+        case("adam", torch.optim.Adam, ADAM, **TUNED),
+        case("adamw", torch.optim.AdamW, ADAM),
+        case("adamw", torch.optim.AdamW, ADAM, **TUNED),
+        case("adamw_ema", torch.optim.AdamW, ADAM),
+        case("amsgrad", torch.optim.Adam, [*ADAM, "max_exp_avg_sq"], {"amsgrad": True}),
+        case("amsgrad", torch.optim.Adam, [*ADAM, "max_exp_avg_sq"], {"amsgrad": True}, **TUNED),
+        case("radam", torch.optim.RAdam, ADAM),
+        case("radam", torch.optim.RAdam, ADAM, **TUNED),
+        case("radam", torch.optim.RAdam, ADAM, **TUNED, decoupled_weight_decay=True),
+        case("rmsprop", torch.optim.RMSprop, ["square_avg"]),
+        case("rmsprop", torch.optim.RMSprop, ["square_avg", "grad_avg"], centered=True, alpha=0.9, eps=1e-4),
+        case("rmsprop", torch.optim.RMSprop, ["square_avg", "momentum_buffer"], momentum=0.9, weight_decay=0.1),
+        case("adagrad", torch.optim.Adagrad, ["sum"]),
+        case("adagrad", torch.optim.Adagrad, ["sum"], lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.1),
+        case("lion", optimi.Lion, ["exp_avg"], {"lr": 1e-4}),
+        case("lion", optimi.Lion, ["exp_avg"], lr=0.01, betas=(0.8, 0.95), weight_decay=0.1),
+        case("stable_adamw", optimi.StableAdamW, ADAM, {"lr": 1e-3}),
+        case("stable_adamw", optimi.StableAdamW, ADAM, **TUNED),
+    ],
+)
+def test_torch_optimizer(compare, rule, reference, states, fixed, settings):
+    problem = Problem()
+    params = problem.parameters()
+    optimizer = reference(params.values(), foreach=False, **fixed, **settings)
+    ours = problem.ours({"optimizer": {"rule": rule, **settings}}, states)
+    compare(problem, ours, problem.in_torch(params, optimizer))
+
+
+@pytest.mark.parametrize("settings", [{}, TUNED], ids=["defaults", "tuned"])
+def test_adam_mini(compare, settings):
+    matrices = "Q_proj k_proj wq wk query key embed embd wte lm_head output final_layer v_proj wv value o_proj wo"
+    matrices += " attn.proj feed_forward linear mlp c_attn mlp.key ln_mlp"
+    shapes = {f"h.{name}.weight": (8, 8) for name in matrices.split()}
+    problem = Problem(shapes | {"q_proj.bias": (8,), "norm.weight": (8,), "ln_f.weight": (8,), "gain": (8,)})
+    params = problem.parameters()
+    optimizer = adam_mini.Adam_mini(params.items(), dim=8, n_heads=8 // HEAD_DIM, verbose=False, **settings)
+    theirs = (
+        {name: {"vmean": arrays.get("v"), **arrays} for name, arrays in step.items()}
+        for step in problem.in_torch(params, optimizer)
+    )
+    compare(problem, problem.ours({"optimizer": {"rule": "adam_mini", **settings}}, ["m", "vmean"]), theirs)
+
+
+LAMB = {"exp_avg": "mu", "exp_avg_sq": "nu"}
+ADEMAMIX = {"m1": "m1", "m2": "m2", "nu": "nu"}
+
+
+@pytest.mark.parametrize(
+    ("rule", "reference", "states", "fixed", "settings"),
+    [
+        case("lamb", optax.lamb, LAMB),
+        case("lamb", optax.lamb, LAMB, **TUNED),
+        case("ademamix", optax.contrib.ademamix, ADEMAMIX),
+        case("ademamix", optax.contrib.ademamix, ADEMAMIX, **TUNED | {"betas": (0.8, 0.95, 0.99)}, eps_root=1e-6),
+        case("ademamix", optax.contrib.ademamix, ADEMAMIX, {"alpha": lambda step: step / 8}, alpha="step / 8"),
+    ],
+)
+def test_optax_optimizer(compare, rule, reference, states, fixed, settings):
+    problem = Problem()
+    theirs = settings | fixed
+    betas = {f"b{n}": beta for n, beta in enumerate(theirs.pop("betas", []), 1)}
+    optimizer = reference(theirs.pop("lr", 1e-3), **betas, **theirs)
+    ours = problem.ours({"optimizer": {"rule": rule, **settings}}, list(states))
+    compare(problem, ours, problem.in_optax(optimizer, states))
+
+
+@pytest.mark.parametrize(
+    ("rule", "clip"),
+    [
+        ("global_norm", lambda params: torch.nn.utils.clip_grad_norm_(params, 1.0)),
+        ("value", lambda params: torch.nn.utils.clip_grad_value_(params, 1.0)),
+    ],
+    ids=["global_norm", "value"],
+)
+def test_clip(compare, rule, clip):
+    problem = Problem()
+    params = problem.parameters()
+    optimizer = torch.optim.SGD(params.values(), momentum=0.5, foreach=False)
+    ours = problem.ours({"optimizer": {"rule": "sgd", "momentum": 0.5}, "clip": {"rule": rule}}, ["momentum_buffer"])
+    compare(problem, ours, problem.in_torch(params, optimizer, clip))
+    norms = [torch.nn.utils.get_total_norm(map(torch.tensor, grads.values())).item() for grads in problem.grads]
+    assert min(norms) < 1 < max(norms)
+    assert [step["stats"]["grad_norm"] for step in ours] == pytest.approx(norms, rel=TOLERANCE)
+
+
+def test_agc(compare):
+    problem = Problem({"wide": (12, 37), "tall": (30, 2)})
+    optimizer = optax.chain(optax.adaptive_grad_clip(0.01, axis=1), optax.sgd(1.0))
+    ours = problem.ours({"optimizer": {"rule": "sgd", "lr": 1}, "clip": {"rule": "agc"}})
+    compare(problem, ours, problem.in_optax(optimizer, {}))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "name", "settings"),
+    [
+        ({"rule": "constant"}, "constant_with_warmup", {}),
+        ({"rule": "linear", "steps": STEPS}, "linear", {}),
+        ({"rule": "cosine", "steps": STEPS}, "cosine", {}),
+        ({"rule": "cosine", "steps": STEPS, "min_ratio": 0.1}, "cosine_with_min_lr", {"min_lr_rate": 0.1}),
+        (
+            {"rule": "wsd", "steps": STEPS, "decay": 20},
+            "warmup_stable_decay",
+            {"num_decay_steps": 20, "decay_type": "linear"},
+        ),
+    ],
+    ids=["constant", "linear", "cosine", "cosine-min_ratio", "wsd"],
+)
+def test_schedule(record_property, schedule, name, settings):
+    problem = Problem()
+    optimizer = torch.optim.SGD(problem.parameters().values(), lr=1.0)
+    scheduler = transformers.get_scheduler(name, optimizer, 7, STEPS, settings)
+    ours = problem.ours({"optimizer": {"rule": "sgd", "lr": 1}, "schedule": {"warmup": 7, **schedule}})
+    found = error([step["stats"]["lr"] for step in ours], [scheduler.lr_lambdas[0](step) for step in range(STEPS)])
+    assert found <= TOLERANCE
+    record_property("error", found)
