@@ -88,9 +88,20 @@ impl Difference {
         let Some(n) = tensors.iter().position(|tensor| tensor.position == at) else {
             return Ok(());
         };
+        let exact = expected.optimizer.arrays(n)[Array::PARAM].format;
         let (format, expected) = (found.optimizer.arrays(n)[Array::PARAM].format, expected.masters(at)?);
         let change = peak(expected.iter().zip(before).map(|(&new, &old)| f64::from(new) - f64::from(old)));
-        self.array(&format!("`{}`", tensors[n].name), &found.masters(at)?, &expected, format, tolerance * change);
+        // A baseline keeps f32 masters whatever the recipe says, so it lacks that format's own rounding.
+        let rounds_alone = format.is_stochastic() && exact != format;
+        let size = peak(expected.iter().map(|&value| value.into()));
+        let rounding = if rounds_alone { found.optimizer.calls as f64 * gap(format, size, size) } else { 0.0 };
+        self.array(
+            &format!("`{}`", tensors[n].name),
+            &found.masters(at)?,
+            &expected,
+            format,
+            tolerance * change + rounding,
+        );
         Ok(())
     }
 

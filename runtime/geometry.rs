@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::Result;
 use crate::compiler::front::Tensor;
-use crate::compiler::ir::{GROUP, Level, PerLevel};
+use crate::compiler::ir::{GROUP, Level, PerLevel, hash};
 use crate::compiler::plan::Layout;
 use crate::error::bail;
 
@@ -163,7 +163,7 @@ fn cut(tensor: &Tensor, layout: &Layout, tiling: Tiling) -> (Record, PerLevel<us
         elements: elements as u64,
         segment: segment as u64,
         variant: tensor.variant as u32,
-        name: tensor.name.bytes().fold(0, |hash, byte| crate::compiler::ir::mix(hash, byte.into())),
+        name: hash(&tensor.name),
         pieces_per_segment: pieces_per_segment as u32,
         pieces_per_job: ((tiling.piece / length / teams).max(1) * teams) as u32,
         width: width.map(|width| width as u32),

@@ -1,7 +1,8 @@
 //! The CPU back end: turns a loop into operations on whole tiles of elements.
 //!
-//! An interpreter pays for each operation with a trip through the first-level cache, so a few common
-//! shapes of expression are one operation. They round exactly as their parts would.
+//! An interpreter pays for each operation with a trip through the first-level cache, so the shape that
+//! nearly every update has, `base * a + addend`, is a single one. It rounds exactly as its parts would.
+//! Decoding and encoding stay apart: with them, one chain of instructions is too long to overlap the next.
 
 use crate::compiler::ir::{Array, Format, Prim, Reduction};
 use crate::compiler::plan::{Arg, Instr, Location, Loop, Need, Source, assign};
@@ -15,36 +16,73 @@ pub struct Term {
     pub by: usize,
 }
 
-/// What an operation puts in its register. Bare numbers are registers, unless named otherwise.
+/// How an [`Addend`] is made of its terms.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs, reason = "each operation's formula names its fields")]
-pub enum Compute {
-    /// Decodes an array.
-    Load { array: usize, format: Format },
-    /// Numbers in `[0, 1)`.
-    Noise { key: usize },
-    /// A primitive. Operands that it lacks repeat the first.
-    Apply(Prim, [usize; 3]),
-    /// The term.
-    Scale(Term),
-    /// `a + b`, with `a`'s product fused.
-    Sum { a: Term, b: Term },
-    /// `a + (b * c) * uniforms[by]`, with `a`'s product fused.
-    SumProduct { a: Term, b: Term, c: Term, by: usize },
-    /// `a / (sqrt(b) + uniforms[plus])`
-    OverRoot { a: Term, b: Term, plus: usize },
+pub enum Shape {
+    /// `a`
+    Term,
+    /// `a * b * by`
+    Product,
+    /// `a / (sqrt(b) + plus) * by`
+    OverRoot,
 }
 
-/// One operation on a tile.
+/// A small expression. Its shape says which fields count.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs, reason = "as for `Compute`")]
+#[allow(missing_docs, reason = "each shape's formula names the fields; `plus` and `by` are uniforms")]
+pub struct Addend {
+    pub shape: Shape,
+    pub a: Term,
+    pub b: Term,
+    pub plus: usize,
+    pub by: usize,
+}
+
+impl Addend {
+    fn plain(term: Term) -> Self {
+        Self { shape: Shape::Term, a: term, b: term, plus: term.by, by: term.by }
+    }
+}
+
+/// An array that an operation decodes or encodes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Access {
+    /// The array.
+    pub array: usize,
+    /// Its format.
+    pub format: Format,
+    /// The key for its random bits, if it takes any.
+    pub key: Option<usize>,
+}
+
+/// What an [`Addend`] is added to, in a fused multiply-add.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Base {
+    /// Nothing.
+    None,
+    /// A term.
+    Term(Term),
+    /// The register that is being set, times a uniform.
+    Own(usize),
+}
+
+/// One operation on a tile. The first number is the register that it sets, which is none of its operands.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TileOp {
-    /// Sets a register, which may also be an operand.
-    Set(usize, Compute),
-    /// Takes a register into the n-th reduction.
-    Fold { kind: Reduction, x: usize, n: usize },
-    /// Encodes a register into an array.
-    Store { array: usize, format: Format, x: usize, key: Option<usize> },
+    /// Decodes an array.
+    Load(usize, Access),
+    /// Numbers in `[0, 1)`, from a key.
+    Noise(usize, usize),
+    /// A primitive of registers. Operands that it lacks repeat the first.
+    Apply(usize, Prim, [usize; 3]),
+    /// A base plus an addend.
+    Blend(usize, Base, Addend),
+    /// Sets nothing, but adds a register to a numbered partial result's sum.
+    Sum(usize, usize),
+    /// Sets nothing, but takes a register into a partial result's squares and its largest magnitude.
+    Norms(usize, usize),
+    /// Sets nothing, but encodes a register.
+    Store(usize, Access),
 }
 
 /// What a register is.
@@ -59,85 +97,132 @@ pub enum Register {
 /// A loop, for the CPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TileProgram {
-    /// The loop's uniforms, and then 1.
+    /// The loop's uniforms, and then 1 and -0.
     pub uniforms: Vec<Source>,
     /// The registers.
     pub registers: Vec<Register>,
     /// The operations.
     pub ops: Vec<TileOp>,
+    /// The partial result that each of the loop's folds ends in.
+    pub partials: Vec<usize>,
 }
 
-impl Compute {
+impl TileOp {
+    /// Its first register, and then the others.
     fn registers(&mut self) -> Vec<&mut usize> {
         match self {
-            Self::Load { .. } | Self::Noise { .. } => vec![],
-            Self::Apply(_, operands) => operands.iter_mut().collect(),
-            Self::Scale(a) => vec![&mut a.x],
-            Self::Sum { a, b } | Self::OverRoot { a, b, .. } => vec![&mut a.x, &mut b.x],
-            Self::SumProduct { a, b, c, .. } => vec![&mut a.x, &mut b.x, &mut c.x],
+            Self::Load(x, _) | Self::Noise(x, _) | Self::Sum(x, _) | Self::Norms(x, _) | Self::Store(x, _) => vec![x],
+            Self::Apply(to, _, [a, b, c]) => vec![to, a, b, c],
+            Self::Blend(to, Base::Term(base), addend) => vec![to, &mut addend.a.x, &mut addend.b.x, &mut base.x],
+            Self::Blend(to, _, addend) => vec![to, &mut addend.a.x, &mut addend.b.x],
         }
     }
 }
 
-/// Recognises the fused shapes. Until registers are given out, an operand is an instruction's
-/// position, or the number of instructions plus a uniform's.
+/// Chooses the operation for each instruction. Until registers are given out, one is the position of
+/// an instruction, or the number of instructions plus that of a uniform.
 struct Matcher<'a> {
     code: &'a Loop,
+    arrays: &'a [Array],
     /// How many instructions, folds and stores use each instruction.
     users: Vec<usize>,
 }
 
 impl Matcher<'_> {
-    /// The operands of an instruction of this kind that has no other user.
-    fn inner(&self, value: usize, prim: Prim) -> Option<&[Arg]> {
+    fn one(&self) -> usize {
+        self.code.uniforms.len()
+    }
+
+    fn access(&self, array: usize, key: Option<usize>) -> Access {
+        Access { array, format: self.arrays[array].format, key }
+    }
+
+    fn operands(&self, value: usize, prim: Prim) -> Option<&[Arg]> {
         match &self.code.instrs[value].op {
-            Instr::Apply(found, args) if *found == prim && self.users[value] == 1 => Some(args),
+            Instr::Apply(found, args) if *found == prim => Some(args),
             _ => None,
         }
     }
 
     /// A multiplication is cheaper than a load and a store, so it is repeated for each user.
     fn term(&self, value: usize) -> Term {
-        match &self.code.instrs[value].op {
-            Instr::Apply(Prim::Mul, args) if let [Arg::Value(x), Arg::Uniform(by)] = args[..] => Term { x, by },
-            _ => Term { x: value, by: self.code.uniforms.len() },
+        match self.operands(value, Prim::Mul) {
+            Some(&[Arg::Value(x), Arg::Uniform(by)]) => Term { x, by },
+            _ => Term { x: value, by: self.one() },
         }
     }
 
-    fn fused(&self, at: usize, prim: Prim, args: &[Arg]) -> Option<Compute> {
+    /// A product or a quotient of terms, times a uniform.
+    fn compound(&self, value: usize, by: usize) -> Option<Addend> {
+        if let Some(&[Arg::Value(a), Arg::Value(b)]) = self.operands(value, Prim::Mul) {
+            return Some(Addend { shape: Shape::Product, a: self.term(a), b: self.term(b), plus: by, by });
+        }
+        let &[Arg::Value(a), Arg::Value(divisor)] = self.operands(value, Prim::Div)? else { return None };
+        let &[Arg::Value(root), Arg::Uniform(plus)] = self.operands(divisor, Prim::Add)? else { return None };
+        let &[Arg::Value(b)] = self.operands(root, Prim::Sqrt)? else { return None };
+        let unshared = self.users[divisor] == 1 && self.users[root] == 1;
+        unshared.then(|| Addend { shape: Shape::OverRoot, a: self.term(a), b: self.term(b), plus, by })
+    }
+
+    fn addend(&self, term: Term) -> Addend {
+        self.compound(term.x, term.by).filter(|_| self.users[term.x] == 1).unwrap_or(Addend::plain(term))
+    }
+
+    fn blend(&self, at: usize, prim: Prim, args: &[Arg]) -> Option<(Base, Addend)> {
+        let is_unit = |by: usize| matches!(self.code.uniforms[by].op, Source::Const(1.0 | -1.0));
         match (prim, args) {
-            (Prim::Mul, [Arg::Value(_), Arg::Uniform(_)]) => Some(Compute::Scale(self.term(at))),
-            (Prim::Fma, &[Arg::Value(x), Arg::Uniform(by), Arg::Value(addend)]) => {
-                let (a, b) = (Term { x, by }, self.term(addend));
-                Some(match self.inner(b.x, Prim::Mul) {
-                    Some(&[Arg::Value(p), Arg::Value(q)]) => {
-                        Compute::SumProduct { a, b: self.term(p), c: self.term(q), by: b.by }
-                    }
-                    _ => Compute::Sum { a, b },
-                })
+            // That product is exact, so the other side can be the base.
+            (Prim::Fma, &[Arg::Value(x), Arg::Uniform(by), Arg::Value(y)]) if is_unit(by) => {
+                Some((Base::Term(Term { x: y, by: self.one() }), self.addend(Term { x, by })))
             }
-            (Prim::Div, &[Arg::Value(a), Arg::Value(divisor)]) => {
-                let &[Arg::Value(root), Arg::Uniform(plus)] = self.inner(divisor, Prim::Add)? else {
-                    return None;
-                };
-                let &[Arg::Value(b)] = self.inner(root, Prim::Sqrt)? else { return None };
-                Some(Compute::OverRoot { a: self.term(a), b: self.term(b), plus })
+            (Prim::Fma, &[Arg::Value(x), Arg::Uniform(by), Arg::Value(y)]) => {
+                Some((Base::Term(Term { x, by }), self.addend(self.term(y))))
             }
-            _ => None,
+            (Prim::Mul, [Arg::Value(_), Arg::Uniform(_)]) => {
+                // Adding -0 changes nothing, and lets an array be scaled where it lies.
+                let nothing = Addend::plain(Term { x: self.code.instrs.len() + self.one() + 1, by: self.one() });
+                let base = Base::Term(self.term(at));
+                let in_place = self.own_array(TileOp::Blend(at, base, nothing)).map(|_| (base, nothing));
+                in_place.or(Some((Base::None, self.addend(self.term(at)))))
+            }
+            _ => Some((Base::None, self.compound(at, self.one())?)),
         }
     }
 
-    fn compute(&self, at: usize, arrays: &[Array]) -> Compute {
+    fn op(&self, at: usize) -> TileOp {
         match &self.code.instrs[at].op {
-            &Instr::Load(array) => Compute::Load { array, format: arrays[array].format },
-            &Instr::Noise(key) => Compute::Noise { key },
-            Instr::Apply(prim, args) => self.fused(at, *prim, args).unwrap_or_else(|| {
+            &Instr::Load(array) => TileOp::Load(at, self.access(array, None)),
+            &Instr::Noise(key) => TileOp::Noise(at, key),
+            Instr::Apply(prim, args) => {
                 let operand = |n| match *args.get(n).unwrap_or(&args[0]) {
                     Arg::Value(value) => value,
                     Arg::Uniform(uniform) => self.code.instrs.len() + uniform,
                 };
-                Compute::Apply(*prim, [0, 1, 2].map(operand))
-            }),
+                let plain = TileOp::Apply(at, *prim, [0, 1, 2].map(operand));
+                self.blend(at, *prim, args).map_or(plain, |(base, addend)| TileOp::Blend(at, base, addend))
+            }
+        }
+    }
+
+    /// The f32 array that an operation can update in place: its base's, if its result is stored there.
+    fn own_array(&self, op: TileOp) -> Option<usize> {
+        let TileOp::Blend(at, Base::Term(base), addend) = op else { return None };
+        let Instr::Load(array) = self.code.instrs[base.x].op else { return None };
+        let replaces = self.code.puts.iter().any(|put| (put.value, put.array) == (at, array));
+        (replaces && self.arrays[array].format == Format::F32 && addend.a.x != base.x && addend.b.x != base.x)
+            .then_some(array)
+    }
+
+    /// What an operation asks of the allocator.
+    fn need(&self, at: usize, mut op: TileOp, outlives: bool) -> Need {
+        let mut stored = self.code.puts.iter().filter(|put| put.value == at).map(|put| put.array);
+        let own = self.own_array(op);
+        Need {
+            loads: if let TileOp::Load(_, Access { array, format: Format::F32, .. }) = op { Some(array) } else { None },
+            stores: own.or(stored.find(|&array| self.arrays[array].format == Format::F32)),
+            in_place: own.is_some(),
+            operands: op.registers().into_iter().skip(1).map(|x| *x).filter(|&x| x < self.code.instrs.len()).collect(),
+            outlives,
         }
     }
 }
@@ -149,57 +234,53 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
         code.folds.iter().map(|fold| fold.value).chain(code.puts.iter().map(|put| put.value)).collect();
     let mut users = vec![0; count];
     code.instrs.iter().flat_map(|instr| instr.op.values()).chain(results.clone()).for_each(|value| users[value] += 1);
-    let matcher = Matcher { code, users };
+    let matcher = Matcher { code, arrays, users };
 
-    // Backwards from the results, so that what a fused operation has absorbed is left out.
-    let mut computes: Vec<Option<Compute>> = vec![None; count];
-    let mut needs = vec![Need::default(); count];
+    // Backwards from the results, so that what an operation has absorbed is left out.
+    let (mut chosen, mut needs) = (Vec::new(), vec![Need::default(); count]);
     let mut wanted: Vec<bool> = (0..count).map(|at| results.contains(&at)).collect();
     for at in (0..count).rev() {
         if wanted[at] {
-            let mut compute = matcher.compute(at, arrays);
-            let operands: Vec<usize> = compute.registers().into_iter().map(|x| *x).filter(|&x| x < count).collect();
-            operands.iter().for_each(|&operand| wanted[operand] = true);
-            let stored = code.puts.iter().filter(|put| put.value == at).map(|put| put.array);
-            needs[at] = Need {
-                operands,
-                loads: if let Compute::Load { array, format: Format::F32 } = compute { Some(array) } else { None },
-                stores: stored.into_iter().find(|&array| arrays[array].format == Format::F32),
-                outlives: results.contains(&at),
-            };
-            computes[at] = Some(compute);
+            let op = matcher.op(at);
+            needs[at] = matcher.need(at, op, results.contains(&at));
+            needs[at].operands.iter().for_each(|&operand| wanted[operand] = true);
+            chosen.extend(needs[at].loads.is_none().then_some((at, op)));
         }
+    }
+    let locations = assign(&needs, false);
+    let settle = |(at, op): (usize, TileOp)| match op {
+        TileOp::Blend(_, Base::Term(base), addend) if locations[at] == locations[base.x] => {
+            TileOp::Blend(at, Base::Own(base.by), addend)
+        }
+        _ => op,
+    };
+    let mut ops: Vec<TileOp> = chosen.into_iter().rev().map(settle).collect();
+
+    let mut partials = Vec::new();
+    for (n, fold) in code.folds.iter().enumerate() {
+        let partial = code.folds.iter().position(|first| first.value == fold.value).unwrap_or(n);
+        let op = if fold.kind == Reduction::Sum {
+            TileOp::Sum(fold.value, partial)
+        } else {
+            TileOp::Norms(fold.value, partial)
+        };
+        if !ops.contains(&op) {
+            ops.push(op);
+        }
+        partials.push(partial);
+    }
+    for put in code.puts.iter().filter(|put| locations[put.value] != Location::Array(put.array)) {
+        ops.push(TileOp::Store(put.value, matcher.access(put.array, put.key)));
     }
 
-    let locations = assign(&needs);
     let mut registers = Vec::new();
-    let mut register = |value: usize| {
-        let wanted = locations.get(value).map_or_else(|| Register::Splat(value - count), |&at| Register::Value(at));
-        registers.iter().position(|&known| known == wanted).unwrap_or_else(|| {
-            registers.push(wanted);
+    for x in ops.iter_mut().flat_map(TileOp::registers) {
+        let register = locations.get(*x).map_or_else(|| Register::Splat(*x - count), |&at| Register::Value(at));
+        *x = registers.iter().position(|&known| known == register).unwrap_or_else(|| {
+            registers.push(register);
             registers.len() - 1
-        })
-    };
-    let mut ops = Vec::new();
-    for (at, compute) in computes.into_iter().enumerate() {
-        if let Some(mut compute) = compute.filter(|_| needs[at].loads.is_none()) {
-            compute.registers().into_iter().for_each(|x| *x = register(*x));
-            ops.push(TileOp::Set(register(at), compute));
-        }
-    }
-    ops.extend(code.folds.iter().enumerate().map(|(n, fold)| TileOp::Fold {
-        kind: fold.kind,
-        x: register(fold.value),
-        n,
-    }));
-    for put in code.puts.iter().filter(|put| locations[put.value] != Location::Array(put.array)) {
-        ops.push(TileOp::Store {
-            array: put.array,
-            format: arrays[put.array].format,
-            x: register(put.value),
-            key: put.key,
         });
     }
-    let uniforms = code.uniforms.iter().map(|uniform| uniform.op).chain([Source::Const(1.0)]).collect();
-    TileProgram { uniforms, registers, ops }
+    let uniforms = code.uniforms.iter().map(|uniform| uniform.op).chain([1.0, -0.0].map(Source::Const)).collect();
+    TileProgram { uniforms, registers, ops, partials }
 }

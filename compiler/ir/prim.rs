@@ -107,6 +107,11 @@ pub fn mix(key: u32, value: u32) -> u32 {
     scramble(scramble(key).wrapping_add(0x9e37_79b9) ^ value)
 }
 
+/// A key from a name.
+pub fn hash(name: &str) -> u32 {
+    name.bytes().fold(0, |key, byte| mix(key, byte.into()))
+}
+
 /// 24 random bits for an element. The index is taken modulo 2^32.
 #[inline(always)]
 pub fn noise(key: u32, index: u32) -> u32 {

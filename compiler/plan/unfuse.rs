@@ -33,6 +33,7 @@ fn split(code: &Loop, arrays: &mut Vec<Array>, first: usize) -> Vec<Loop> {
         operands: instr.op.values(),
         loads: if let Instr::Load(array) = instr.op { Some(array).filter(is_f32) } else { None },
         stores: code.puts.iter().filter(|put| put.value == at).map(|put| put.array).find(is_f32),
+        in_place: true,
         outlives: code.puts.iter().any(|put| put.value == at) || code.folds.iter().any(|fold| fold.value == at),
     };
     let needs: Vec<Need> = code.instrs.iter().enumerate().map(need).collect();
@@ -40,7 +41,7 @@ fn split(code: &Loop, arrays: &mut Vec<Array>, first: usize) -> Vec<Loop> {
         Location::Array(array) => array,
         Location::Temporary(n) => first + n,
     };
-    let homes: Vec<usize> = assign(&needs).into_iter().map(home).collect();
+    let homes: Vec<usize> = assign(&needs, true).into_iter().map(home).collect();
     while homes.iter().any(|&home| home >= arrays.len()) {
         arrays.push(Array::of_elements(format!("temporary {}", arrays.len()), Format::F32));
     }

@@ -1,7 +1,12 @@
 //! Runs a plan on the CPU: passes through the tile interpreter, with SIMD and threads.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 pub mod codec;
+mod grouped;
+mod kernels;
 mod pool;
+mod run;
 mod simd;
 mod sweep;
 mod tile;
@@ -38,7 +43,6 @@ struct Scratch {
 pub(super) struct Cpu {
     phases: Vec<Work>,
     arrays: usize,
-    isa: Isa,
     pool: Pool,
     scratch: Vec<Mutex<Scratch>>,
 }
@@ -51,7 +55,7 @@ impl Cpu {
                 let variants = variants.iter().zip(&plan.layouts);
                 Work::Pass(
                     variants
-                        .map(|(loops, layout)| loops.iter().map(|l| Code::new(l, &layout.arrays)).collect())
+                        .map(|(loops, layout)| loops.iter().map(|l| Code::new(l, &layout.arrays, isa)).collect())
                         .collect(),
                 )
             }
@@ -68,7 +72,7 @@ impl Cpu {
             Mutex::new(scratch)
         };
         let scratch = (0..threads).map(scratch).collect();
-        Self { phases, arrays: plan.arrays(), isa, pool: Pool::new(threads), scratch }
+        Self { phases, arrays: plan.arrays(), pool: Pool::new(threads), scratch }
     }
 }
 
@@ -104,7 +108,7 @@ impl Executor for Cpu {
                         Work::Sweep(_, bodies) => {
                             sweep::run(view, &bodies[variant], level, tensor, items, &mut scratch.values)
                         }
-                        Work::Pass(loops) => self.isa.run(view, &loops[variant], tensor, items, &mut scratch.tiles),
+                        Work::Pass(loops) => tile::run(view, &loops[variant], tensor, items, &mut scratch.tiles),
                     }
                 }
             };

@@ -1,32 +1,24 @@
 //! Instruction sets.
 //!
-//! The interpreter is plain Rust on short arrays, which the compiler vectorises. It is compiled once
+//! The kernels are plain loops over slices, which the compiler vectorises. Each is compiled once
 //! for the baseline target (that is NEON on ARM) and once more for AVX2, and all copies give the same bits.
 
 use std::fmt;
-use std::ops::Range;
 
+#[cfg(target_arch = "x86_64")]
+use super::avx2::Avx2;
 use super::codec::{F16, Half};
-use super::tile::{self, Code, Scratch};
-use crate::runtime::view::View;
+use super::kernels::{Entry, Kernel, Tile};
+use crate::compiler::back::tiles::TileOp;
 
-/// Elements in one step of an operation.
+/// Elements in one vector.
 pub const LANES: usize = 8;
-
-/// As the standard library's, but always inlined: a call would be compiled without the instruction set.
-#[inline(always)]
-pub fn from_fn<T: Copy, const N: usize>(entry: impl Fn(usize) -> T) -> [T; N] {
-    let mut array = [entry(0); N];
-    let mut n = 1;
-    while n < N {
-        array[n] = entry(n);
-        n += 1;
-    }
-    array
-}
 
 /// What the compiler cannot find for itself.
 pub trait Simd {
+    /// Whether `join` and `split` ever succeed.
+    const SHORTCUTS: bool = false;
+
     /// Converts fp16 to f32.
     ///
     /// # Safety
@@ -34,25 +26,37 @@ pub trait Simd {
     /// Here and below, the CPU must have the instruction set.
     #[inline(always)]
     unsafe fn widen(bits: [u16; LANES]) -> [f32; LANES] {
-        from_fn(|lane| F16::widen(bits[lane]))
+        bits.map(F16::widen)
     }
 
     /// Converts f32 to the nearest fp16.
     #[inline(always)]
     unsafe fn narrow(values: [f32; LANES]) -> [u16; LANES] {
-        from_fn(|lane| F16::narrow(values[lane]))
+        values.map(F16::narrow)
     }
 
-    /// Asks for a cache line. Any address will do.
+    /// [`codec::join`](super::codec::join) with full remainders, if none of the values is a special case.
     #[inline(always)]
-    unsafe fn prefetch(address: u64) {
-        // SAFETY: a prefetch never faults, and both of these belong to their baseline.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address as *const i8);
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-        }
+    unsafe fn join<T: Half>(_nearest: [u16; LANES], _remainders: [i16; LANES]) -> Option<[f32; LANES]> {
+        None
+    }
+
+    /// [`codec::split`](super::codec::split), likewise.
+    #[inline(always)]
+    unsafe fn split<T: Half>(_values: [f32; LANES]) -> Option<([u16; LANES], [i16; LANES])> {
+        None
+    }
+}
+
+/// Asks for a cache line. Any address will do.
+#[inline(always)]
+pub fn prefetch(address: usize) {
+    // SAFETY: a prefetch never faults, and both of these belong to their baseline.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address as *const i8);
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -60,25 +64,6 @@ pub trait Simd {
 pub struct Portable;
 
 impl Simd for Portable {}
-
-#[cfg(target_arch = "x86_64")]
-struct Avx2;
-
-#[cfg(target_arch = "x86_64")]
-impl Simd for Avx2 {
-    #[inline(always)]
-    unsafe fn widen(bits: [u16; LANES]) -> [f32; LANES] {
-        // SAFETY: the caller's promise.
-        bytemuck::cast(unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(bits)) })
-    }
-
-    #[inline(always)]
-    unsafe fn narrow(values: [f32; LANES]) -> [u16; LANES] {
-        use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
-        // SAFETY: the caller's promise.
-        bytemuck::cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(values)) })
-    }
-}
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,31 +84,18 @@ impl Isa {
         Self::PORTABLE
     }
 
-    /// Runs loops on some of a tensor's pieces.
-    ///
-    /// # Safety
-    ///
-    /// As for [`tile::run`].
-    pub(super) unsafe fn run(
-        self,
-        view: View<'_>,
-        loops: &[Code],
-        tensor: usize,
-        pieces: Range<usize>,
-        scratch: &mut Scratch,
-    ) {
+    /// A kernel, compiled for this instruction set.
+    pub(super) fn entry<K: Kernel>(self) -> Entry {
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
             #[target_feature(enable = "avx2,fma,f16c")]
-            unsafe fn avx2(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
-                // SAFETY: the caller's promise.
-                unsafe { tile::run::<Avx2>(view, loops, tensor, pieces, scratch) }
+            unsafe fn avx2<K: Kernel>(op: &TileOp, tile: &mut Tile<'_>) {
+                // SAFETY: the caller's promise. Only `best` sets the flag, having seen the features.
+                unsafe { K::run::<Avx2>(op, tile) }
             }
-            // SAFETY: only `best` sets the flag, having seen the features.
-            return unsafe { avx2(view, loops, tensor, pieces, scratch) };
+            return avx2::<K>;
         }
-        // SAFETY: the caller's promise.
-        unsafe { tile::run::<Portable>(view, loops, tensor, pieces, scratch) }
+        K::run::<Portable>
     }
 
     /// Calls a function that is compiled, where it is inlined, for this instruction set.

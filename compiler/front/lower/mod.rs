@@ -19,7 +19,7 @@ use super::recipe::Recipe;
 use super::settings::{Fixed, Settings};
 use crate::Result;
 use crate::compiler::ir::{
-    Array, Column, Format, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, Turn, Update, Var, Variant,
+    Array, Column, Format, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, Turn, Update, Var, Variant, hash,
 };
 
 /// The array in which a baseline keeps its master weights.
@@ -199,7 +199,8 @@ impl<'a> Lowering<'a> {
 
     /// A key for random bits, from the seed, the step, the tensor's name and the array they are for.
     fn key(&mut self, variant: usize, array: usize) -> Id {
-        let parts = [self.var(Var::Applied), self.graph.number(array as f64), self.graph.input(variant, Input::Name)];
+        let salt = hash(&self.variants[variant].arrays[array].name);
+        let parts = [self.var(Var::Applied), self.graph.number(salt.into()), self.graph.input(variant, Input::Name)];
         let seed = self.fixed(Fixed::Seed);
         parts.into_iter().fold(seed, |key, part| self.graph.apply(Prim::Mix, &[key, part]))
     }
