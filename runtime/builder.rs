@@ -80,7 +80,7 @@ impl OptimizerBuilder {
 
     /// Compiles the step for these parameters, and makes all their state.
     pub fn build(self, params: &[ParamSpec]) -> Result<Optimizer> {
-        let Self { recipe, device, steps, head_dim, options } = self;
+        let Self { recipe, device, steps, head_dim, mut options } = self;
         let recipe = steps.map_or(Ok(recipe.clone()), |steps| recipe.for_steps(steps))?;
         let binding = Binding::new(&recipe, params, head_dim)?;
         let program = lower::step(&recipe, &binding.classes, options.fusion)?;
@@ -92,6 +92,7 @@ impl OptimizerBuilder {
             (program, search)
         });
 
+        options.tuning = options.tuning.for_elements(binding.tensors.iter().map(|tensor| tensor.spec.elements()).sum());
         let Tuning { threads, piece, .. } = options.tuning;
         let tiling = if device.is_cuda() { Tiling { piece, threads, teams: true } } else { cpu::TILING };
         let settings = Settings::new(&recipe, &binding.choices);

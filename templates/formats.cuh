@@ -1,4 +1,4 @@
-// ---- Storage formats. Each encodes exactly as the CPU back end's codec of the same name.
+// ---- Storage formats. Each encodes exactly as the CPU back end does.
 
 struct F32 {
     static constexpr u32 SIZE = 4;
@@ -84,39 +84,30 @@ template <class T, u32 BYTES> struct Split {
     }
 };
 
-// 8-bit codes, with a bf16 scale for each group of 32 that is no less than any `size` in it.
-struct Int8 {
+// 8-bit codes of the square root, with a bf16 scale for each group of 32.
+template <bool SIGNED> struct Root {
     static constexpr u32 MAIN = 1, EXTRA = 2;
     static constexpr bool GROUPED = true;
-    static FN float size(float x) { return fabsf(x); }
-    static FN float bound(float size) { return size; }
+    static constexpr float MOST = SIGNED ? 127 : 255, ROUNDER = 0x1.8p23f;
+    static FN float size(float x) { return SIGNED ? fabsf(x) : x > 0.0f ? x : 0.0f; }
+
+    // From the bits of the group's largest size. The least scale is 2^-54, and the largest 2^64.
+    static FN u32 scale(u32 size) {
+        return min((__float_as_uint(sqrtf(__uint_as_float(max(size, 0x09800000u)))) + 0xffff) >> 16, 0x5f80u);
+    }
 
     static FN float decode(Encoded x) {
-        const float code = float(int((signed char)x.main));
-        return code / (254.0f - fabsf(code)) * BF16::widen(x.extra);
+        const float code = __uint_as_float(0x4b400000u | (SIGNED ? x.main ^ 0x80 : x.main)) - (SIGNED ? ROUNDER + 128 : ROUNDER);
+        const float root = BF16::widen(x.extra) * (1.0f / MOST) * code;
+        return root * fabsf(root);
     }
 
-    static FN u32 encode(float x, float scale, float, u32 noise) {
-        const float code = x / (scale + fabsf(x)) * 254.0f, below = floorf(code);
-        return u32(max(min(int(below + (fraction(noise) < code - below ? 1.0f : 0.0f)), 127), -127));
-    }
-};
-
-struct Root8 {
-    static constexpr u32 MAIN = 1, EXTRA = 2;
-    static constexpr bool GROUPED = true;
-    static FN float size(float x) { return x > 0.0f ? x : 0.0f; }
-    static FN float bound(float size) { return sqrtf(size); }
-
-    static FN float decode(Encoded x) {
-        const float root = float(x.main) * (BF16::widen(x.extra) * (1.0f / 255.0f));
-        return root * root;
-    }
-
-    static FN u32 encode(float x, float, float inverse, u32 noise) {
-        const float root = sqrtf(size(x)) * inverse * 255.0f, below = floorf(root);
-        const bool up = fraction(noise) * fmaf(below, 2.0f, 1.0f) < (root - below) * (root + below);
-        return u32(max(min(int(below + (up ? 1.0f : 0.0f)), 255), x > 0.0f ? 1 : 0));
+    static FN u32 encode(float x, float per_unit, u32 noise) {
+        const float square = size(x) * (per_unit * per_unit);
+        const float below = (sqrtf(fmaxf(square, 0.25f)) - 0.5f + ROUNDER) - ROUNDER;
+        const bool up = fraction(noise) * fmaf(below, 2.0f, 1.0f) < fmaf(below, -below, square);
+        const float held = fminf(fmaxf(up ? below + 1.0f : below, !SIGNED && x > 0.0f ? 1.0f : 0.0f), MOST);
+        return __float_as_uint((SIGNED ? copysignf(held, x) : held) + ROUNDER);
     }
 };
 
@@ -201,10 +192,10 @@ template <class F, bool STREAMED> struct Stream {
             u32 size = 0;
             for (u32 e = 0; e < 4; ++e) size = max(size, e < n ? __float_as_uint(F::size(values[e])) : 0);
             for (u32 distance = 4; distance > 0; distance /= 2) size = max(size, __shfl_xor_sync(lanes_of(8), size, distance));
-            const u32 bits = min(max((__float_as_uint(F::bound(__uint_as_float(size))) + 0xffff) >> 16, 0x0080u), 0x7e80u);
-            const float scale = BF16::widen(bits), inverse = 1.0f / scale;
+            const u32 bits = F::scale(size);
+            const float per_unit = F::MOST / BF16::widen(bits);
             if (n == 0) return;
-            for (u32 e = 0; e < 4; ++e) x.main.set(e, F::encode(values[e], scale, inverse, noise(key, first + i + e)));
+            for (u32 e = 0; e < 4; ++e) x.main.set(e, F::encode(values[e], per_unit, noise(key, first + i + e)));
             if (i % 32 == 0) at<u16>(extra, i / 32) = bits;
         } else {
             if (n == 0) return;

@@ -1,4 +1,4 @@
-//! How arrays lie in memory. The exact encodings are in `runtime/cpu/codec.rs`.
+//! How arrays lie in memory. The exact encodings are in `runtime/cpu/codec.rs` and `grouped.rs`.
 
 use std::fmt;
 
@@ -45,7 +45,7 @@ pub enum Format {
     Split16(DType),
     /// The nearest 16-bit value, and an i8 remainder rounded stochastically.
     Split8(DType),
-    /// A companded i8 code, and a bf16 scale for each [`GROUP`].
+    /// An i8 code of the signed square root, and a bf16 scale for each [`GROUP`].
     Int8,
     /// A u8 code of the square root, and a bf16 scale for each [`GROUP`].
     Root8,
@@ -90,7 +90,7 @@ impl fmt::Display for Format {
             Self::Split16(dtype) => write!(f, "{dtype} + 16-bit remainder"),
             Self::Split8(dtype) => write!(f, "{dtype} + 8-bit remainder"),
             Self::Int8 => f.write_str("int8"),
-            Self::Root8 => f.write_str("int8 root"),
+            Self::Root8 => f.write_str("uint8"),
         }
     }
 }

@@ -1,15 +1,18 @@
 //! The loop behind each tile operation. Each is a small function of its own, for each instruction set.
 
+use std::marker::PhantomData;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use super::codec::fraction;
+use super::codec::{BF16, Codec, F16, Half, Split16, fraction};
 use super::run::{self, Run};
-use super::simd::{Isa, LANES, Simd};
+use super::simd::{Isa, LANES, Simd, prefetch};
 use crate::compiler::back::tiles::{Access, Addend, Base, Shape, TileOp};
-use crate::compiler::ir::{Prim, Reduction, noise};
+use crate::compiler::ir::{DType, Format, Prim, Reduction, noise};
 
 /// Independent sums in a reduction, which hide the latency of an addition.
 const SUMS: usize = 4 * LANES;
+/// The bytes in a cache line, and so a number of elements that fills whole lines of any array.
+pub const STRIDE: usize = 64;
 
 /// The reductions of one value, under way.
 #[derive(Clone, Copy, Default)]
@@ -43,9 +46,22 @@ pub struct Tile<'a> {
     pub start: usize,
     pub group: usize,
     pub length: usize,
+    /// What this operation prefetches for the tensor's first [`STRIDE`] elements: each cache line's
+    /// address, and the size of its array's entries.
+    pub lines: &'a [(usize, usize)],
 }
 
 impl Tile<'_> {
+    /// Asks for the memory of some elements, two tiles ahead.
+    #[inline(always)]
+    fn prefetch(&self, offset: usize, count: usize) {
+        let mut element = self.start + offset + 2 * self.length;
+        for _ in 0..count.div_ceil(STRIDE) {
+            self.lines.iter().for_each(|&(line, size)| prefetch(line + element * size));
+            element += STRIDE;
+        }
+    }
+
     #[inline(always)]
     unsafe fn input<'a>(&self, register: usize) -> &'a [f32] {
         // SAFETY: the promise made to `Kernel::run`.
@@ -81,10 +97,17 @@ pub trait Kernel {
 
 /// The kernel for an operation.
 pub fn choose(op: &TileOp, isa: Isa) -> Entry {
+    fn blend<const SHAPE: u8>(base: Base, isa: Isa) -> Entry {
+        match base {
+            Base::Master(Access { format: Format::Split16(DType::F16), .. }, _) => isa.entry::<Master<F16, SHAPE>>(),
+            Base::Master(..) => isa.entry::<Master<BF16, SHAPE>>(),
+            _ => isa.entry::<Blend<SHAPE>>(),
+        }
+    }
     match *op {
-        TileOp::Blend(.., Addend { shape: Shape::Term, .. }) => isa.entry::<Blend<{ Shape::Term as u8 }>>(),
-        TileOp::Blend(.., Addend { shape: Shape::Product, .. }) => isa.entry::<Blend<{ Shape::Product as u8 }>>(),
-        TileOp::Blend(.., Addend { shape: Shape::OverRoot, .. }) => isa.entry::<Blend<{ Shape::OverRoot as u8 }>>(),
+        TileOp::Blend(_, base, Addend { shape: Shape::Term, .. }) => blend::<{ Shape::Term as u8 }>(base, isa),
+        TileOp::Blend(_, base, Addend { shape: Shape::Product, .. }) => blend::<{ Shape::Product as u8 }>(base, isa),
+        TileOp::Blend(_, base, Addend { shape: Shape::OverRoot, .. }) => blend::<{ Shape::OverRoot as u8 }>(base, isa),
         TileOp::Load(..) => isa.entry::<Load>(),
         TileOp::Store(..) => isa.entry::<Store>(),
         TileOp::Noise(..) | TileOp::Apply(..) => isa.entry::<Apply>(),
@@ -97,6 +120,7 @@ struct Load;
 impl Kernel for Load {
     #[inline(always)]
     unsafe fn run<S: Simd>(op: &TileOp, tile: &mut Tile<'_>) {
+        tile.prefetch(0, tile.length);
         if let TileOp::Load(to, access) = *op {
             // SAFETY: the caller's promise.
             unsafe { run::decode::<S>(access.format, tile.run(access).0, tile.output(to)) }
@@ -109,6 +133,7 @@ struct Store;
 impl Kernel for Store {
     #[inline(always)]
     unsafe fn run<S: Simd>(op: &TileOp, tile: &mut Tile<'_>) {
+        tile.prefetch(0, tile.length);
         if let TileOp::Store(x, access) = *op {
             let (run, key) = tile.run(access);
             // SAFETY: the caller's promise.
@@ -130,6 +155,7 @@ struct Apply;
 impl Kernel for Apply {
     #[inline(always)]
     unsafe fn run<S: Simd>(op: &TileOp, tile: &mut Tile<'_>) {
+        tile.prefetch(0, tile.length);
         if let TileOp::Noise(to, key) = *op {
             // SAFETY: the caller's promise.
             let (key, start, out) = (tile.keys[key], tile.start as u32, unsafe { tile.output(to) });
@@ -170,21 +196,109 @@ impl<const SHAPE: u8> Kernel for Blend<SHAPE> {
     #[inline(always)]
     unsafe fn run<S: Simd>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Blend(to, base, ref addend) = *op else { return };
+        let (x, by) = match base {
+            Base::None => (addend.a.x, 0.0),
+            Base::Term(term) => (term.x, tile.uniforms[term.by]),
+            Base::Own(by) | Base::Master(_, by) => (addend.a.x, tile.uniforms[by]),
+        };
         // SAFETY: the caller's promise.
-        let (out, a, b) = unsafe { (tile.output(to), tile.input(addend.a.x), tile.input(addend.b.x)) };
+        let (out, a, b, x) =
+            unsafe { (tile.output(to), tile.input(addend.a.x), tile.input(addend.b.x), tile.input(x)) };
         let addend = formula::<SHAPE>(addend, tile.uniforms);
-        match base {
-            Base::None => map(out, a, b, a, |_, a, b, _| addend(a, b)),
-            Base::Term(term) => {
-                // SAFETY: the caller's promise.
-                let (base, by) = (unsafe { tile.input(term.x) }, tile.uniforms[term.by]);
-                map(out, a, b, base, |_, a, b, base| base.mul_add(by, addend(a, b)));
-            }
-            Base::Own(by) => {
-                let by = tile.uniforms[by];
-                map(out, a, b, a, |old, a, b, _| old.mul_add(by, addend(a, b)));
+        // Between divisions there is time to ask for memory a little at a time, so that it never backs up.
+        let stride = if SHAPE == Shape::OverRoot as u8 { STRIDE } else { usize::MAX };
+        for (n, out) in out.chunks_mut(stride).enumerate() {
+            let (a, b, x) = (&a[n * stride..], &b[n * stride..], &x[n * stride..]);
+            tile.prefetch(n * stride, out.len());
+            match base {
+                Base::None => map(out, a, b, a, |_, a, b, _| addend(a, b)),
+                Base::Term(_) => map(out, a, b, x, |_, a, b, x| x.mul_add(by, addend(a, b))),
+                Base::Own(_) | Base::Master(..) => map(out, a, b, a, |old, a, b, _| old.mul_add(by, addend(a, b))),
             }
         }
+    }
+}
+
+/// A blend that decodes and encodes master weights.
+struct Master<T, const SHAPE: u8>(PhantomData<T>);
+
+impl<T: Half, const SHAPE: u8> Kernel for Master<T, SHAPE> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(op: &TileOp, tile: &mut Tile<'_>) {
+        let TileOp::Blend(to, Base::Master(access, by), ref addend) = *op else { return };
+        let (run, by, length) = (tile.run(access).0, tile.uniforms[by], tile.length);
+        // SAFETY: the caller's promise.
+        let (out, a, b) = unsafe { (tile.output(to), tile.input(addend.a.x), tile.input(addend.b.x)) };
+        // SAFETY: likewise.
+        let (main, extra): (&mut [u16], &mut [i16]) = unsafe { (run.part_mut(0, length), run.part_mut(1, length)) };
+        let addend = formula::<SHAPE>(addend, tile.uniforms);
+        // Addends are computed some way ahead, in `out`. Nothing then waits for a division, and the
+        // codec fills the time that the divider takes.
+        let whole = if S::SHORTCUTS { length / STRIDE * STRIDE } else { 0 };
+        let (lead, rest) = (whole.min(STRIDE), whole..length);
+        map(&mut out[..lead], a, b, a, |_, a, b, _| addend(a, b));
+        // A bit for each vector that needs the general codec, which would crowd this loop's registers.
+        let mut special = 0_u64;
+        for start in (0..whole).step_by(STRIDE) {
+            tile.prefetch(start, STRIDE);
+            for at in (0..STRIDE / LANES).map(|n| start + n * LANES) {
+                // SAFETY: the caller's promise of `S`, and all five slices have the lanes below `whole`.
+                unsafe {
+                    if start + STRIDE < whole {
+                        let (a, b, mut ahead) = (*vector(a, at + STRIDE), *vector(b, at + STRIDE), [0.0; LANES]);
+                        (0..LANES).for_each(
+                            #[inline(always)]
+                            |lane| ahead[lane] = addend(a[lane], b[lane]),
+                        );
+                        *vector_mut(out, at + STRIDE) = ahead;
+                    }
+                    let (out, main, extra) = (vector_mut(out, at), vector_mut(main, at), vector_mut(extra, at));
+                    if let Some(mut values) = S::join::<T>(*main, *extra) {
+                        (0..LANES).for_each(
+                            #[inline(always)]
+                            |lane| values[lane] = values[lane].mul_add(by, out[lane]),
+                        );
+                        if let Some(encoded) = S::split::<T>(values) {
+                            (*out, (*main, *extra)) = (values, encoded);
+                            continue;
+                        }
+                    }
+                    special |= 1 << (at / LANES);
+                }
+            }
+        }
+        while special != 0 {
+            // A loop of unknown length is vectorised, where one of known length is unrolled.
+            let (at, lanes) = (special.trailing_zeros() as usize * LANES, std::hint::black_box(LANES));
+            recode::<T>(&mut out[at..][..lanes], &mut main[at..], &mut extra[at..], by);
+            special &= special - 1;
+        }
+        if !rest.is_empty() {
+            tile.prefetch(whole, rest.len());
+            map(&mut out[whole..], &a[whole..], &b[whole..], &a[whole..], |_, a, b, _| addend(a, b));
+            recode::<T>(&mut out[whole..], &mut main[whole..], &mut extra[whole..], by);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn vector<T>(values: &[T], at: usize) -> &[T; LANES] {
+    // SAFETY: the caller knows that the lanes exist.
+    unsafe { &*values.as_ptr().add(at).cast() }
+}
+
+#[inline(always)]
+unsafe fn vector_mut<T>(values: &mut [T], at: usize) -> &mut [T; LANES] {
+    // SAFETY: the caller knows that the lanes exist.
+    unsafe { &mut *values.as_mut_ptr().add(at).cast() }
+}
+
+/// Adds the weights times `by` to `out`, and stores the sums as the weights.
+#[inline(always)]
+fn recode<T: Half>(out: &mut [f32], main: &mut [u16], extra: &mut [i16], by: f32) {
+    for ((out, main), extra) in out.iter_mut().zip(main).zip(extra) {
+        *out = Split16::<T>::decode(*main, *extra).mul_add(by, *out);
+        (*main, *extra) = Split16::<T>::encode(*out, 0);
     }
 }
 
@@ -224,6 +338,7 @@ struct Reduce;
 impl Kernel for Reduce {
     #[inline(always)]
     unsafe fn run<S: Simd>(op: &TileOp, tile: &mut Tile<'_>) {
+        tile.prefetch(0, tile.length);
         let (TileOp::Sum(x, partial) | TileOp::Norms(x, partial)) = *op else { return };
         // SAFETY: the caller's promise.
         let (values, partial) = (unsafe { tile.input(x) }, &mut tile.partials[partial]);

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::codec::{Codec, F16, Half, with_codec};
-use super::grouped::{self, Int8, Root8};
+use super::grouped;
 use super::simd::{LANES, Portable, Simd};
 use crate::compiler::ir::{DType, Format, GROUP, noise};
 
@@ -42,7 +42,7 @@ impl Run {
     ///
     /// The part must have that many entries of this type, which nothing else is using.
     #[inline(always)]
-    unsafe fn part_mut<'a, T>(self, part: usize, count: usize) -> &'a mut [T] {
+    pub unsafe fn part_mut<'a, T>(self, part: usize, count: usize) -> &'a mut [T] {
         // SAFETY: the caller's promise.
         unsafe { from_raw_parts_mut(self.pointer(part), count) }
     }
@@ -147,9 +147,9 @@ pub unsafe fn decode<S: Simd>(format: Format, run: Run, out: &mut [f32]) {
                 |x| S::widen(x),
                 F16::widen,
             ),
-            Format::Int8 => grouped::decode::<Int8>(run.part(0, n), run.part(1, groups), out),
+            Format::Int8 => grouped::decode::<true>(run.part(0, n), run.part(1, groups), out),
             _ => with_codec!(format, C => decode_each::<C, S>(run.part(0, n), run.part(1, n), out),
-                else grouped::decode::<Root8>(run.part(0, n), run.part(1, groups), out)),
+                else grouped::decode::<false>(run.part(0, n), run.part(1, groups), out)),
         }
     }
 }
@@ -172,9 +172,9 @@ pub unsafe fn encode<S: Simd>(format: Format, run: Run, values: &[f32], key: u32
                 |x| S::narrow(x),
                 F16::narrow,
             ),
-            Format::Int8 => grouped::encode::<Int8>(values, run.part_mut(0, n), run.part_mut(1, groups), noise),
+            Format::Int8 => grouped::encode::<true>(values, run.part_mut(0, n), run.part_mut(1, groups), noise),
             _ => with_codec!(format, C => encode_each::<C, S>(values, run.part_mut(0, n), run.part_mut(1, n), noise),
-                else grouped::encode::<Root8>(values, run.part_mut(0, n), run.part_mut(1, groups), noise)),
+                else grouped::encode::<false>(values, run.part_mut(0, n), run.part_mut(1, groups), noise)),
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::TILING;
-use super::kernels::{self, Entry, Partial, Tile};
-use super::simd::{Isa, prefetch};
-use crate::compiler::back::tiles::{self, Register, TileProgram};
+use super::kernels::{self, Entry, Partial, STRIDE, Tile};
+use super::simd::Isa;
+use crate::compiler::back::tiles::{self, Addend, Register, Shape, TileOp, TileProgram};
 use crate::compiler::ir::{Array, GROUP, Level};
 use crate::compiler::plan::{Fold, Location, Loop, Source};
 use crate::runtime::geometry::Piece;
@@ -13,12 +13,10 @@ use crate::runtime::view::View;
 
 /// Elements in a tile: enough to pay for an operation's dispatch, and few enough that memory is asked
 /// for something new all the time.
-const TILE: usize = 128;
+const TILE: usize = 256;
 /// The same for a loop that only reduces a single array, and has less to do for each element.
 const LONG_TILE: usize = 512;
-/// How many tiles ahead memory is asked for.
-const AHEAD: usize = 3;
-const CACHE_LINE: usize = 64;
+const _: () = assert!(LONG_TILE <= 64 * super::simd::LANES, "a kernel keeps a bit for each vector of a tile");
 
 /// A loop, ready to run.
 pub struct Code {
@@ -27,10 +25,10 @@ pub struct Code {
     folds: Vec<Fold>,
     arrays: Vec<usize>,
     program: TileProgram,
-    /// The kernel of each operation, and the stream that is prefetched before it.
+    /// The kernel of each operation, and the lines that it prefetches.
     entries: Vec<(Entry, Range<usize>)>,
-    /// The array, the part and the entry size of each stream that is worth prefetching.
-    streams: Vec<(usize, usize, usize)>,
+    /// The array, the part, the offset and the entry size of each cache line of [`STRIDE`] elements.
+    lines: Vec<[usize; 4]>,
     /// The registers that lie in arrays, and so move from tile to tile.
     moving: Vec<usize>,
     tile: usize,
@@ -41,12 +39,17 @@ impl Code {
         let parts = |array: usize| {
             let format = arrays[array].format;
             let sizes = format.sizes().into_iter().enumerate().take(if format.is_grouped() { 1 } else { 2 });
-            sizes.filter(|&(_, size)| size > 0).map(move |(part, size)| (array, part, size))
+            sizes.flat_map(move |(part, size)| (0..size).map(move |line| [array, part, line * STRIDE, size]))
         };
         let program = tiles::compile(code, arrays);
-        let streams: Vec<_> = code.arrays().into_iter().flat_map(parts).collect();
-        // The operations share the streams out, which keeps the requests evenly spread.
-        let share = |op: usize| (op * streams.len()).div_ceil(program.ops.len());
+        let lines: Vec<_> = code.arrays().into_iter().flat_map(parts).collect();
+        // Memory is best asked while the divider is busy. Failing that, the operations share the lines out.
+        let divides =
+            program.ops.iter().position(|op| matches!(op, TileOp::Blend(.., Addend { shape: Shape::OverRoot, .. })));
+        let share = |op: usize| match divides {
+            Some(divides) => usize::from(op > divides) * lines.len(),
+            None => (op * lines.len()).div_ceil(program.ops.len()),
+        };
         let lies_in_array = |&x: &usize| matches!(program.registers[x], Register::Value(Location::Array(_)));
         Self {
             guard: code.guard,
@@ -60,8 +63,8 @@ impl Code {
                 .map(|(n, op)| (kernels::choose(op, isa), share(n)..share(n + 1)))
                 .collect(),
             moving: (0..program.registers.len()).filter(lies_in_array).collect(),
-            tile: if code.puts.is_empty() && streams.len() == 1 { LONG_TILE } else { TILE },
-            streams,
+            tile: if code.puts.is_empty() && code.arrays().len() == 1 { LONG_TILE } else { TILE },
+            lines,
             program,
         }
     }
@@ -77,6 +80,7 @@ pub struct Scratch {
     room: Vec<Room>,
     registers: Vec<usize>,
     parts: Vec<[u64; 2]>,
+    lines: Vec<(usize, usize)>,
     uniforms: Vec<f32>,
     keys: Vec<u32>,
     partials: Vec<Partial>,
@@ -92,6 +96,7 @@ impl Scratch {
         grow(&mut self.registers, code.program.registers.len(), 0);
         grow(&mut self.parts, code.arrays.iter().max().map_or(0, |last| last + 1), [0; 2]);
         grow(&mut self.uniforms, code.program.uniforms.len(), 0.0);
+        grow(&mut self.lines, code.lines.len(), (0, 0));
         grow(&mut self.keys, code.keys.len(), 0);
         grow(&mut self.partials, code.folds.len(), Partial::default());
     }
@@ -111,6 +116,9 @@ impl Scratch {
         if first {
             self.keys.iter_mut().zip(&code.keys).for_each(|(key, &source)| *key = get(source) as u32);
             code.arrays.iter().for_each(|&array| self.parts[array] = view.parts(tensor, array));
+            for (line, &[array, part, offset, size]) in self.lines.iter_mut().zip(&code.lines) {
+                *line = (self.parts[array][part] as usize + offset, size);
+            }
         }
         let uniforms = self.uniforms.iter_mut().zip(&code.program.uniforms);
         uniforms.filter(|(_, source)| is_new(**source)).for_each(|(uniform, &source)| *uniform = get(source) as f32);
@@ -128,8 +136,8 @@ impl Scratch {
                 _ => {}
             }
         }
-        let Self { registers, parts, uniforms, keys, partials, .. } = self;
-        Tile { registers, parts, uniforms, keys, partials, start: piece.start, group: piece.group, length: 0 }
+        let Self { registers, parts, lines, uniforms, keys, partials, .. } = self;
+        Tile { registers, parts, uniforms, keys, partials, start: piece.start, group: piece.group, length: 0, lines }
     }
 }
 
@@ -144,15 +152,11 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
         for index in pieces.clone() {
             let piece = view.records()[tensor].piece(index, TILING.piece);
             let mut tile = scratch.prepare(view, code, [tensor, index], index == pieces.start, piece);
-            let end = piece.start + piece.length;
+            let (end, lines) = (piece.start + piece.length, tile.lines);
             while tile.start < end {
                 tile.length = code.tile.min(end - tile.start);
-                for (op, (entry, streams)) in code.program.ops.iter().zip(&code.entries) {
-                    for &(array, part, size) in &code.streams[streams.clone()] {
-                        let ahead = tile.parts[array][part] as usize + (tile.start + AHEAD * code.tile) * size;
-                        (0..(size * tile.length).div_ceil(CACHE_LINE))
-                            .for_each(|line| prefetch(ahead + line * CACHE_LINE));
-                    }
+                for (op, (entry, share)) in code.program.ops.iter().zip(&code.entries) {
+                    tile.lines = &lines[share.clone()];
                     // SAFETY: the tile lies within the piece, and the back end lets no operation set an operand.
                     unsafe { entry(op, &mut tile) };
                 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::{driver, locate};
 use crate::Result;
-use crate::compiler::back::cuda::OPTIONS;
+use crate::compiler::back::cuda::{OPTIONS, RESIDENT};
 use crate::error::bail;
 
 /// The loaded compiler.
@@ -90,11 +90,22 @@ impl Nvrtc {
         }
     }
 
-    /// Compiles a source for a GPU's architecture.
+    /// Compiles a source for a GPU's architecture, with the fewest registers that avoid spills.
     pub fn compile(&self, source: &str, arch: u32) -> Result<Compiled> {
+        let mut compiled = Compiled::default();
+        for resident in RESIDENT {
+            compiled = self.compile_once(source, arch, resident)?;
+            if compiled.usage().iter().all(|usage| usage.spill_bytes == 0) {
+                break;
+            }
+        }
+        Ok(compiled)
+    }
+
+    fn compile_once(&self, source: &str, arch: u32, resident: usize) -> Result<Compiled> {
         let target = self.target(arch)?;
         let mut options = vec![format!("--gpu-architecture={target}"), "--ptxas-options=-v".to_owned()];
-        options.extend(OPTIONS.map(String::from));
+        options.extend(OPTIONS.map(String::from).into_iter().chain([format!("-DRESIDENT={resident}")]));
         if self.version >= (12, 9) {
             // A hit in NVRTC's own cache would print no register counts.
             options.push("--no-cache".to_owned());

@@ -24,6 +24,8 @@ pub const UPLOAD: &str = "recipe_upload";
 pub const FEW_GRADS: usize = 480;
 /// The options that the source must be compiled with.
 pub const OPTIONS: [&str; 2] = ["--std=c++17", "--fmad=false"];
+/// Values for the source's `RESIDENT`, best first. They leave a thread 64, 80, 128 and 255 registers.
+pub const RESIDENT: [usize; 4] = [1024, 768, 512, 256];
 /// The source of the benchmark's plain loops.
 pub const BANDWIDTH: &str = include_str!("../../../templates/bandwidth.cu");
 
@@ -47,7 +49,15 @@ pub struct Tuning {
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { threads: 256, piece: 8192, in_flight: 64 }
+        Self { threads: 256, piece: 16384, in_flight: 64 }
+    }
+}
+
+impl Tuning {
+    /// The same for a model of this size. Long pieces cost the least for each element, but a small model
+    /// needs short ones to keep a large GPU busy.
+    pub fn for_elements(self, elements: usize) -> Self {
+        Self { piece: self.piece.min((elements / 2048).next_power_of_two().max(4096)), ..self }
     }
 }
 
@@ -97,7 +107,7 @@ struct StepView<'a> {
     uploaded: bool,
     arrays: usize,
     reductions: usize,
-    blocks: usize,
+    resident: usize,
     variants: Vec<&'a str>,
     phases: Vec<PhaseView>,
     stages: Vec<Stage>,
@@ -127,7 +137,7 @@ pub fn print(plan: &Plan, form: Form) -> Source {
         uploaded: form.uploaded,
         arrays: plan.arrays(),
         reductions: phases.iter().map(PhaseView::reductions).max().unwrap_or(0).max(1),
-        blocks: (resident_threads(plan, form.tuning) / form.tuning.threads).max(1),
+        resident: RESIDENT[0],
         variants: plan.layouts.iter().map(|layout| layout.label.as_str()).collect(),
         phases,
         stages,
@@ -135,19 +145,6 @@ pub fn print(plan: &Plan, form: Form) -> Source {
     };
     let text = render(&view).expect("the templates are fixed, and fit the view");
     Source { text: format!("{}\n", text.trim_end()), entries }
-}
-
-/// How many threads a multiprocessor should hold, which caps their registers: at 64, 80 or 128.
-/// A loop needs about one for each byte in flight, two for each address and one for each uniform.
-fn resident_threads(plan: &Plan, tuning: Tuning) -> usize {
-    let loops = plan.passes().flat_map(|pass| pass.iter().zip(&plan.layouts));
-    let demand =
-        loops.flat_map(|(loops, layout)| loops.iter().map(move |code| phase::registers(code, &layout.arrays, tuning)));
-    match demand.max().unwrap_or(0) {
-        ..=64 => 1024,
-        65..=80 => 768,
-        _ => 512,
-    }
 }
 
 fn render(view: &StepView<'_>) -> Result<String, minijinja::Error> {

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Tuning, text};
 use crate::compiler::ir::{Array, Level, Place, Var};
-use crate::compiler::plan::{Arg, Instr, Loop, Named, Phase, Plan, Scalar, Source};
+use crate::compiler::plan::{Arg, Instr, Loop, Named, Phase, Plan, Scalar};
 
 #[derive(Serialize)]
 pub struct PhaseView {
@@ -160,15 +160,6 @@ fn pack_bytes(code: &Loop, arrays: &[Array]) -> usize {
 fn packs(code: &Loop, arrays: &[Array], tuning: Tuning) -> usize {
     let most = if code.seldom { 1 } else { (tuning.piece / tuning.threads / 4).max(1) };
     1 << (tuning.in_flight / pack_bytes(code, arrays).max(1)).clamp(1, most).ilog2()
-}
-
-/// An estimate of the registers that a loop needs.
-pub fn registers(code: &Loop, arrays: &[Array], tuning: Tuning) -> usize {
-    let parts = |array: usize| 1 + usize::from(arrays[array].format.sizes()[1] > 0);
-    let addresses: usize = code.arrays().into_iter().map(parts).sum();
-    let in_flight = packs(code, arrays, tuning) * pack_bytes(code, arrays) / 4;
-    let uniforms = code.uniforms.iter().filter(|uniform| !matches!(uniform.op, Source::Const(_))).count();
-    28 + in_flight + 2 * addresses + uniforms + 2 * code.keys.len() + 3 * code.folds.len()
 }
 
 impl LoopView {

@@ -32,8 +32,8 @@ pub fn format(format: Format) -> String {
         Format::Stochastic(dtype) | Format::Split8(dtype) | Format::Split16(dtype) => {
             format!("Split<{}, {}>", name(dtype), format.sizes()[1])
         }
-        Format::Int8 => "Int8".to_owned(),
-        Format::Root8 => "Root8".to_owned(),
+        Format::Int8 => "Root<true>".to_owned(),
+        Format::Root8 => "Root<false>".to_owned(),
     }
 }
 
