@@ -48,7 +48,8 @@ impl ParamSpec {
         self.names.first().cloned().unwrap_or_else(|| format!("#{position}"))
     }
 
-    pub(crate) fn elements(&self) -> usize {
+    /// How many elements it has.
+    pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
 
