@@ -75,7 +75,9 @@ pub(super) fn stalled(values: &[f64], tensors: &[Tensor], recipe: &Recipe) -> Er
         };
         format!("In the last, the gradient of `{name}` was the first to overflow. {why}")
     } else {
-        "The last was skipped by the clip rule's `skip if`, or because the schedule's factor was not finite".to_owned()
+        "The last was skipped by the clip rule's `skip if`, or because a formula of `step` left its range or \
+         the schedule's factor was not finite"
+            .to_owned()
     };
     let calls = recipe.step.max_skips;
     Error::new(

@@ -168,12 +168,14 @@ impl Setting {
 pub struct Bound {
     pub rule: Arc<Rule>,
     pub settings: Vec<Setting>,
+    /// Each formula with the least and the largest value that it may take.
+    pub limits: Vec<(Expr, [f64; 2])>,
 }
 
 impl Bound {
     /// Takes each hyperparameter from `given` or its default, and checks it against its range.
     pub fn new(rule: &Arc<Rule>, given: &[(String, Expr)], steps: Option<u64>) -> Result<Self> {
-        let mut settings = Vec::new();
+        let (mut settings, mut limits) = (Vec::new(), Vec::new());
         // A default or a range may use the numbers that are declared before it.
         let mut earlier: Vec<(&str, f64)> = Vec::new();
         let mut unknown: Vec<&str> = Vec::new();
@@ -198,10 +200,14 @@ impl Bound {
             if value.is_nan() {
                 return Err(span.error(format!("`{name}` is not a number"), "NaN is never a valid setting"));
             }
+            let mut valid = [f64::NEG_INFINITY, f64::INFINITY];
             if let Some(range) = hyper.range.as_ref().filter(|range| !range.ends.iter().any(waits)) {
                 let (low, high) = (evaluate(&range.ends[0], &earlier)?, evaluate(&range.ends[1], &earlier)?);
-                let inside = |a: f64, b: f64, closed: bool| a < b || (closed && a == b);
-                if !inside(low, value, range.closed[0]) || !inside(value, high, range.closed[1]) {
+                valid = [
+                    if range.closed[0] { low } else { low.next_up() },
+                    if range.closed[1] { high } else { high.next_down() },
+                ];
+                if !(valid[0]..=valid[1]).contains(&value) {
                     let hint = format!("`{}` takes it in {}", rule.name.text(), range.span.text());
                     return Err(span.error(format!("`{name}` cannot be {value}"), hint));
                 }
@@ -212,11 +218,14 @@ impl Bound {
                     let hint = "only an optimizer's or a clip's hyperparameters can, unless they are `const`";
                     return Err(span.error(format!("`{name}` cannot depend on `step`"), hint));
                 }
-                Some(expr) => Setting::Formula(expr.clone()),
+                Some(expr) => {
+                    limits.push((expr.clone(), valid));
+                    Setting::Formula(expr.clone())
+                }
                 None => Setting::Value(value),
             });
         }
-        Ok(Self { rule: rule.clone(), settings })
+        Ok(Self { rule: rule.clone(), settings, limits })
     }
 
     /// Whether the two lower to the same code, and so differ in run-time values at most.

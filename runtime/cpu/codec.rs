@@ -141,6 +141,9 @@ pub fn split<T: Half>(value: f32, noise: u32, bits: u32) -> (u16, i32) {
     (pick(finite, sign | nearest as u32, special) as u16, pick(finite, remainder, 0))
 }
 
+/// A vector's two parts.
+type Encoded<C> = ([<C as Codec>::Main; LANES], [<C as Codec>::Extra; LANES]);
+
 /// A format, as a type.
 pub(super) trait Codec {
     type Main: Copy;
@@ -160,7 +163,7 @@ pub(super) trait Codec {
     }
 
     #[inline(always)]
-    unsafe fn shortcut_encode<S: Simd>(_: [f32; LANES]) -> Option<([Self::Main; LANES], [Self::Extra; LANES])> {
+    unsafe fn shortcut_encode<S: Simd>(_: [f32; LANES]) -> Option<Encoded<Self>> {
         None
     }
 }

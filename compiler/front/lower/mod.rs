@@ -109,7 +109,8 @@ impl<'a> Lowering<'a> {
             inputs.iter_mut().zip(&clipped).for_each(|(inputs, &grad)| inputs.grad = self.stage(grad));
             rules.push(lowered);
         }
-        let vetoes: Vec<Id> = rules.iter().flat_map(|rule| rule.skips.clone()).collect();
+        let mut vetoes = self.out_of_range()?;
+        vetoes.extend(rules.iter().flat_map(|rule| &rule.skips));
         let verdict = self.verdict(&checked, &unscaled, &clipped, &vetoes, factor);
 
         let mut weights = vec![factor; all.len()];
@@ -126,6 +127,19 @@ impl<'a> Lowering<'a> {
         let lr = first[self.classes[0].bound.rule.hyper("lr").expect("every optimizer has one")].id;
         self.advance(&verdict, lr);
         Ok(())
+    }
+
+    /// For each hyperparameter that is a formula, whether it has left its range.
+    fn out_of_range(&mut self) -> Result<Vec<Id>> {
+        let (step, g) = (self.var(Var::Step), &mut self.graph);
+        let bounds = self.classes.iter().map(|class| &class.bound).chain(&self.recipe.clip);
+        let outside = |(formula, ends): &(_, [f64; 2])| {
+            let (value, [low, high]) = (expr::scalar(g, formula, &[("step", step)])?, ends.map(|end| g.number(end)));
+            let [above, below] = [[low, value], [value, high]].map(|pair| g.apply(Prim::AtMost, &pair));
+            let inside = g.only(above, below);
+            Ok(g.not(inside))
+        };
+        bounds.flat_map(|bound| &bound.limits).map(outside).collect()
     }
 
     /// The variants of each optimizer.

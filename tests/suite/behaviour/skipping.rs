@@ -15,6 +15,7 @@ on_every_backend!(
     skip_if_leaves_the_scaler_alone,
     a_three_pass_rule_skips_as_a_whole,
     gradients_are_only_read,
+    a_formula_that_leaves_its_range_skips_the_step,
 );
 
 fn an_overflow_in_the_last_of_many_tensors_changes_nothing(on: Backend) {
@@ -151,4 +152,13 @@ fn gradients_are_only_read(on: Backend) {
         assert_eq!(model.0.grad(0).unwrap(), [24.0, -32.0, 24.0, -32.0]);
         assert_eq!(model.0.grad(1).unwrap(), [5.0, 6.0, last]);
     }
+}
+
+fn a_formula_that_leaves_its_range_skips_the_step(on: Backend) {
+    let mut model = on.model(&rule("adam", "optimizer.beta1=0.5+step/4"), &vectors(&[3]));
+    assert!((0..2).all(|_| !model.step_all(1.0).skipped));
+    let before = model.learned();
+    let stats = model.step_all(1.0);
+    assert_eq!((stats.skipped, stats.applied, stats.offender), (true, 2, None));
+    model.learned().assert_same(&before);
 }
