@@ -38,14 +38,14 @@ mod trainer;
 pub use compiler::front::{ParamSpec, Recipe};
 pub use compiler::ir::DType;
 pub use error::{Error, ErrorKind, Result};
-pub use runtime::{Buffer, Checkpoint, Device, Element, Optimizer, OptimizerBuilder, Param, RawParam, Stats};
+pub use runtime::{Buffer, Checkpoint, Device, Element, Optimizer, OptimizerBuilder, Param, Partials, RawParam, Stats};
 
-/// For this project's own binary, tests and benchmarks. It is no part of the interface, and changes
+/// For this project's own binary, Python package, tests and benchmarks. It is no part of the interface, and changes
 /// without notice.
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "cli")]
     pub use crate::cli::main;
     pub use crate::compiler::{back, front, ir, plan};
-    pub use crate::runtime::{Engine, Options, bench, compare, cpu, cuda, files, geometry, trial, verify};
+    pub use crate::runtime::{Engine, Options, bench, compare, cpu, cuda, files, geometry, hosted, trial, verify};
 }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::Common;
 use crate::compiler::back::cuda::{self, Form, Source};
 use crate::compiler::front::{self, Settings};
+use crate::compiler::ir::HISTORY;
 use crate::compiler::plan::Plan;
 use crate::runtime::cuda::{Context, Nvrtc};
 use crate::runtime::files::write_atomic;
@@ -88,7 +89,7 @@ fn manifest(recipe: &Recipe, plan: &Plan, source: &Source, form: Form) -> Result
         let mut offset = 0;
         let field = |&(name, kind, count): &(&str, &str, usize)| {
             let field = json!({ "name": name, "type": kind, "count": count, "offset": offset });
-            offset += count * if kind == "u64" { 8 } else { 4 };
+            offset += count * if kind == "u32" { 4 } else { 8 };
             field
         };
         let fields: Value = fields.iter().map(field).collect();
@@ -118,12 +119,14 @@ fn manifest(recipe: &Recipe, plan: &Plan, source: &Source, form: Form) -> Result
         "structs": {
             "Frame": fields(&[
                 address("records"), address("pointers"), address("settings"), address("variables"), address("columns"),
+                address("shared"), address("zeros"),
                 ("cells", "u64", levels), ("jobs", "u64", levels), ("items", "u32", levels), ("job_count", "u32", levels),
             ]),
             "Call": fields(&[address("sync"), address("mail"), address("table"), address("number"), ("grads", "u64", form.grads)]),
             "Record": fields(&[
-                address("elements"), address("segment"), word("variant"), word("settings"), word("name"),
-                word("pieces_per_segment"), word("pieces_per_job"), word("unused"),
+                address("elements"), address("segment"), ("weight", "f64", 1), word("variant"), word("settings"),
+                word("name"), word("pieces_per_segment"), word("pieces_per_job"), word("rank"),
+                word("elements_before"), word("pieces_before"), word("all_pieces"), word("unused"),
                 ("items", "u32", levels), ("first", "u32", levels), ("width", "u32", levels),
             ]),
             "Job": fields(&[word("tensor"), word("index")]),
@@ -131,6 +134,7 @@ fn manifest(recipe: &Recipe, plan: &Plan, source: &Source, form: Form) -> Result
         "arrays": plan.arrays(),
         "cells": plan.cells,
         "variables": plan.variables,
+        "history": HISTORY,
         "settings": settings.values,
         "group_rows": rows,
     }))

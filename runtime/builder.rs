@@ -1,19 +1,25 @@
 //! Makes an optimizer: binds a recipe to a model, compiles it, and allocates its state.
 
+use std::sync::Arc;
+
 use super::Executor;
 use super::cpu::{self, Cpu, Isa};
 use super::cuda::Kernel;
 use super::device::Device;
 use super::geometry::{Geometry, Tiling};
+use super::hosted::Lender;
 use super::optimizer::{Compiled, Optimizer};
+use super::ranks::{Partials, Ranks};
 use super::reference::Reference;
 use super::workspace::Workspace;
 use crate::Result;
 use crate::compiler::back::cuda::Tuning;
 use crate::compiler::front::{Binding, Fusion, ParamSpec, Recipe, Settings, lower};
-use crate::compiler::ir::Program;
+use crate::compiler::ir::{Program, Var};
 use crate::compiler::plan::Plan;
 use crate::error::bail;
+
+const MAX_RANKS: usize = 1 << 20;
 
 /// What runs the step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,8 +44,8 @@ pub struct Options {
     pub fusion: Fusion,
     /// On CUDA, whether to launch one kernel for each phase.
     pub split: bool,
-    /// On CUDA, the sizes.
-    pub tuning: Tuning,
+    /// On CUDA, sizes in place of those that suit the model.
+    pub tuning: Option<Tuning>,
     /// On CUDA, the most blocks in a launch.
     pub max_blocks: Option<usize>,
 }
@@ -52,12 +58,15 @@ pub struct OptimizerBuilder {
     device: Device,
     steps: Option<u64>,
     head_dim: Option<usize>,
+    ranks: Option<Ranks>,
+    pub(super) lender: Option<Lender>,
     pub(crate) options: Options,
 }
 
 impl OptimizerBuilder {
     pub(super) fn new(recipe: &Recipe) -> Self {
-        Self { recipe: recipe.clone(), device: Device::cpu(), steps: None, head_dim: None, options: Options::default() }
+        let (recipe, device, options) = (recipe.clone(), Device::cpu(), Options::default());
+        Self { recipe, device, steps: None, head_dim: None, ranks: None, lender: None, options }
     }
 
     /// Where the parameters are, and the step runs. The default is [`Device::cpu`].
@@ -78,48 +87,95 @@ impl OptimizerBuilder {
         self
     }
 
+    /// Makes this `rank` one of several that each hold [shards](ParamSpec::shard) of the parameters.
+    ///
+    /// After each pass that reduces, the step calls `reduce`, which must replace the [`Partials`] with
+    /// their sums over all ranks, the same bits on each. All ranks then agree on the norm, the verdict and
+    /// the scale. They must have the same recipe and list of parameters, and make the same calls to `step`.
+    pub fn sharded(
+        mut self,
+        rank: usize,
+        ranks: usize,
+        reduce: impl Fn(&mut Partials<'_>) -> Result<(), Box<dyn std::error::Error + Send + Sync>> + Send + Sync + 'static,
+    ) -> Self {
+        self.ranks = Some(Ranks { own: rank, count: ranks, reduce: Arc::new(reduce) });
+        self
+    }
+
+    /// The parameters with their numbers of copies.
+    fn placed(&self, params: &[ParamSpec]) -> Result<Vec<ParamSpec>> {
+        match (&self.ranks, params.iter().position(|spec| spec.shard.is_some())) {
+            (None, None) => Ok(params.to_vec()),
+            (None, Some(n)) => bail!(Usage, "`{}` is a shard, and the optimizer is not `sharded`", params[n].label(n)),
+            (Some(ranks), _) if ranks.own >= ranks.count || ranks.count > MAX_RANKS => {
+                bail!(Usage, "there is no {ranks:?}: ranks count from 0, and there may be {MAX_RANKS}")
+            }
+            (Some(ranks), _) => {
+                let copies = |spec: &ParamSpec| if spec.shard.is_some() { spec.copies } else { ranks.count };
+                Ok(params.iter().map(|spec| ParamSpec { copies: copies(spec), ..spec.clone() }).collect())
+            }
+        }
+    }
+
     /// Compiles the step for these parameters, and makes all their state.
     pub fn build(self, params: &[ParamSpec]) -> Result<Optimizer> {
-        let Self { recipe, device, steps, head_dim, mut options } = self;
+        let params = self.placed(params)?;
+        let Self { recipe, device, steps, head_dim, ranks, lender, mut options } = self;
         let recipe = steps.map_or(Ok(recipe.clone()), |steps| recipe.for_steps(steps))?;
-        let binding = Binding::new(&recipe, params, head_dim)?;
+        let binding = Binding::new(&recipe, &params, head_dim)?;
         let program = lower::step(&recipe, &binding.classes, options.fusion)?;
-        let plan = Plan::new(&program, options.fusion);
+        let count = ranks.as_ref().map(|ranks| ranks.count);
+        let plan = if count.is_some() { Plan::for_ranks(&program, count) } else { Plan::new(&program, options.fusion) };
         let search = lower::threshold_search(&recipe, &program).map(|program| {
-            let mut search = Plan::new(&program, Fusion::Fused);
+            let mut search = Plan::for_ranks(&program, count);
             // Both plans work in one workspace.
             search.layouts.clone_from(&plan.layouts);
             (program, search)
         });
 
-        options.tuning = options.tuning.for_elements(binding.tensors.iter().map(|tensor| tensor.spec.elements()).sum());
-        let Tuning { threads, piece, .. } = options.tuning;
+        let elements = binding.tensors.iter().map(|tensor| tensor.spec.elements()).sum();
+        let Tuning { threads, piece, .. } = *options.tuning.get_or_insert(Tuning::default().for_elements(elements));
         let tiling = if device.is_cuda() { Tiling { piece, threads, teams: true } } else { cpu::TILING };
         let settings = Settings::new(&recipe, &binding.choices);
-        let geometry = Geometry::new(&binding.tensors, &plan.layouts, &settings.rows, tiling)?;
+        let mut geometry = Geometry::new(&binding.tensors, &plan.layouts, &settings.rows, tiling)?;
+        geometry.records.iter_mut().for_each(|record| record.rank = ranks.as_ref().map_or(0, |ranks| ranks.own as u32));
         let executor = |program: &Program, plan: &Plan| -> Result<Box<dyn Executor>> {
             let threads = device.threads().min(geometry.jobs.iter().map(Vec::len).max().unwrap_or(1));
             Ok(match (options.engine, device.context()) {
                 (Engine::Native, Some(context)) => Box::new(Kernel::new(&device, context, plan, &geometry, &options)?),
                 (Engine::Native, None) => Box::new(Cpu::new(plan, threads, Isa::best())),
                 (Engine::Portable, None) => Box::new(Cpu::new(plan, threads, Isa::PORTABLE)),
-                (engine, None) if program.fused => {
+                (engine, None) if program.fused && count.is_none() => {
                     Box::new(Reference::new(program, &binding.tensors, engine == Engine::Reference32))
                 }
-                (engine, _) => bail!(Usage, "{engine:?} runs only a fused step on the CPU"),
+                (engine, _) => bail!(Usage, "{engine:?} runs only a fused, unsharded step on the CPU"),
             })
         };
-        let cells = std::array::from_fn(|level| {
-            search.iter().fold(plan.cells[level], |most, (_, plan)| most.max(plan.cells[level]))
-        });
+        let plans: Vec<&Plan> = [&plan].into_iter().chain(search.iter().map(|search| &search.1)).collect();
         let compiled = Compiled {
             step: executor(&program, &plan)?,
             search: search.as_ref().map(|(program, plan)| executor(program, plan)).transpose()?,
-            workspace: Workspace::new(&device, &plan, cells, &binding.tensors, &geometry, &settings.values)?,
+            workspace: Workspace::new(
+                &device,
+                lender.as_ref(),
+                &plans,
+                &binding.tensors,
+                &geometry,
+                settings.values.len(),
+            )?,
+            ranks,
             fusion: options.fusion,
             program,
             plan,
         };
-        Optimizer::assemble(recipe, device, params.to_vec(), head_dim, binding, compiled)
+        let mut optimizer = Optimizer::assemble(recipe, device, params, head_dim, binding, compiled);
+        if lender.is_none() {
+            let scale = optimizer.recipe.scaler.as_ref().map_or(1.0, |scaler| scaler.init);
+            optimizer.compiled.workspace.variables.write(8 * Var::Scale as usize, &[scale], 0)?;
+        }
+        optimizer.flush(0)?;
+        // The first step may be on any stream.
+        optimizer.device.synchronize()?;
+        Ok(optimizer)
     }
 }

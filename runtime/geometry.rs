@@ -3,6 +3,8 @@
 //! The cut depends on the shapes alone, never on how many threads or blocks there are. That is why
 //! reductions add in the same order on any of them.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::Result;
@@ -28,14 +30,16 @@ pub struct Tiling {
 
 /// A tensor, as executors see it. `Record` in `templates/frame.cuh` has the same layout.
 ///
-/// At element level, the tables count pieces.
+/// At element level, the tables count pieces, and only those of this rank's shard.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Record {
-    /// How many elements it has.
+    /// How many elements it has, on all ranks together.
     pub elements: u64,
     /// The length of the runs that no piece crosses.
     pub segment: u64,
+    /// One over the number of ranks that hold the same shard.
+    pub weight: f64,
     /// Its variant.
     pub variant: u32,
     /// Where its group's row of the settings table starts.
@@ -46,6 +50,14 @@ pub struct Record {
     pub pieces_per_segment: u32,
     /// Pieces in each job.
     pub pieces_per_job: u32,
+    /// This rank.
+    pub rank: u32,
+    /// The elements before this rank's shard, modulo 2^32.
+    pub elements_before: u32,
+    /// The pieces before it, if the tensor has several items of a level.
+    pub pieces_before: u32,
+    /// The pieces of all shards in that case, and else this one's.
+    pub all_pieces: u32,
     unused: u32,
     /// How many items it has; 0 at a level that its variant does not use.
     pub items: PerLevel<u32>,
@@ -83,6 +95,25 @@ impl Record {
         let (segment, offset) = (index / per_segment, index % per_segment * most);
         let group = segment * length.div_ceil(GROUP) + offset / GROUP;
         Piece { start: segment * length + offset, length: most.min(length - offset), group }
+    }
+
+    /// How many items of a level lie before this rank's, and how many there are in all.
+    fn span(&self, level: Level) -> (u32, u32) {
+        if level == Level::Element { (self.pieces_before, self.all_pieces) } else { (0, self.items[level as usize]) }
+    }
+
+    /// The item of a coarser level that holds the `index`-th of `level`.
+    pub fn parent(&self, level: Level, index: usize, coarse: Level) -> usize {
+        let (before, all) = self.span(level);
+        ((before + index as u32) / (all / self.items[coarse as usize])) as usize
+    }
+
+    /// This rank's items of a finer level in the `index`-th of `level`.
+    pub fn children(&self, level: Level, index: usize, fine: Level) -> Range<usize> {
+        let (before, all) = self.span(fine);
+        let each = all / self.items[level as usize];
+        let own = |n: usize| (n as u32 * each).saturating_sub(before).min(self.items[fine as usize]) as usize;
+        own(index)..own(index + 1)
     }
 
     /// How many items of a level one job has.
@@ -136,15 +167,22 @@ impl Geometry {
 
 /// A tensor's record without its place among the others, and its items of each level.
 fn cut(tensor: &Tensor, layout: &Layout, tiling: Tiling) -> (Record, PerLevel<usize>) {
-    let (elements, rows) = (tensor.items(Level::Element), tensor.items(Level::Row).max(1));
+    let (spec, elements) = (&tensor.spec, tensor.items(Level::Element));
+    let (rows, length) = (spec.own_rows().max(1), spec.row_length());
     let mut items = Level::ALL.map(|level| if layout.uses[level as usize] { tensor.items(level) } else { 0 });
     let grouped = layout.arrays.iter().any(|array| array.format.is_grouped());
     let finest = items[Level::Block as usize].max(items[Level::Row as usize]).max(1);
+    // A shard may end inside a block, but not inside a matrix's row.
+    let is_cut = spec.shard.is_some() && finest > 1;
     // Groups start anew in each row, which only shows if rows are not made of whole groups.
-    let segments = if grouped && !(elements / rows).is_multiple_of(GROUP) { rows } else { finest };
+    let segments = if is_cut || (grouped && !length.is_multiple_of(GROUP)) { rows } else { finest };
     let segment = elements / segments;
     let pieces_per_segment = segment.div_ceil(tiling.piece);
     let pieces = segments * pieces_per_segment;
+    let (pieces_before, all_pieces) = match is_cut {
+        true => (spec.elements_before() / length * pieces_per_segment, spec.rows() * pieces_per_segment),
+        false => (0, pieces),
+    };
     (items[Level::Tensor as usize], items[Level::Element as usize]) = (1, pieces);
 
     // The team for `work` loads. The whole block pays for its barriers once warps would have `many`.
@@ -160,7 +198,11 @@ fn cut(tensor: &Tensor, layout: &Layout, tiling: Tiling) -> (Record, PerLevel<us
     let teams = if tiling.teams { tiling.threads / width[Level::Element as usize] } else { 1 };
 
     let record = Record {
-        elements: elements as u64,
+        elements: spec.all_elements() as u64,
+        weight: 1.0 / spec.copies as f64,
+        elements_before: spec.elements_before() as u32,
+        pieces_before: pieces_before as u32,
+        all_pieces: all_pieces as u32,
         segment: segment as u64,
         variant: tensor.variant as u32,
         name: hash(&tensor.name),

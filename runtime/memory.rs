@@ -18,23 +18,26 @@ pub const ALIGN: usize = 256;
 pub struct Memory {
     address: u64,
     len: usize,
+    /// Its GPU, if it is on one.
+    context: Option<Arc<Context>>,
     owner: Owner,
 }
 
 enum Owner {
     /// The allocation's real start, which is before the aligned address.
     Host(usize, Layout),
-    Cuda(Arc<Context>),
+    Driver,
+    Framework,
 }
 
 /// A step streams through several arrays at once, which would miss the TLB every few tiles.
 #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
-fn ask_for_huge_pages(start: usize, len: usize) {
+pub fn ask_for_huge_pages(start: usize, len: usize) {
     #[cfg(target_os = "linux")]
     if let (first, end) = (start.next_multiple_of(1 << 21), (start + len) >> 21 << 21)
         && first < end
     {
-        // SAFETY: the range lies inside an allocation, and the advice changes no content.
+        // SAFETY: the advice changes no content, wherever the range lies.
         unsafe { libc::madvise(first as *mut libc::c_void, end - first, libc::MADV_HUGEPAGE) };
     }
 }
@@ -42,7 +45,12 @@ fn ask_for_huge_pages(start: usize, len: usize) {
 impl Memory {
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         if let Some(context) = device.context() {
-            let mut memory = Self { address: context.allocate(len.max(1))?, len, owner: Owner::Cuda(context.clone()) };
+            let mut memory = Self {
+                address: context.allocate(len.max(1))?,
+                len,
+                context: Some(context.clone()),
+                owner: Owner::Driver,
+            };
             memory.zero(0, len, 0)?;
             return Ok(memory);
         }
@@ -52,9 +60,23 @@ impl Memory {
             && let start @ 1.. = unsafe { alloc_zeroed(layout) } as usize
         {
             ask_for_huge_pages(start, len);
-            return Ok(Self { address: start.next_multiple_of(ALIGN) as u64, len, owner: Owner::Host(start, layout) });
+            return Ok(Self {
+                address: start.next_multiple_of(ALIGN) as u64,
+                len,
+                context: None,
+                owner: Owner::Host(start, layout),
+            });
         }
         bail!(Device, "out of memory: {len} bytes could not be allocated")
+    }
+
+    /// Memory that stays a framework's.
+    ///
+    /// # Safety
+    ///
+    /// It must lie on the device, and outlive this.
+    pub unsafe fn lent(device: &Device, address: u64, len: usize) -> Self {
+        Self { address, len, context: device.context().cloned(), owner: Owner::Framework }
     }
 
     pub fn address(&self) -> u64 {
@@ -71,11 +93,11 @@ impl Memory {
     pub fn write<T: Pod>(&mut self, offset: usize, data: &[T], stream: Stream) -> Result<()> {
         let bytes: &[u8] = bytemuck::cast_slice(data);
         let to = self.range(offset, bytes.len());
-        match &self.owner {
+        match &self.context {
             // SAFETY: the range lies inside, and `&mut self` keeps every other access away.
-            Owner::Host(..) => unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) },
+            None => unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) },
             // SAFETY: the range lies inside.
-            Owner::Cuda(context) => unsafe { context.upload(to, bytes, stream)? },
+            Some(context) => unsafe { context.upload(to, bytes, stream)? },
         }
         Ok(())
     }
@@ -83,11 +105,11 @@ impl Memory {
     /// Zeroes a range, after the stream's earlier work.
     pub fn zero(&mut self, offset: usize, len: usize, stream: Stream) -> Result<()> {
         let to = self.range(offset, len);
-        match &self.owner {
+        match &self.context {
             // SAFETY: the range lies inside, and `&mut self` keeps every other access away.
-            Owner::Host(..) => unsafe { (to as *mut u8).write_bytes(0, len) },
+            None => unsafe { (to as *mut u8).write_bytes(0, len) },
             // SAFETY: the range lies inside.
-            Owner::Cuda(context) => unsafe { context.zero(to, len, stream)? },
+            Some(context) => unsafe { context.zero(to, len, stream)? },
         }
         Ok(())
     }
@@ -97,13 +119,11 @@ impl Memory {
         let mut data = vec![T::zeroed(); count];
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut data);
         let from = self.range(offset, bytes.len());
-        match &self.owner {
+        match &self.context {
             // SAFETY: the range lies inside, and nothing writes it without `&mut self`.
-            Owner::Host(..) => unsafe {
-                std::ptr::copy_nonoverlapping(from as *const u8, bytes.as_mut_ptr(), bytes.len())
-            },
+            None => unsafe { std::ptr::copy_nonoverlapping(from as *const u8, bytes.as_mut_ptr(), bytes.len()) },
             // SAFETY: the range lies inside.
-            Owner::Cuda(context) => unsafe { context.download(from, bytes)? },
+            Some(context) => unsafe { context.download(from, bytes)? },
         }
         Ok(data)
     }
@@ -111,13 +131,11 @@ impl Memory {
     /// Copies all of another allocation of the same device and size.
     pub fn copy_from(&mut self, other: &Self) -> Result<()> {
         let (to, from) = (self.range(0, other.len), other.address);
-        match (&self.owner, &other.owner) {
+        match (&self.context, &other.context) {
             // SAFETY: both ranges lie inside, and the borrows show that they are different ones.
-            (Owner::Host(..), Owner::Host(..)) => unsafe {
-                std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, other.len)
-            },
+            (None, None) => unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, other.len) },
             // SAFETY: as above.
-            (Owner::Cuda(context), Owner::Cuda(_)) => unsafe { context.copy(to, from, other.len)? },
+            (Some(context), Some(_)) => unsafe { context.copy(to, from, other.len)? },
             _ => bail!(Parameter, "the two buffers are on different devices"),
         }
         Ok(())
@@ -126,11 +144,12 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        match &self.owner {
+        match (&self.owner, &self.context) {
             // SAFETY: this is the allocation and the layout of `new`.
-            Owner::Host(start, layout) => unsafe { dealloc(*start as *mut u8, *layout) },
+            (Owner::Host(start, layout), _) => unsafe { dealloc(*start as *mut u8, *layout) },
             // SAFETY: this is the allocation of `new`, and the driver waits for work that uses it.
-            Owner::Cuda(context) => unsafe { context.free(self.address) },
+            (Owner::Driver, Some(context)) => unsafe { context.free(self.address) },
+            _ => {}
         }
     }
 }

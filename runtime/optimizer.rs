@@ -1,17 +1,19 @@
 //! The optimizer: a compiled recipe with its state.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Display};
+use std::ops::Range;
 
 use super::builder::OptimizerBuilder;
 use super::device::Device;
 use super::param::{Param, RawParam};
+use super::ranks::Ranks;
 use super::stats::{self, Stats};
 use super::workspace::Workspace;
 use super::{Executor, Stream};
 use crate::Result;
 use crate::compiler::front::{Binding, Fusion, ParamSpec, Recipe, Settings, lower};
-use crate::compiler::ir::{Column, Program, Var};
-use crate::compiler::plan::Plan;
+use crate::compiler::ir::{Array, Column, HISTORY, Program, Var};
+use crate::compiler::plan::{Offset, Plan};
 use crate::error::bail;
 
 /// A recipe, compiled for one model on one device, with the state of the optimizer, the scaler and
@@ -30,6 +32,8 @@ pub struct Optimizer {
     pub(super) calls: u64,
     /// The stalls that the caller has been told of.
     pub(super) stalls: u64,
+    /// Whether the device's settings table is behind the recipe and the binding.
+    pub(super) settings_changed: bool,
     specs: Vec<ParamSpec>,
     head_dim: Option<usize>,
     /// This step's gradients, and stand-ins for them that mark the tensors of a magnitude reset.
@@ -43,6 +47,7 @@ pub(super) struct Compiled {
     pub step: Box<dyn Executor>,
     pub search: Option<Box<dyn Executor>>,
     pub workspace: Workspace,
+    pub ranks: Option<Ranks>,
     pub fusion: Fusion,
     pub program: Program,
     pub plan: Plan,
@@ -60,16 +65,11 @@ impl Optimizer {
         specs: Vec<ParamSpec>,
         head_dim: Option<usize>,
         binding: Binding,
-        mut compiled: Compiled,
-    ) -> Result<Self> {
-        let workspace = &mut compiled.workspace;
-        let scale = recipe.scaler.as_ref().map_or(1.0, |scaler| scaler.init);
-        workspace.set_numbers(workspace.frame.variables + 8 * Var::Scale as u64, &[scale], 0)?;
-        // The first step may be on any stream.
-        device.synchronize()?;
+        compiled: Compiled,
+    ) -> Self {
         let (warnings, grads) = (binding.warnings.clone(), vec![0; binding.tensors.len()]);
         let searched = grads.clone();
-        Ok(Self {
+        Self {
             recipe,
             device,
             binding,
@@ -78,12 +78,13 @@ impl Optimizer {
             stream: 0,
             calls: 0,
             stalls: 0,
+            settings_changed: true,
             specs,
             head_dim,
             grads,
             searched,
             warned_idle: false,
-        })
+        }
     }
 
     /// Unscales, checks, clips and updates, and moves the scaler, the schedule and the resets on.
@@ -96,7 +97,7 @@ impl Optimizer {
         self.require_count(params.len())?;
         for n in 0..self.binding.tensors.len() {
             let tensor = &self.binding.tensors[n];
-            self.lend(n, params[tensor.position].checked(tensor, self.device.id())?);
+            self.lend(n, params[tensor.position].checked(tensor, self.device.id())?)?;
         }
         // SAFETY: the sizes, types and device were checked, and the borrows rule out overlaps. On a GPU
         // every later use of a buffer is ordered after this work.
@@ -126,7 +127,7 @@ impl Optimizer {
             if spec.elements() > 0 && (param.value == 0 || !aligned) {
                 bail!(Parameter, "an address of `{}` is null, or no multiple of its element's size", tensor.name);
             }
-            self.lend(n, param);
+            self.lend(n, param)?;
         }
         // SAFETY: the caller's promise.
         unsafe { self.launch(stream) }
@@ -143,48 +144,94 @@ impl Optimizer {
         Ok(())
     }
 
-    fn lend(&mut self, n: usize, param: RawParam) {
-        let tensor = &self.binding.tensors[n];
+    fn lend(&mut self, n: usize, param: RawParam) -> Result<()> {
+        let (tensor, Compiled { workspace, ranks, .. }) = (&self.binding.tensors[n], &mut self.compiled);
+        workspace.point_at(n, Array::PARAM, 0, param.value);
         let exists = tensor.spec.elements() > 0;
-        self.compiled.workspace.point_at(n, param.value);
-        self.grads[n] = if exists { param.grad } else { 0 };
+        self.grads[n] = match param.grad {
+            _ if !exists => 0,
+            // Another rank may have a gradient for its shard.
+            0 if ranks.is_some() => workspace.zeros(&self.device, &self.binding.tensors)?,
+            grad => grad,
+        };
         self.searched[n] = if exists && self.binding.classes[tensor.variant].resets { param.value } else { 0 };
+        Ok(())
+    }
+
+    /// Queues what has changed in the settings and the addresses.
+    pub(super) fn flush(&mut self, stream: Stream) -> Result<()> {
+        let workspace = &mut self.compiled.workspace;
+        self.stream = stream;
+        if self.settings_changed {
+            let values = Settings::new(&self.recipe, &self.binding.choices).values;
+            workspace.memory.write(workspace.offset(workspace.frame.settings), &values, stream)?;
+            self.settings_changed = false;
+        }
+        workspace.flush(stream)
     }
 
     /// # Safety
     ///
     /// As for `step_raw`, for what `lend` was given.
     unsafe fn launch(&mut self, stream: Stream) -> Result<()> {
-        let Compiled { step, search, workspace, .. } = &mut self.compiled;
-        self.stream = stream;
-        workspace.flush(stream)?;
+        self.flush(stream)?;
+        let Compiled { step, search, workspace, ranks, .. } = &mut self.compiled;
+        let frame = workspace.frame;
+        let mut exchange = |stretch: &Range<Offset>| {
+            let bytes = workspace.shared(stretch);
+            ranks.as_ref().map_or(Ok(()), |ranks| ranks.add(&mut workspace.memory, bytes, stream))
+        };
         // A skip changes no state, so thresholds that are found now hold until the reset is applied.
         if let Some(search) =
             search.as_mut().filter(|_| self.recipe.reset.as_ref().is_some_and(|r| r.falls_on(self.calls)))
         {
             for _ in 0..lower::SEARCH_ROUNDS {
                 // SAFETY: the search reads the workspace alone.
-                unsafe { search.run(&workspace.frame, &self.searched, stream)? };
+                unsafe { search.run(&frame, &self.searched, stream, &mut exchange)? };
             }
         }
         // SAFETY: the caller's promise.
-        let stalls = unsafe { step.run(&workspace.frame, &self.grads, stream)? };
+        let stalls = unsafe { step.run(&frame, &self.grads, stream, &mut exchange)? };
         self.calls += 1;
-        if !self.warned_idle && self.grads.iter().all(|&grad| grad == 0) {
+        let holds_any = || ranks.is_none() || self.grads.iter().any(|&grad| grad != 0);
+        if !self.warned_idle && self.grads.iter().all(|&grad| grad == 0 || grad == frame.zeros) && holds_any() {
             self.warned_idle = true;
-            self.warnings.push(format!("a step had no gradient at all, and updated nothing. {}", stats::IDLE_CAUSES));
+            let what = if ranks.is_some() { " on this rank" } else { ", and updated nothing" };
+            self.warnings.push(format!("a step had no gradient at all{what}. {}", stats::IDLE_CAUSES));
         }
-        if stalls > self.stalls { self.stats().map(drop) } else { Ok(()) }
+        if stalls > self.stalls { self.report_stall(&self.variables()?) } else { Ok(()) }
     }
 
-    /// The state of the run after the last call. A stall that no step has reported yet is an error here, once.
-    pub fn stats(&mut self) -> Result<Stats> {
-        let variables = self.variables()?;
+    /// The error for a stall that the caller has not been told of.
+    fn report_stall(&mut self, variables: &[f64]) -> Result<()> {
         let stalls = variables[Var::Stalls as usize] as u64;
         if std::mem::replace(&mut self.stalls, stalls) < stalls {
-            return Err(stats::stalled(&variables, &self.binding.tensors, &self.recipe));
+            return Err(stats::stalled(variables, &self.binding.tensors, &self.recipe));
+        }
+        Ok(())
+    }
+
+    /// The state of the run after the last call. A stall that no step has reported yet is an error here,
+    /// once, unless the step is sharded: ranks must all fail at the same call.
+    pub fn stats(&mut self) -> Result<Stats> {
+        let variables = self.variables()?;
+        if self.compiled.ranks.is_none() {
+            self.report_stall(&variables)?;
         }
         Ok(Stats::new(&variables, &self.compiled.plan.variables, &self.binding.tensors))
+    }
+
+    /// The statistics after each of the last 1,024 calls, oldest first, for one wait. Calls before a
+    /// [`restore`](Self::restore) are left out, but for the last.
+    pub fn history(&self) -> Result<Vec<Stats>> {
+        let names = &self.compiled.plan.variables;
+        let values = self.compiled.workspace.variables.read::<f64>(0, names.len() * (1 + HISTORY))?;
+        let (calls, mut rows) =
+            (|row: &[f64]| row[Var::Calls as usize], values.chunks(names.len()).collect::<Vec<_>>());
+        let oldest = (calls(&values) - HISTORY as f64).max(0.0);
+        rows.retain(|row| calls(row) > oldest);
+        rows.sort_by(|a, b| calls(a).total_cmp(&calls(b)));
+        Ok(rows.into_iter().map(|row| Stats::new(row, names, &self.binding.tensors)).collect())
     }
 
     /// The address, on the device, of the f64 scale for the next backward pass. A kernel that reads
@@ -207,7 +254,8 @@ impl Optimizer {
         let Some(binding) = self.rebind(&recipe)? else {
             bail!(Recipe, "this change to `{key}` needs other code or state; make a new optimizer with it");
         };
-        self.adopt(recipe, binding)
+        self.adopt(recipe, binding);
+        self.flush(self.stream)
     }
 
     /// Binds another recipe, if the code and state that there are would serve it.
@@ -218,15 +266,8 @@ impl Optimizer {
         Ok(same.then_some(binding))
     }
 
-    pub(super) fn adopt(&mut self, recipe: Recipe, binding: Binding) -> Result<()> {
-        let workspace = &mut self.compiled.workspace;
-        workspace.set_numbers(
-            workspace.frame.settings,
-            &Settings::new(&recipe, &binding.choices).values,
-            self.stream,
-        )?;
-        (self.recipe, self.binding) = (recipe, binding);
-        Ok(())
+    pub(super) fn adopt(&mut self, recipe: Recipe, binding: Binding) {
+        (self.recipe, self.binding, self.settings_changed) = (recipe, binding, true);
     }
 
     /// The recipe as it is now.
@@ -241,27 +282,19 @@ impl Optimizer {
 
     /// For people: the plan, and the rule, block and settings that each parameter got.
     pub fn explain(&self) -> String {
-        let mut text = format!("{} on {}\n{}\nparameters:", self.recipe.name(), self.device, self.compiled.plan);
-        let mut trained = self.binding.tensors.iter().peekable();
-        for (position, spec) in self.specs.iter().enumerate() {
-            let settings =
-                trained.next_if(|tensor| tensor.position == position).map_or("frozen".to_owned(), |tensor| {
-                    let choice = &self.binding.choices[tensor.choice];
-                    format!("block {}, lr_scale {}, {}", choice.block.0, choice.lr_scale, choice.bound.to_json())
-                });
-            let _ = write!(text, "\n  {} {:?} {}: {settings}", spec.label(position), spec.shape, spec.dtype);
-        }
-        text
+        let (name, parameters) = (self.recipe.name(), self.binding.explain(&self.specs));
+        format!("{name} on {}\n{}\n{parameters}", self.device, self.compiled.plan)
     }
 
     pub(super) fn variables(&self) -> Result<Vec<f64>> {
-        let workspace = &self.compiled.workspace;
-        workspace.numbers(workspace.frame.variables, self.compiled.plan.variables.len())
+        self.compiled.workspace.variables.read(0, self.compiled.plan.variables.len())
     }
 
     pub(super) fn column(&self, column: Column) -> Result<Vec<f64>> {
         let workspace = &self.compiled.workspace;
-        workspace.numbers(workspace.column(column), self.binding.tensors.len())
+        let words = workspace.memory.read(workspace.offset(workspace.column(column)), self.binding.tensors.len())?;
+        let value = |word: u64| if column == Column::Count { word as f64 } else { f64::from_bits(word) };
+        Ok(words.into_iter().map(value).collect())
     }
 }
 

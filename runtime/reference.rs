@@ -6,7 +6,7 @@
 use super::cpu::codec;
 use super::view::View;
 use super::workspace::Frame;
-use super::{Executor, Stream};
+use super::{Exchange, Executor, Stream};
 use crate::Result;
 use crate::compiler::front::Tensor;
 use crate::compiler::ir::{Array, Id, Level, Op, Place, Program, noise};
@@ -93,7 +93,7 @@ impl Values<'_> {
                 vec![values.fold(0.0, |result, value| kind.step(result, value))]
             }
             Op::Write(_, operands) => each(&|index| self.at(operands[0], tensor, index, count)),
-            op @ (Op::Keep(_) | Op::Fold(..) | Op::Share(..)) => {
+            op @ (Op::Keep(_) | Op::Fold(..) | Op::Share(..) | Op::Post(..) | Op::Collect(_)) => {
                 unreachable!("{op:?} is not in a fused program")
             }
         }
@@ -101,11 +101,13 @@ impl Values<'_> {
 }
 
 impl Executor for Reference {
-    unsafe fn run(&mut self, frame: &Frame, grads: &[u64], _: Stream) -> Result<u64> {
+    unsafe fn run(&mut self, frame: &Frame, grads: &[u64], _: Stream, _: Exchange<'_>) -> Result<u64> {
         let (graph, variants) = (&self.program.graph, &self.program.variants);
         let arrays = variants.iter().map(|variant| variant.arrays.len()).max().unwrap_or(0);
         // SAFETY: the caller's promise. A fused plan has no arrays but the program's.
         let view = unsafe { View::new(frame, grads, arrays) };
+        // SAFETY: there is one thread.
+        unsafe { view.keep_history(self.program.variables.len()) };
         let mut values =
             Values { reference: self, view, nodes: vec![vec![vec![]; self.tensors.len()]; graph.ids().len()] };
         let live = graph.ancestors(self.program.outputs(), |_| true);

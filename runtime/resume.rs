@@ -1,17 +1,18 @@
 //! An optimizer's state, to and from a [`Checkpoint`]. The names are listed in `docs/rust.md`.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::checkpoint::{Checkpoint, Entry, stored_type};
+use super::checkpoint::{Checkpoint, Entry};
 use super::optimizer::Optimizer;
-use super::workspace::{Extent, shapes};
+use super::workspace::Part;
 use crate::Result;
-use crate::compiler::front::{Binding, Recipe};
-use crate::compiler::ir::{Array, Column, Format, Program, Var};
+use crate::compiler::front::{ParamSpec, Recipe};
+use crate::compiler::ir::{Column, HISTORY, Program, Var};
 use crate::error::bail;
 
 const KEY: &str = "optimizer";
@@ -29,18 +30,8 @@ struct Slot {
     name: String,
     dtype: Dtype,
     shape: Vec<usize>,
-    extent: Extent,
-}
-
-/// The name's ending and the type of a format's two parts.
-fn parts(format: Format) -> [(&'static str, Dtype); 2] {
-    match format {
-        Format::Plain(dtype) | Format::Stochastic(dtype) => [("", stored_type(dtype)); 2],
-        Format::Split16(dtype) => [("", stored_type(dtype)), (".remainder", Dtype::I16)],
-        Format::Split8(dtype) => [("", stored_type(dtype)), (".remainder", Dtype::I8)],
-        Format::Int8 => [("", Dtype::I8), (".scale", Dtype::BF16)],
-        Format::Root8 => [("", Dtype::U8), (".scale", Dtype::BF16)],
-    }
+    is_variable: bool,
+    bytes: Range<usize>,
 }
 
 impl Optimizer {
@@ -48,8 +39,10 @@ impl Optimizer {
     /// clock's. The parameters themselves are the caller's to add.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = Checkpoint::default();
-        for Slot { name, dtype, shape, extent } in self.slots() {
-            let bytes = self.compiled.workspace.memory.read(extent.offset, extent.bytes)?;
+        let workspace = &self.compiled.workspace;
+        for Slot { name, dtype, shape, is_variable, bytes } in self.slots() {
+            let memory = if is_variable { &workspace.variables } else { &workspace.memory };
+            let bytes = memory.read(bytes.start, bytes.len())?;
             checkpoint.tensors.insert(name, Entry { dtype, shape, bytes });
         }
         checkpoint.set_metadata(KEY, serde_json::json!(self.description()).to_string());
@@ -68,12 +61,15 @@ impl Optimizer {
         self.check_parameters(&saved)?;
         let slots = self.slots();
         let entries = self.entries(checkpoint, &slots)?;
-        let (adopted, warnings) = self.reconcile(&saved.recipe);
+        let (adopted, warnings) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
 
         self.warnings.extend(warnings);
-        adopted.map_or(Ok(()), |(recipe, binding)| self.adopt(recipe, binding))?;
+        adopted.into_iter().for_each(|(recipe, binding)| self.adopt(recipe, binding));
+        self.flush(self.stream)?;
+        let workspace = &mut self.compiled.workspace;
         for (slot, entry) in entries {
-            self.compiled.workspace.memory.write(slot.extent.offset, &entry.bytes, self.stream)?;
+            let memory = if slot.is_variable { &mut workspace.variables } else { &mut workspace.memory };
+            memory.write(slot.bytes.start, &entry.bytes, self.stream)?;
         }
         let mut values = self.variables()?;
         let scale = &mut values[Var::Scale as usize];
@@ -86,41 +82,35 @@ impl Optimizer {
             values[var as usize] = position.map_or(0.0, |n| n as f64 + 1.0);
         }
         (self.calls, self.stalls) = (values[Var::Step as usize] as u64, values[Var::Stalls as usize] as u64);
-        let workspace = &mut self.compiled.workspace;
-        workspace.set_numbers(workspace.frame.variables, &values, self.stream)?;
+        values.resize(values.len() * (1 + HISTORY), 0.0);
+        self.compiled.workspace.variables.write(0, &values, self.stream)?;
         self.device.synchronize()
     }
 
     fn description(&self) -> Description {
-        let parameters =
-            self.binding.tensors.iter().map(|t| (t.name.clone(), format!("{} {:?}", t.spec.dtype, t.spec.shape)));
+        let kind = |spec: &ParamSpec| {
+            let shard = spec.shard.as_ref().map(|shard| format!(", shard {shard:?}"));
+            format!("{} {:?}{}", spec.dtype, spec.shape, shard.unwrap_or_default())
+        };
+        let parameters = self.binding.tensors.iter().map(|tensor| (tensor.name.clone(), kind(&tensor.spec)));
         Description { recipe: self.recipe.to_json(), parameters: parameters.collect() }
     }
 
     fn slots(&self) -> Vec<Slot> {
         let workspace = &self.compiled.workspace;
-        let number = |name: String, address: u64| {
-            let extent = Extent { offset: (address - workspace.memory.address()) as usize, bytes: 8 };
-            Slot { name, dtype: Dtype::F64, shape: vec![], extent }
-        };
-        let variables = self.compiled.plan.variables.iter().zip(0..);
+        let number =
+            |name, dtype, is_variable, at: usize| Slot { name, dtype, shape: vec![], is_variable, bytes: at..at + 8 };
+        let variables = self.compiled.plan.variables.iter().enumerate();
         let mut slots: Vec<Slot> =
-            variables.map(|(name, n)| number(format!("{KEY}/run/{name}"), workspace.frame.variables + 8 * n)).collect();
+            variables.map(|(n, name)| number(format!("{KEY}/run/{name}"), Dtype::F64, true, 8 * n)).collect();
         for (n, tensor) in self.binding.tensors.iter().enumerate() {
-            let prefix = format!("{KEY}/state/{}/", tensor.name);
-            let columns = [("step", Column::Count), ("reset.threshold", Column::Threshold)];
-            for (name, column) in columns.into_iter().take(1 + usize::from(self.compiled.search.is_some())) {
-                slots.push(number(format!("{prefix}{name}"), workspace.column(column) + 8 * n as u64));
+            let named = |name: &str| format!("{KEY}/state/{}/{name}", tensor.name);
+            let columns = [("step", Dtype::I64, Column::Count), ("reset.threshold", Dtype::F64, Column::Threshold)];
+            for (name, dtype, column) in columns.into_iter().take(1 + usize::from(self.compiled.search.is_some())) {
+                slots.push(number(named(name), dtype, false, workspace.offset(workspace.column(column)) + 8 * n));
             }
-            for (index, array) in self.arrays(n).iter().enumerate() {
-                for (part, ((ending, dtype), shape)) in
-                    parts(array.format).into_iter().zip(shapes(tensor, array)).enumerate()
-                {
-                    if array.format.sizes()[part] > 0 && (index > Array::GRAD || part > 0) {
-                        let name = format!("{prefix}{}{ending}", array.name);
-                        slots.push(Slot { name, dtype, shape, extent: workspace.extents[n][index][part] });
-                    }
-                }
+            for Part { name, dtype, shape, bytes, .. } in workspace.parts[n].iter().cloned() {
+                slots.push(Slot { name: named(&name), dtype, shape, is_variable: false, bytes });
             }
         }
         slots
@@ -174,42 +164,42 @@ impl Optimizer {
             None => Ok(entries),
         }
     }
+}
 
-    /// The recipe with the checkpoint's numbers, if they differ and need no other code, and a warning
-    /// for each difference.
-    fn reconcile(&self, saved: &Value) -> (Option<(Recipe, Binding)>, Vec<String>) {
-        let (mut own, mut theirs) = (BTreeMap::new(), BTreeMap::new());
-        flatten("", &self.recipe.to_json(), &mut own);
-        flatten("", saved, &mut theirs);
-        let keys: std::collections::BTreeSet<&String> = own.keys().chain(theirs.keys()).collect();
-        let differing: Vec<&String> =
-            keys.into_iter().filter(|&key| own.get(key) != theirs.get(key) && !key.ends_with(".steps")).collect();
+/// The recipe with the checkpoint's numbers, if they differ and `bind` takes them, and a warning
+/// for each difference.
+pub(super) fn reconcile<T>(
+    recipe: &Recipe,
+    saved: &Value,
+    bind: impl Fn(&Recipe) -> Option<T>,
+) -> (Option<(Recipe, T)>, Vec<String>) {
+    let (mut own, mut theirs) = (BTreeMap::new(), BTreeMap::new());
+    flatten("", &recipe.to_json(), &mut own);
+    flatten("", saved, &mut theirs);
+    let keys: std::collections::BTreeSet<&String> = own.keys().chain(theirs.keys()).collect();
+    let differing: Vec<&String> =
+        keys.into_iter().filter(|&key| own.get(key) != theirs.get(key) && !key.ends_with(".steps")).collect();
 
-        let is_number = |value: Option<&Value>| value.is_some_and(|value| value.is_number() || value == "inf");
-        let same_rule = |key: &str| {
-            let rule = format!("{}.rule", key.rsplit_once('.').map_or(key, |parts| parts.0));
-            own.get(&rule) == theirs.get(&rule)
-        };
-        let numbers =
-            differing.iter().filter(|&&key| is_number(own.get(key)) && is_number(theirs.get(key)) && same_rule(key));
-        let numbers: Vec<(&str, String)> = numbers.map(|&key| (key.as_str(), theirs[key].to_string())).collect();
-        let adopted = Some(&numbers).filter(|numbers| !numbers.is_empty()).and_then(|numbers| {
-            let recipe = self.recipe.with_all(numbers.iter().map(|(key, value)| (*key, value.as_str()))).ok()?;
-            Some((recipe.clone(), self.rebind(&recipe).ok()??))
-        });
-        let warning = |key: &&String| {
-            let [saved, own] =
-                [&theirs, &own].map(|values| values.get(*key).map_or("unset".to_owned(), Value::to_string));
-            let winner = if adopted.is_some() && numbers.iter().any(|number| number.0 == *key) {
-                "checkpoint"
-            } else {
-                "recipe"
-            };
-            format!("`{key}` is {saved} in the checkpoint and {own} in the recipe; the {winner}'s is used")
-        };
-        let warnings = differing.iter().map(warning).collect();
-        (adopted, warnings)
-    }
+    let is_number = |value: Option<&Value>| value.is_some_and(|value| value.is_number() || value == "inf");
+    let same_rule = |key: &str| {
+        let rule = format!("{}.rule", key.rsplit_once('.').map_or(key, |parts| parts.0));
+        own.get(&rule) == theirs.get(&rule)
+    };
+    let numbers =
+        differing.iter().filter(|&&key| is_number(own.get(key)) && is_number(theirs.get(key)) && same_rule(key));
+    let numbers: Vec<(&str, String)> = numbers.map(|&key| (key.as_str(), theirs[key].to_string())).collect();
+    let adopted = Some(&numbers).filter(|numbers| !numbers.is_empty()).and_then(|numbers| {
+        let recipe = recipe.with_all(numbers.iter().map(|(key, value)| (*key, value.as_str()))).ok()?;
+        Some((recipe.clone(), bind(&recipe)?))
+    });
+    let warning = |key: &&String| {
+        let [saved, own] = [&theirs, &own].map(|values| values.get(*key).map_or("unset".to_owned(), Value::to_string));
+        let winner =
+            if adopted.is_some() && numbers.iter().any(|number| number.0 == *key) { "checkpoint" } else { "recipe" };
+        format!("`{key}` is {saved} in the checkpoint and {own} in the recipe; the {winner}'s is used")
+    };
+    let warnings = differing.iter().map(warning).collect();
+    (adopted, warnings)
 }
 
 /// Lists a resolved recipe's values under the dotted keys that set them.

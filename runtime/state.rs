@@ -3,6 +3,7 @@
 use super::cpu::codec;
 use super::device::Element;
 use super::optimizer::Optimizer;
+use super::workspace::Part;
 use crate::Result;
 use crate::compiler::front::{lower, suggest};
 use crate::compiler::ir::{Array, Column, Level};
@@ -57,15 +58,14 @@ impl Optimizer {
             None => (0..self.binding.tensors.len()).collect(),
         };
         for tensor in tensors {
-            let owned: Vec<usize> = (0..self.arrays(tensor).len())
-                .filter(|&array| self.arrays(tensor)[array].is_optimizer_state(array))
-                .collect();
-            let workspace = &mut self.compiled.workspace;
-            for extent in owned.into_iter().flat_map(|array| workspace.extents[tensor][array]) {
-                workspace.memory.zero(extent.offset, extent.bytes, self.stream)?;
-            }
+            let is_owned = |part: &&Part| self.arrays(tensor)[part.array].is_optimizer_state(part.array);
+            let workspace = &self.compiled.workspace;
+            let mut ranges: Vec<_> = workspace.parts[tensor].iter().filter(is_owned).map(|p| p.bytes.clone()).collect();
             // At a count of 0 the step puts in any other start value itself.
-            workspace.set_numbers(workspace.column(Column::Count) + 8 * tensor as u64, &[0.0], self.stream)?;
+            let count = workspace.offset(workspace.column(Column::Count)) + 8 * tensor;
+            ranges.push(count..count + 8);
+            let memory = &mut self.compiled.workspace.memory;
+            ranges.into_iter().try_for_each(|bytes| memory.zero(bytes.start, bytes.len(), self.stream))?;
         }
         Ok(())
     }
@@ -88,11 +88,13 @@ impl Optimizer {
     /// Decodes an array. A parameter's main part is at a host address that the caller has checked.
     fn decode(&self, tensor: usize, array: usize, main: Option<u64>) -> Result<Vec<f32>> {
         let (workspace, Array { level, format, .. }) = (&self.compiled.workspace, &self.arrays(tensor)[array]);
-        // Read as whole words, which are aligned for any format. Every extent has room after it for that.
-        let [first, second] = workspace.extents[tensor][array]
-            .map(|extent| workspace.memory.read::<u32>(extent.offset, extent.bytes.div_ceil(4)));
+        // Read as whole words, which are aligned for any format. Every part has room after it for that.
+        let [first, second] = [0, 1].map(|index| {
+            let part = workspace.parts[tensor].iter().find(|part| (part.array, part.index) == (array, index));
+            part.map_or(Ok(vec![]), |part| workspace.memory.read::<u32>(part.bytes.start, part.bytes.len().div_ceil(4)))
+        });
         let (first, second, tensor) = (first?, second?, &self.binding.tensors[tensor]);
-        let rows = if *level == Level::Element { tensor.items(Level::Row) } else { 1 };
+        let rows = if *level == Level::Element { tensor.spec.own_rows() } else { 1 };
         let parts = [main.unwrap_or(first.as_ptr() as u64), second.as_ptr() as u64];
         // SAFETY: the parts are copies of the array's own.
         Ok(unsafe { codec::decode_all(*format, parts, tensor.items(*level), rows) })

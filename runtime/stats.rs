@@ -48,7 +48,7 @@ impl Stats {
         Self {
             step: get(Var::Step) as u64,
             applied: get(Var::Applied) as u64,
-            skipped: [Outcome::Overflow, Outcome::Vetoed].map(Outcome::code).contains(&get(Var::Outcome)),
+            skipped: get(Var::WasSkipped) != 0.0,
             skipped_total: get(Var::Skipped) as u64,
             scale: get(Var::Scale),
             grad_norm: get(Var::Norm),
@@ -67,6 +67,7 @@ pub(super) fn stalled(values: &[f64], tensors: &[Tensor], recipe: &Recipe) -> Er
         format!("The last had no gradient at all. {IDLE_CAUSES}")
     } else if let Some(name) = tensor_name(values[Var::StallOffender as usize], tensors) {
         let why = match &recipe.scaler {
+            _ if recipe.host().scales => "The scale is that of the outside scaler",
             Some(scaler) if scale > scaler.floor => {
                 "The scale is still coming down: lower `scaler.init`, or raise `step.max_skips`"
             }
@@ -74,6 +75,8 @@ pub(super) fn stalled(values: &[f64], tensors: &[Tensor], recipe: &Recipe) -> Er
             None => "There is no scaler, so the model itself makes infinities or NaNs",
         };
         format!("In the last, the gradient of `{name}` was the first to overflow. {why}")
+    } else if outcome == Outcome::Overflow.code() {
+        "In the last, the outside scaler found an infinity or a NaN".to_owned()
     } else {
         "The last was skipped by the clip rule's `skip if`, or because a formula of `step` left its range or \
          the schedule's factor was not finite"

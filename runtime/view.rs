@@ -2,8 +2,8 @@
 
 use super::geometry::{Job, Record};
 use super::workspace::Frame;
-use crate::compiler::ir::{Array, Input, Level, Place};
-use crate::compiler::plan::Source;
+use crate::compiler::ir::{Array, Column, HISTORY, Input, Level, Place, Var};
+use crate::compiler::plan::{Offset, Source};
 
 /// The tables of one call. Whoever makes it vouches for the frame; whoever writes through one of its
 /// pointers must be the only one to touch that item in that phase.
@@ -54,6 +54,8 @@ impl<'a> View<'a> {
             Input::Setting(index) => setting(index),
             Input::Hyper(index) => setting(record.settings as usize + index),
             Input::Active => self.is_active(tensor).into(),
+            Input::Present => (self.is_active(tensor) && self.grads[tensor] != self.frame.zeros).into(),
+            Input::Weight => record.weight,
             Input::Index => tensor as f64,
             Input::Name => record.name.into(),
             Input::Items(Level::Element) => record.elements as f64,
@@ -68,20 +70,23 @@ impl<'a> View<'a> {
         (self.frame.cells[at] as *mut f64).wrapping_add(cell * self.frame.items[at] as usize + item)
     }
 
+    /// An item's entry in a lane of the shared buffer. Those of the following items come after it.
+    pub fn shared(&self, start: Offset, level: Level, lane: usize, tensor: usize, index: usize) -> *mut f64 {
+        let (at, items) = (level as usize, &self.frame.items);
+        let item = self.records()[tensor].first[at] as usize + index;
+        (self.frame.shared as *mut f64).wrapping_add(start.index(items) + lane * items[at] as usize + item)
+    }
+
     /// A source's value for a tensor's `index`-th item of a level.
     pub fn get(&self, source: Source, level: Level, tensor: usize, index: usize) -> f64 {
         match source {
             Source::Const(value) => value,
             Source::Input(input) => self.input(tensor, input),
             Source::Cell(coarse, cell) => {
-                let items = &self.records()[tensor].items;
-                let index = if coarse <= Level::Tensor {
-                    0
-                } else {
-                    index as u32 / (items[level as usize] / items[coarse as usize])
-                };
+                let index =
+                    if coarse <= Level::Tensor { 0 } else { self.records()[tensor].parent(level, index, coarse) };
                 // SAFETY: a plan names only cells that exist, and that an earlier phase wrote.
-                unsafe { *self.cell(coarse, cell, tensor, index as usize) }
+                unsafe { *self.cell(coarse, cell, tensor, index) }
             }
         }
     }
@@ -103,7 +108,11 @@ impl<'a> View<'a> {
         let address = self.locate(place, tensor, index);
         // SAFETY: the caller's promise.
         unsafe {
-            if let Place::Array(_) = place { (*(address as *const f32)).into() } else { *(address as *const f64) }
+            match place {
+                Place::Array(_) => (*(address as *const f32)).into(),
+                Place::Column(Column::Count) => *(address as *const i64) as f64,
+                _ => *(address as *const f64),
+            }
         }
     }
 
@@ -116,17 +125,31 @@ impl<'a> View<'a> {
         let address = self.locate(place, tensor, index);
         // SAFETY: the caller's promise.
         unsafe {
-            if let Place::Array(_) = place {
-                *(address as *mut f32) = value as f32
-            } else {
-                *(address as *mut f64) = value
+            match place {
+                Place::Array(_) => *(address as *mut f32) = value as f32,
+                Place::Column(Column::Count) => *(address as *mut i64) = value as i64,
+                _ => *(address as *mut f64) = value,
             }
+        }
+    }
+
+    /// Copies the variables, of which there are `count`, as the last call left them.
+    ///
+    /// # Safety
+    ///
+    /// No phase may be running.
+    pub unsafe fn keep_history(&self, count: usize) {
+        let variables = self.frame.variables as *mut f64;
+        // SAFETY: the copies follow the variables.
+        unsafe {
+            let row = 1 + *variables.add(Var::Calls as usize) as usize % HISTORY;
+            variables.add(row * count).copy_from_nonoverlapping(variables, count);
         }
     }
 
     /// How many stalls there have been.
     pub fn stalls(&self) -> u64 {
         // SAFETY: every program has this variable, and it is read between phases.
-        unsafe { self.read(Place::Variable(crate::compiler::ir::Var::Stalls as usize), 0, 0) as u64 }
+        unsafe { self.read(Place::Variable(Var::Stalls as usize), 0, 0) as u64 }
     }
 }

@@ -1,15 +1,21 @@
-//! All the memory that an optimizer owns, in one allocation, and the [`Frame`] that describes it.
+//! All the memory that an optimizer works in, and the [`Frame`] that describes it.
+
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use safetensors::Dtype;
 
 use super::Stream;
+use super::checkpoint::stored_type;
 use super::device::Device;
 use super::geometry::Geometry;
+use super::hosted::{Block, Lender};
 use super::memory::{ALIGN, Memory};
 use crate::Result;
 use crate::compiler::front::Tensor;
-use crate::compiler::ir::{Array, Column, GROUP, Level, PerLevel};
-use crate::compiler::plan::Plan;
+use crate::compiler::ir::{Array, Column, Format, GROUP, HISTORY, Level, PerLevel};
+use crate::compiler::plan::{Offset, Plan};
+use crate::error::bail;
 
 /// The addresses of a workspace's tables. `Frame` in `templates/frame.cuh` has the same layout.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -21,10 +27,14 @@ pub struct Frame {
     pub pointers: u64,
     /// The settings table, of f64.
     pub settings: u64,
-    /// The run's variables, of f64.
+    /// The run's variables, of f64, and then [`HISTORY`] copies of them.
     pub variables: u64,
-    /// For each `Column`, an f64 for each tensor.
+    /// For each `Column`, a number for each tensor.
     pub columns: u64,
+    /// The f64 that ranks exchange.
+    pub shared: u64,
+    /// What stands in for a gradient that this rank lacks, or 0.
+    pub zeros: u64,
     /// For each cell of a level, an f64 for each item.
     pub cells: PerLevel<u64>,
     /// The `Job`s of each level.
@@ -33,116 +43,167 @@ pub struct Frame {
     pub job_count: PerLevel<u32>,
 }
 
-/// A part of an array, in the workspace.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Extent {
-    pub offset: usize,
-    pub bytes: usize,
+/// The main or the extra part of one of a tensor's arrays. The parameter's and the gradient's own
+/// elements are none.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub array: usize,
+    /// 0 for the main part.
+    pub index: usize,
+    /// What checkpoints call it.
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// Where it lies in the workspace's memory. It is empty if a framework holds it.
+    pub bytes: Range<usize>,
+}
+
+/// The name's ending and the type of a format's two parts.
+fn kinds(format: Format) -> [(&'static str, Dtype); 2] {
+    match format {
+        Format::Plain(dtype) | Format::Stochastic(dtype) => [("", stored_type(dtype)); 2],
+        Format::Split16(dtype) => [("", stored_type(dtype)), (".remainder", Dtype::I16)],
+        Format::Split8(dtype) => [("", stored_type(dtype)), (".remainder", Dtype::I8)],
+        Format::Int8 => [("", Dtype::I8), (".scale", Dtype::BF16)],
+        Format::Root8 => [("", Dtype::U8), (".scale", Dtype::BF16)],
+    }
+}
+
+/// A tensor's parts. `reserve` finds room for a number of bytes.
+pub fn parts(tensor: &Tensor, arrays: &[Array], mut reserve: impl FnMut(usize) -> Range<usize>) -> Vec<Part> {
+    let (spec, mut parts) = (&tensor.spec, Vec::new());
+    for (array, Array { name, level, format }) in arrays.iter().enumerate() {
+        for (index, (size, (ending, dtype))) in format.sizes().into_iter().zip(kinds(*format)).enumerate() {
+            let shape = match level {
+                _ if size == 0 || (array <= Array::GRAD && index == 0) => continue,
+                _ if index == 1 && format.is_grouped() => vec![spec.own_rows(), spec.row_length().div_ceil(GROUP)],
+                Level::Element => spec.own_shape(),
+                level => vec![tensor.items(*level)],
+            };
+            let bytes = reserve(size * shape.iter().product::<usize>());
+            parts.push(Part { array, index, name: format!("{name}{ending}"), dtype, shape, bytes });
+        }
+    }
+    parts
 }
 
 pub struct Workspace {
     pub memory: Memory,
+    pub variables: Memory,
     pub frame: Frame,
-    /// For each tensor and array, its two parts. The caller's own memory has no bytes here.
-    pub extents: Vec<Vec<[Extent; 2]>>,
+    /// Each tensor's parts.
+    pub parts: Vec<Vec<Part>>,
     /// A copy of the table of pointers.
     pointers: Vec<u64>,
     /// Whether the device's table is behind it.
     moved: bool,
-}
-
-/// The shapes of an array's main part and extra part.
-pub fn shapes(tensor: &Tensor, array: &Array) -> [Vec<usize>; 2] {
-    let main = if array.level == Level::Element { tensor.spec.shape.clone() } else { vec![tensor.items(array.level)] };
-    let rows = tensor.items(Level::Row);
-    let groups = vec![rows, (tensor.items(Level::Element) / rows.max(1)).div_ceil(GROUP)];
-    [main.clone(), if array.format.is_grouped() { groups } else { main }]
+    zeros: Option<Memory>,
 }
 
 impl Workspace {
-    /// Zeroed state for these tensors. `cells` is the most that any of the optimizer's plans needs.
+    /// Zeroed state for these tensors, with room for any of the plans. They share the first one's layouts.
     pub fn new(
         device: &Device,
-        plan: &Plan,
-        cells: PerLevel<usize>,
+        lender: Option<&Lender>,
+        plans: &[&Plan],
         tensors: &[Tensor],
         geometry: &Geometry,
-        settings: &[f64],
+        settings: usize,
     ) -> Result<Self> {
-        let mut size = 0_usize;
+        let (plan, mut size) = (plans[0], 0_usize);
         let mut reserve = |bytes: usize| {
             let offset = size;
             size = size.saturating_add(bytes.next_multiple_of(ALIGN));
-            Extent { offset, bytes }
+            offset..offset.saturating_add(bytes)
         };
-        let mut pointers = vec![0_u64; tensors.len() * plan.arrays() * 2];
-        let mut offset = |bytes: usize| reserve(bytes).offset as u64;
+        let cells = |level: usize| plans.iter().map(|plan| plan.cells[level]).max().unwrap_or(0);
+        let shared = plans.iter().flat_map(|plan| plan.exchanges()).map(|stretch| stretch.end.index(&geometry.items));
+        let pointers = vec![0_u64; tensors.len() * plan.arrays() * 2];
+        let mut offset = |bytes: usize| reserve(bytes).start as u64;
         let mut frame = Frame {
             records: offset(size_of_val(&geometry.records[..])),
             pointers: offset(size_of_val(&pointers[..])),
-            settings: offset(size_of_val(settings)),
-            variables: offset(8 * plan.variables.len()),
+            settings: offset(8 * settings),
+            variables: 0,
             columns: offset(8 * Column::COUNT * tensors.len()),
-            cells: std::array::from_fn(|level| offset(8 * cells[level] * geometry.items[level] as usize)),
+            shared: offset(8 * shared.max().unwrap_or(0)),
+            zeros: 0,
+            cells: std::array::from_fn(|level| offset(8 * cells(level) * geometry.items[level] as usize)),
             jobs: std::array::from_fn(|level| offset(size_of_val(&geometry.jobs[level][..]))),
             items: geometry.items,
             job_count: std::array::from_fn(|level| geometry.jobs[level].len() as u32),
         };
-        let mut extents = Vec::new();
-        for tensor in tensors {
-            let parts = |(index, array): (usize, &Array)| {
-                let (shapes, mut sizes) = (shapes(tensor, array), array.format.sizes());
-                if index == Array::PARAM || index == Array::GRAD {
-                    sizes[0] = 0;
-                }
-                [0, 1].map(|part| reserve(sizes[part] * shapes[part].iter().product::<usize>()))
-            };
-            extents.push(plan.layouts[tensor.variant].arrays.iter().enumerate().map(parts).collect::<Vec<_>>());
-        }
+        let mut room = |bytes: usize| reserve(if lender.is_some() { 0 } else { bytes });
+        let parts: Vec<_> = tensors.iter().map(|t| parts(t, &plan.layouts[t.variant].arrays, &mut room)).collect();
 
-        let mut memory = Memory::new(device, size)?;
+        let allocate = |block: Block, len: usize| match lender.map(|lender| lender.0(block, len)) {
+            None => Memory::new(device, len),
+            // SAFETY: the promise made to `Hosted::new`.
+            Some(Some(address)) => Ok(unsafe { Memory::lent(device, address, len) }),
+            Some(None) => bail!(Device, "{len} bytes could not be borrowed"),
+        };
+        let mut memory = allocate(Block::Tables, size)?;
+        let variables = allocate(Block::Variables, 8 * plan.variables.len() * (1 + HISTORY))?;
         let base = memory.address();
         memory.write(frame.records as usize, &geometry.records, 0)?;
-        memory.write(frame.settings as usize, settings, 0)?;
         frame.jobs.iter().zip(&geometry.jobs).try_for_each(|(&offset, jobs)| memory.write(offset as usize, jobs, 0))?;
         let tables =
-            [&mut frame.records, &mut frame.pointers, &mut frame.settings, &mut frame.variables, &mut frame.columns];
+            [&mut frame.records, &mut frame.pointers, &mut frame.settings, &mut frame.columns, &mut frame.shared];
         tables.into_iter().chain(&mut frame.cells).chain(&mut frame.jobs).for_each(|offset| *offset += base);
-        for (row, arrays) in pointers.chunks_mut(plan.arrays() * 2).zip(&extents) {
-            row.iter_mut()
-                .zip(arrays.as_flattened())
-                .for_each(|(pointer, extent)| *pointer = base + extent.offset as u64);
+        frame.variables = variables.address();
+        let mut workspace = Self { memory, variables, frame, parts: parts.clone(), pointers, moved: true, zeros: None };
+        for (tensor, parts) in parts.iter().enumerate() {
+            parts
+                .iter()
+                .for_each(|part| workspace.point_at(tensor, part.array, part.index, base + part.bytes.start as u64));
         }
-        Ok(Self { memory, frame, extents, pointers, moved: true })
+        Ok(workspace)
     }
 
-    /// Notes where a tensor's parameter is.
-    pub fn point_at(&mut self, tensor: usize, address: u64) {
-        let row = tensor * (self.pointers.len() / self.extents.len());
-        self.moved |= std::mem::replace(&mut self.pointers[row + 2 * Array::PARAM], address) != address;
+    /// Notes where a part of a tensor's array is.
+    pub fn point_at(&mut self, tensor: usize, array: usize, part: usize, address: u64) {
+        let row = tensor * (self.pointers.len() / self.parts.len());
+        self.moved |= std::mem::replace(&mut self.pointers[row + 2 * array + part], address) != address;
     }
 
-    /// Tells the device of parameters that have moved.
+    /// Tells the device of arrays that have moved.
     pub fn flush(&mut self, stream: Stream) -> Result<()> {
         if self.moved {
-            self.memory.write((self.frame.pointers - self.memory.address()) as usize, &self.pointers, stream)?;
+            self.memory.write(self.offset(self.frame.pointers), &self.pointers, stream)?;
             self.moved = false;
         }
         Ok(())
     }
 
+    /// The address of zeros that can stand in for any of these tensors' gradients.
+    pub fn zeros(&mut self, device: &Device, tensors: &[Tensor]) -> Result<u64> {
+        if self.zeros.is_none() {
+            let bytes = tensors.iter().map(|tensor| tensor.spec.elements() * tensor.spec.grad.size()).max();
+            self.frame.zeros = self.zeros.insert(Memory::new(device, bytes.unwrap_or(0))?).address();
+            // The step may be on any stream.
+            device.synchronize()?;
+        }
+        Ok(self.frame.zeros)
+    }
+
+    /// The most jobs that a phase has, and at least 1.
+    pub fn most_jobs(&self) -> usize {
+        self.frame.job_count.into_iter().fold(1, u32::max) as usize
+    }
+
     /// The address of a column's first entry.
     pub fn column(&self, column: Column) -> u64 {
-        self.frame.columns + (8 * column as usize * self.extents.len()) as u64
+        self.frame.columns + (8 * column as usize * self.parts.len()) as u64
     }
 
-    /// Reads one of the frame's tables of f64.
-    pub fn numbers(&self, address: u64, count: usize) -> Result<Vec<f64>> {
-        self.memory.read((address - self.memory.address()) as usize, count)
+    /// Where one of the frame's addresses lies in [`Self::memory`].
+    pub fn offset(&self, address: u64) -> usize {
+        (address - self.memory.address()) as usize
     }
 
-    /// Writes one of the frame's tables of f64.
-    pub fn set_numbers(&mut self, address: u64, values: &[f64], stream: Stream) -> Result<()> {
-        self.memory.write((address - self.memory.address()) as usize, values, stream)
+    /// Where a stretch of the shared buffer lies there.
+    pub fn shared(&self, stretch: &Range<Offset>) -> Range<usize> {
+        let byte = |at: Offset| self.offset(self.frame.shared) + 8 * at.index(&self.frame.items);
+        byte(stretch.start)..byte(stretch.end)
     }
 }

@@ -13,8 +13,10 @@ enum Level { RUN = 1, TENSOR, BLOCK, ROW, ELEMENT, LEVELS };
 struct Record {
     u64 elements;
     u64 segment;  // elements in a run that no piece crosses
+    double weight;  // 1 over the ranks that hold the same shard
     u32 variant, settings, name;
-    u32 pieces_per_segment, pieces_per_job, unused;
+    u32 pieces_per_segment, pieces_per_job;
+    u32 rank, elements_before, pieces_before, all_pieces, unused;  // where a shard lies in the whole tensor
     u32 items[LEVELS];  // how many the tensor has
     u32 first[LEVELS];  // its first, among those of all tensors
     u32 width[LEVELS];  // threads in the team that works on one
@@ -27,6 +29,7 @@ struct alignas(8) Job {
 // What stays the same from step to step. Every u64 is an address in global memory.
 struct Frame {
     u64 records, pointers, settings, variables, columns;
+    u64 shared, zeros;  // for shards: what ranks exchange, and what stands in for a missing gradient
     u64 cells[LEVELS], jobs[LEVELS];
     u32 items[LEVELS], job_count[LEVELS];
 };
@@ -42,6 +45,15 @@ struct Call {
 // Naming the address space keeps the compiler from using generic loads and stores.
 template <class T> FN T& at(u64 address, u64 index) {
     return static_cast<T*>(__cvta_global_to_generic(address))[index];
+}
+
+// Copies the variables as the last call left them. Nothing writes them before the first barrier.
+FN void keep_history(const Frame& frame) {
+    if (blockIdx.x != gridDim.x - 1) return;
+    for (u32 n = threadIdx.x; n < VARIABLES; n += THREADS) {
+        const u32 row = 1 + u64(at<double>(frame.variables, CALLS)) % HISTORY;
+        at<double>(frame.variables, row * VARIABLES + n) = at<double>(frame.variables, n);
+    }
 }
 
 // A team of threads, and the item of level L that it works on.
@@ -65,6 +77,7 @@ template <Level L> struct Item {
 
     // The index, within the tensor, of the item of level M that holds this one.
     template <Level M> FN u32 within() const {
+        if (SHARDED && L == ELEMENT && M > TENSOR && M < L) return (record.pieces_before + index) / (record.all_pieces / record.items[M]);
         return M <= TENSOR ? 0 : M == L ? index : index / (record.items[L] / record.items[M]);
     }
 
@@ -80,15 +93,22 @@ template <Level L> struct Item {
 
     // The items of the finer level M that this one holds. A tensor without a gradient has no pieces.
     template <Level M> FN u32 children() const {
-        return L == RUN ? frame.items[M] : M == ELEMENT && !grad() ? 0 : record.items[M] / record.items[L];
+        return L == RUN ? frame.items[M] : M == ELEMENT && !grad() ? 0 : before<M>(index + 1) - before<M>(index);
     }
 
-    template <Level M> FN u32 first_child() const { return L == RUN ? 0 : record.first[M] + index * children<M>(); }
+    template <Level M> FN u32 first_child() const { return L == RUN ? 0 : record.first[M] + before<M>(index); }
+
+    // How many items of level M this rank has in the tensor's first n of level L.
+    template <Level M> FN u32 before(u32 n) const {
+        if (!SHARDED || M != ELEMENT) return n * (record.items[M] / record.items[L]);
+        return min(max(n * (record.all_pieces / record.items[L]), record.pieces_before) - record.pieces_before, record.items[M]);
+    }
 
     FN double setting(u32 n) const { return at<double>(frame.settings, n); }
     FN double hyper(u32 n) const { return setting(record.settings + n); }
     FN double& variable(u32 n) const { return at<double>(frame.variables, n); }
     FN double& column(u32 n) const { return at<double>(frame.columns, u64(n) * frame.items[TENSOR] + tensor); }
+    FN long long& count() const { return at<long long>(frame.columns, tensor); }
     FN float& state(u32 array) const { return at<float>(pointer(array, 0), index); }
 
     FN u64 pointer(u32 array, u32 part) const {
@@ -114,6 +134,9 @@ struct Piece : Item<ELEMENT> {
         group = segment * ((record.segment + 31) / 32) + offset / 32;
         return true;
     }
+
+    // Random bits go by an element's index in the whole tensor.
+    FN u32 global_start() const { return u32(start) + (SHARDED ? record.elements_before : 0); }
 
     // The first element of this thread's k-th pack of four after the one at `base`.
     FN u32 pack(u32 base, u32 k) const { return base + k * width * 4; }

@@ -1,10 +1,13 @@
 //! Applies a recipe to a model: the settings and the variant that each parameter gets.
 
 use std::collections::HashMap;
+use std::fmt::Write;
 
 use super::groups::{Block, Choice, Group};
+use super::host::Host;
 use super::hypers::Bound;
 use super::recipe::Recipe;
+use super::spec::ParamSpec;
 use super::tables::Storage;
 use crate::Result;
 use crate::compiler::ir::{DType, Format, Level};
@@ -12,52 +15,6 @@ use crate::error::bail;
 
 /// Tensors smaller than this keep fp32 state under `state = "int8"`, as do vectors.
 const MIN_QUANTISED: usize = 4096;
-
-/// A parameter's name, shape and type.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ParamSpec {
-    pub(crate) names: Vec<String>,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) dtype: DType,
-    pub(crate) grad: DType,
-}
-
-impl ParamSpec {
-    /// A dense row-major parameter whose gradient has the same type. An empty name is no name.
-    pub fn new(name: impl Into<String>, shape: &[usize], dtype: DType) -> Self {
-        let names = Some(name.into()).filter(|name| !name.is_empty());
-        Self { names: names.into_iter().collect(), shape: shape.to_vec(), dtype, grad: dtype }
-    }
-
-    /// Sets the type of its gradient.
-    #[must_use]
-    pub fn grad_dtype(mut self, dtype: DType) -> Self {
-        self.grad = dtype;
-        self
-    }
-
-    /// Adds another name that globs can match. A tied weight is listed once, with all its names.
-    #[must_use]
-    pub fn alias(mut self, name: impl Into<String>) -> Self {
-        self.names.push(name.into());
-        self
-    }
-
-    /// Its first name, or else its position among the parameters.
-    pub(crate) fn label(&self, position: usize) -> String {
-        self.names.first().cloned().unwrap_or_else(|| format!("#{position}"))
-    }
-
-    /// How many elements it has.
-    pub fn elements(&self) -> usize {
-        self.shape.iter().product()
-    }
-
-    /// How many rows it has. A vector is one row, and an empty tensor has none.
-    pub(crate) fn rows(&self) -> usize {
-        if self.shape.len() < 2 || self.elements() == 0 { self.elements().min(1) } else { self.shape[0] }
-    }
-}
 
 /// What decides the code for a tensor.
 #[derive(Clone, Debug)]
@@ -96,7 +53,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// How many items of a level it has.
+    /// How many items of a level it has: this rank's elements, and all of any coarser level.
     pub fn items(&self, level: Level) -> usize {
         match level {
             Level::Element => self.spec.elements(),
@@ -110,7 +67,7 @@ impl Tensor {
 /// A recipe applied to a model.
 #[derive(Clone, Debug, Default)]
 pub struct Binding {
-    /// One for each variant. The first tensor has the first class and the first choice.
+    /// One for each variant. The first group's first tensor has the first class and the first choice.
     pub classes: Vec<Class>,
     pub choices: Vec<Choice>,
     pub tensors: Vec<Tensor>,
@@ -119,30 +76,25 @@ pub struct Binding {
 
 impl Binding {
     pub fn new(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> Result<Self> {
-        check_specs(recipe, specs)?;
+        let (choices, chosen) = choose(recipe, specs)?;
         let mut binding = Self::default();
-        let mut matched = vec![false; recipe.groups.len()];
-        let mut known: HashMap<(Vec<usize>, Vec<usize>), Option<usize>> = HashMap::new();
-        for (position, spec) in specs.iter().enumerate() {
-            let selected = indices(&recipe.groups, |group| group.selects(&spec.names, spec.shape.len()));
-            selected.iter().for_each(|&group| matched[group] = true);
-            let groups: Vec<&Group> = selected.iter().map(|&group| &recipe.groups[group]).collect();
-            let defaults = indices(&recipe.base.rule(&groups).defaults, |default| default.globs.matches(&spec.names));
-            let key = (selected, defaults);
-            if !known.contains_key(&key) {
-                let choice = Some(recipe.base.choose(&groups, &key.1, recipe.steps())?).filter(|choice| !choice.frozen);
-                known.insert(key.clone(), choice.is_some().then_some(binding.choices.len()));
-                binding.choices.extend(choice);
-            }
-            if let Some(choice) = known[&key] {
-                binding.add(recipe, spec, position, choice, head_dim)?;
-            }
+        let mut trained: Vec<Option<usize>> = vec![None; choices.len()];
+        let mut order = indices(&chosen, |&choice| !choices[choice].frozen);
+        order.sort_by_key(|&position| specs[position].group);
+        for position in order {
+            let choice = *trained[chosen[position]].get_or_insert_with(|| {
+                binding.choices.push(choices[chosen[position]].clone());
+                binding.choices.len() - 1
+            });
+            binding.add(recipe, &specs[position], position, choice, head_dim)?;
         }
+        binding.tensors.sort_by_key(|tensor| tensor.position);
         binding.check(recipe, specs.len())?;
         let dtypes: Vec<_> = binding.tensors.iter().map(|tensor| (tensor.spec.dtype, tensor.spec.grad)).collect();
         binding.warnings = recipe.warnings_for(&dtypes);
-        for group in indices(&matched, |matched| !matched && !recipe.is_from_library()) {
-            let shown = recipe.groups[group].to_json();
+        let is_idle = |group: &&Group| !specs.iter().any(|spec| group.selects(&spec.names, spec.shape.len()));
+        for group in recipe.groups.iter().filter(|_| !recipe.is_from_library()).filter(is_idle) {
+            let shown = group.to_json();
             binding.warnings.push(format!("this [[group]] matches no parameter, and so does nothing: {shown}"));
         }
         if specs.iter().any(|spec| spec.names.is_empty()) && !recipe.base.rule.defaults.is_empty() {
@@ -150,6 +102,20 @@ impl Binding {
             binding.warnings.push(format!("`{rule}` chooses settings by name, and some parameters have no name"));
         }
         Ok(binding)
+    }
+
+    /// For people: what each of the parameters that it was made from has got.
+    pub fn explain(&self, specs: &[ParamSpec]) -> String {
+        let (mut text, mut trained) = ("parameters:".to_owned(), self.tensors.iter().peekable());
+        for (position, spec) in specs.iter().enumerate() {
+            let settings =
+                trained.next_if(|tensor| tensor.position == position).map_or("frozen".to_owned(), |tensor| {
+                    let choice = &self.choices[tensor.choice];
+                    format!("block {}, lr_scale {}, {}", choice.block.0, choice.lr_scale, choice.bound.to_json())
+                });
+            let _ = write!(text, "\n  {} {:?} {}: {settings}", spec.label(position), spec.shape, spec.dtype);
+        }
+        text
     }
 
     fn add(
@@ -176,7 +142,7 @@ impl Binding {
             let message = format!("blocks of {rows} rows do not divide `{name}`, which has {}", spec.rows());
             return Err(asked.error(message, "give it another `block` in a [[group]]"));
         }
-        let quantises = spec.shape.len() > 1 && spec.elements() >= MIN_QUANTISED;
+        let quantises = spec.shape.len() > 1 && spec.all_elements() >= MIN_QUANTISED;
         let class = Class {
             bound: bound.clone(),
             block: level(*block),
@@ -206,6 +172,24 @@ impl Binding {
     }
 }
 
+/// The different choices that these parameters get, and each parameter's.
+pub fn choose(recipe: &Recipe, specs: &[ParamSpec]) -> Result<(Vec<Choice>, Vec<usize>)> {
+    check_specs(recipe, specs)?;
+    let (mut choices, mut chosen, mut known) = (Vec::new(), Vec::new(), HashMap::new());
+    for spec in specs {
+        let selected = indices(&recipe.groups, |group| group.selects(&spec.names, spec.shape.len()));
+        let groups: Vec<&Group> = selected.iter().map(|&group| &recipe.groups[group]).collect();
+        let defaults = indices(&recipe.base.rule(&groups).defaults, |default| default.globs.matches(&spec.names));
+        let key = (selected, defaults, spec.group);
+        if !known.contains_key(&key) {
+            known.insert(key.clone(), choices.len());
+            choices.push(recipe.base.choose(&groups, &key.1, recipe.steps(), recipe.host(), spec.group)?);
+        }
+        chosen.push(known[&key]);
+    }
+    Ok((choices, chosen))
+}
+
 fn indices<T>(items: &[T], keep: impl Fn(&T) -> bool) -> Vec<usize> {
     (0..items.len()).filter(|&index| keep(&items[index])).collect()
 }
@@ -230,11 +214,8 @@ fn check_specs(recipe: &Recipe, specs: &[ParamSpec]) -> Result<()> {
                 .span
                 .error(format!("`match` needs names, and parameter {name} has none"), "name the parameters"));
         }
-        let elements = spec.shape.iter().try_fold(1_usize, |product, &extent| product.checked_mul(extent.max(1)));
-        if elements.is_none_or(|elements| elements as u64 > 1 << 40) {
-            bail!(Parameter, "`{name}` has the shape {:?}, and a tensor may have 2^40 elements", spec.shape);
-        }
-        let mut names = spec.names.iter().chain([&name]);
+        spec.check(&name)?;
+        let mut names = spec.names.iter().filter(|_| spec.label.is_none()).chain([&name]);
         if let Some(name) = names.find(|&name| *seen.entry(name.clone()).or_insert(position) != position) {
             bail!(
                 Parameter,
@@ -252,7 +233,8 @@ pub fn foreseen(recipe: &Recipe) -> Result<Vec<Class>> {
     for groups in [vec![]].into_iter().chain(recipe.groups.iter().map(|group| vec![group])) {
         let defaults = (0..recipe.base.rule(&groups).defaults.len()).map(|default| vec![default]);
         for defaults in [vec![]].into_iter().chain(defaults) {
-            let Choice { bound, storage, block, .. } = recipe.base.choose(&groups, &defaults, recipe.steps())?;
+            let Choice { bound, storage, block, .. } =
+                recipe.base.choose(&groups, &defaults, recipe.steps(), &Host::default(), 0)?;
             let (param, grad) = (recipe.precision.format(recipe.dtype()), recipe.dtype());
             let class = Class { bound, block: level(block.0), param, grad, storage, resets: recipe.reset.is_some() };
             class.clone().position_in(&mut classes);

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json, json};
 
-use super::ast::{Expr, Form, Rule};
+use super::ast::{Expr, Form, Hyper, Rule};
 use super::document::{Entry, Table, Value};
 use super::expr::evaluate;
 use super::globs::Globs;
+use super::host::{Host, HostGroup, LR_SCALE};
 use super::hypers::{self, Bound, Given, Setting};
 use super::source::Span;
 use super::tables::Storage;
@@ -51,6 +52,10 @@ impl fmt::Display for Block {
     }
 }
 
+pub fn read_lr_scale(entry: &Entry) -> Result<f64> {
+    entry.number("0 or more", |x| (0.0..f64::INFINITY).contains(&x))
+}
+
 /// One `[[group]]`.
 #[derive(Clone, Debug)]
 pub struct Group {
@@ -69,12 +74,11 @@ impl Group {
     pub fn read(table: &Table, header: &Span, rule: Option<Arc<Rule>>, rules: &[&Arc<Rule>]) -> Result<Self> {
         let own = ["match", "max_ndim", "rule", "source", "lr_scale", "state", "block", "frozen"];
         let rules = rule.as_ref().map_or(rules.to_vec(), |rule| vec![rule]);
-        let lr_scale = |entry: &Entry| entry.number("0 or more", |x| (0.0..f64::INFINITY).contains(&x));
         let group = Self {
             given: hypers::given(table, "key of [[group]]", &own, &rules)?,
             globs: table.read("match", Entry::globs)?,
             max_ndim: table.read("max_ndim", |entry| entry.integer(0))?,
-            lr_scale: table.read("lr_scale", lr_scale)?,
+            lr_scale: table.read(LR_SCALE, read_lr_scale)?,
             storage: table.read("state", Storage::read)?,
             block: table.read("block", |entry| Ok((Block::read(entry)?, entry.item.span.clone())))?,
             frozen: table.read("frozen", Entry::truth)?,
@@ -133,6 +137,32 @@ pub struct Choice {
     /// The block, and where it was asked for.
     pub block: (Block, Span),
     pub frozen: bool,
+    /// The host's group that it is for.
+    pub group: usize,
+    /// What it was given, but for a host's group that wins.
+    given: Given,
+}
+
+impl Choice {
+    /// The same with a host's group applied last.
+    pub fn with(&self, group: &HostGroup, steps: Option<u64>) -> Result<Self> {
+        let bound = Bound::new(&self.bound.rule, &[&self.given[..], &group.given].concat(), steps)?;
+        Ok(Self { bound, lr_scale: group.lr_scale.unwrap_or(self.lr_scale), ..self.clone() })
+    }
+
+    /// What a host's group must hold to stand for it. A `const` that follows from others is left to follow.
+    pub fn settings(&self) -> Json {
+        let hypers = &self.bound.rule.hypers;
+        let follows = |hyper: &Hyper| {
+            let is_derived = |default: &Expr| hypers.iter().any(|other| default.mentions(other.name.text()));
+            hyper.is_const
+                && hyper.default.as_ref().is_some_and(is_derived)
+                && self.given.iter().all(|(key, _)| key != hyper.name.text())
+        };
+        let listed = hypers.iter().zip(&self.bound.settings).filter(|(hyper, _)| !follows(hyper));
+        let entries = listed.map(|(hyper, setting)| (hyper.name.text().to_owned(), setting.to_json()));
+        entries.chain([(LR_SCALE.to_owned(), json!(self.lr_scale))]).collect::<Map<_, _>>().into()
+    }
 }
 
 impl Base {
@@ -142,8 +172,15 @@ impl Base {
     }
 
     /// Applies some of the rule's defaults by name, of which the first wins, and then groups, of
-    /// which the last wins.
-    pub fn choose(&self, groups: &[&Group], defaults: &[usize], steps: Option<u64>) -> Result<Choice> {
+    /// which the last wins. The host's `group` comes before or after those.
+    pub fn choose(
+        &self,
+        groups: &[&Group],
+        defaults: &[usize],
+        steps: Option<u64>,
+        host: &Host,
+        group: usize,
+    ) -> Result<Choice> {
         let rule = self.rule(groups);
         let mut given = self.given.clone();
         let mut block = (Block::Tensor, rule.name.clone());
@@ -153,14 +190,19 @@ impl Base {
                 key => given.push((key.to_owned(), default.value.clone())),
             }
         }
-        given.extend(groups.iter().flat_map(|group| group.given.iter().cloned()));
+        let [early, late] = [false, true].map(|wins| host.groups.get(group).filter(|_| host.groups_win == wins));
+        let layers = early.map(|group| &group.given).into_iter().chain(groups.iter().map(|group| &group.given));
+        given.extend(layers.flatten().cloned());
         let last = || groups.iter().rev();
-        Ok(Choice {
+        let choice = Choice {
             bound: Bound::new(rule, &given, steps)?,
-            lr_scale: last().find_map(|group| group.lr_scale).unwrap_or(1.0),
+            lr_scale: last().find_map(|group| group.lr_scale).or(early.and_then(|group| group.lr_scale)).unwrap_or(1.0),
             storage: last().find_map(|group| group.storage).unwrap_or(self.storage),
             block: last().find_map(|group| group.block.clone()).unwrap_or(block),
             frozen: last().find_map(|group| group.frozen).unwrap_or(false),
-        })
+            group,
+            given,
+        };
+        late.map_or(Ok(choice.clone()), |group| choice.with(group, steps))
     }
 }

@@ -41,10 +41,15 @@ pub const STEPS: &str = "steps";
 pub struct Rules {
     /// Where relative paths start.
     pub folder: PathBuf,
-    parsed: HashMap<String, Arc<Rule>>,
+    parsed: HashMap<String, (Arc<Rule>, Span)>,
 }
 
 impl Rules {
+    /// The name and the whole text of each rule that has been asked for.
+    pub fn texts(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.parsed.values().map(|(rule, text)| (rule.name.text(), text.text()))
+    }
+
     /// The rule that a table chooses with `rule` or `source`.
     pub fn chosen(&mut self, table: &Table, kind: Kind) -> Result<Option<Arc<Rule>>> {
         let entry = match (table.get("rule"), table.get("source")) {
@@ -56,11 +61,12 @@ impl Rules {
         };
         let key = format!("{}={}", entry.key, entry.text()?);
         if !self.parsed.contains_key(&key) {
-            let rule = parse::rule(&self.text(entry, kind)?)?;
+            let text = self.text(entry, kind)?;
+            let rule = parse::rule(&text)?;
             check_header(&rule)?;
-            self.parsed.insert(key.clone(), Arc::new(rule));
+            self.parsed.insert(key.clone(), (Arc::new(rule), text));
         }
-        let rule = &self.parsed[&key];
+        let rule = &self.parsed[&key].0;
         if rule.kind != kind {
             let message = format!("`{}` is a rule for [{}], not for [{kind}]", rule.name.text(), rule.kind);
             return Err(entry.item.span.error(message, format!("the choices are {}", library_names(kind).join(", "))));

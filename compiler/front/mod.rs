@@ -10,6 +10,7 @@ mod document;
 mod expr;
 mod globs;
 mod groups;
+mod host;
 mod hypers;
 pub mod library;
 pub mod lower;
@@ -17,14 +18,18 @@ mod parse;
 mod recipe;
 mod settings;
 mod source;
+mod spec;
 mod tables;
 
 pub use ast::Kind;
-pub use bind::{Binding, Class, ParamSpec, Tensor, foreseen};
+pub use bind::{Binding, Class, Tensor, choose, foreseen};
+pub use groups::Choice;
+pub use host::{Host, HostGroup, LR_SCALE};
 pub use hypers::library_names;
 pub use recipe::Recipe;
-pub use settings::Settings;
+pub use settings::{Fixed, Settings};
 pub use source::suggest;
+pub use spec::ParamSpec;
 
 /// How much of a step is fused. Anything less than all of it is a baseline for benchmarks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,13 +1,15 @@
 //! A checked recipe.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::ast::Kind;
 use super::document::{Entry, Table};
 use super::groups::{Base, Block, Group};
+use super::host::Host;
 use super::hypers::{self, Bound, Rules};
 use super::source::{Span, suggest};
 use super::tables::{Master, Precision, Reset, Scaler, Step};
@@ -37,15 +39,27 @@ pub struct Recipe {
     pub(crate) groups: Vec<Group>,
 }
 
+/// All that it takes to make a recipe again, while its rule files stay as they are.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Source {
+    name: String,
+    /// What errors call the text.
+    shown: String,
+    text: String,
+    folder: PathBuf,
+    from_library: bool,
+    changes: Vec<(String, String)>,
+    steps: Option<u64>,
+}
+
 /// What a recipe is resolved from.
 #[derive(Clone, Debug)]
 struct Origin {
-    name: String,
-    from_library: bool,
+    source: Source,
     file: Span,
     document: Table,
     rules: Rules,
-    steps: Option<u64>,
+    host: Host,
 }
 
 impl Recipe {
@@ -84,7 +98,7 @@ impl Recipe {
 
     /// The file's stem, or the library's name for it.
     pub fn name(&self) -> &str {
-        &self.origin.name
+        &self.origin.source.name
     }
 
     /// `precision.dtype`: the type of the model that the recipe is meant for.
@@ -100,7 +114,7 @@ impl Recipe {
     /// The warnings for a model with these types of parameter and gradient.
     pub(crate) fn warnings_for(&self, dtypes: &[(DType, DType)]) -> Vec<String> {
         let mut warnings = Vec::new();
-        if self.scaler.is_none() && dtypes.iter().any(|&(_, grad)| grad == DType::F16) {
+        if self.scaler.is_none() && !self.host().scales && dtypes.iter().any(|&(_, grad)| grad == DType::F16) {
             warnings.push("fp16 without a scaler: gradients below 3e-8 become zero; add a [scaler] table".into());
         }
         if self.precision.master == Master::None && dtypes.iter().any(|&(param, _)| param != DType::F32) {
@@ -113,17 +127,39 @@ impl Recipe {
     /// Sets several keys, and checks only the result.
     pub(crate) fn with_all<'a>(&self, changes: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let mut origin = self.origin.clone();
-        changes.into_iter().try_for_each(|(key, value)| origin.document.set(key, value))?;
+        for (key, value) in changes {
+            origin.document.set(key, value)?;
+            origin.source.changes.retain(|change| change.0 != key);
+            origin.source.changes.push((key.to_owned(), value.to_owned()));
+        }
         origin.resolve()
     }
 
     /// The recipe for a run of this length.
     pub(crate) fn for_steps(&self, steps: u64) -> Result<Self> {
-        Origin { steps: Some(steps), ..self.origin.clone() }.resolve()
+        let mut origin = self.origin.clone();
+        origin.source.steps = Some(steps);
+        origin.resolve()
+    }
+
+    /// The recipe inside a framework.
+    pub(crate) fn hosted(&self, host: Host) -> Self {
+        let mut recipe = self.clone();
+        recipe.origin.host = host;
+        recipe
+    }
+
+    pub(crate) fn host(&self) -> &Host {
+        &self.origin.host
+    }
+
+    /// The text of each of its rules, by name.
+    pub(crate) fn rule_texts(&self) -> std::collections::BTreeMap<&str, &str> {
+        self.origin.rules.texts().collect()
     }
 
     pub(crate) fn steps(&self) -> Option<u64> {
-        self.origin.steps
+        self.origin.source.steps
     }
 
     /// For a model that is made up to try the recipe: names that meet each of its globs, and a number
@@ -146,7 +182,7 @@ impl Recipe {
     }
 
     pub(crate) fn is_from_library(&self) -> bool {
-        self.origin.from_library
+        self.origin.source.from_library
     }
 
     /// Every table with its defaults filled in.
@@ -176,11 +212,22 @@ impl Recipe {
     }
 
     fn read(name: &str, shown: &str, text: &str, folder: &Path, from_library: bool) -> Result<Self> {
-        let file = Span::file(shown, text.trim_start_matches('\u{feff}'));
-        let mut rules = Rules::default();
-        rules.folder = folder.to_owned();
-        Origin { name: name.to_owned(), from_library, document: Table::parse(&file)?, file, rules, steps: None }
-            .resolve()
+        let [name, shown, text] = [name, shown, text].map(str::to_owned);
+        Self::from_source(Source { name, shown, text, folder: folder.to_owned(), from_library, ..Source::default() })
+    }
+
+    pub(crate) fn from_source(source: Source) -> Result<Self> {
+        let file = Span::file(&source.shown, source.text.trim_start_matches('\u{feff}'));
+        let (mut document, mut rules) = (Table::parse(&file)?, Rules::default());
+        source.changes.iter().try_for_each(|(key, value)| document.set(key, value))?;
+        rules.folder.clone_from(&source.folder);
+        Origin { source, file, document, rules, host: Host::default() }.resolve()
+    }
+
+    /// Its source, which holds from any working directory.
+    pub(crate) fn source(&self) -> Source {
+        let folder = std::env::current_dir().unwrap_or_default().join(&self.origin.source.folder);
+        Source { folder: folder.to_string_lossy().into_owned().into(), ..self.origin.source.clone() }
     }
 }
 
@@ -223,7 +270,7 @@ impl Origin {
         };
         let what = format!("hyperparameter of {}", rule.name.text());
         let given = hypers::given(&table, &what, &["rule", "source"], &[&rule])?;
-        Ok(Some((Bound::new(&rule, &given, self.steps)?, given)))
+        Ok(Some((Bound::new(&rule, &given, self.source.steps)?, given)))
     }
 
     fn groups(&mut self, base: &Base) -> Result<Vec<Group>> {

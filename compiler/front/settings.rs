@@ -21,6 +21,9 @@ pub enum Fixed {
     Seed,
     ResetEvery,
     ResetRatio,
+    /// These two are a framework's to write, if it scales the loss: its scale, and whether it found an inf.
+    OutsideScale,
+    OutsideInf,
 }
 
 /// The table's values, and where its parts start.
@@ -38,7 +41,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(recipe: &Recipe, groups: &[Choice]) -> Self {
-        let mut values = vec![0.0; Fixed::ResetRatio as usize + 1];
+        let mut values = vec![0.0; Fixed::OutsideInf as usize + 1];
         let mut set = |entry: Fixed, value: f64| values[entry as usize] = value;
         if let Some(scaler) = &recipe.scaler {
             set(Fixed::Cap, scaler.cap);

@@ -22,7 +22,7 @@ mod program;
 pub use build::Graph;
 pub use format::{DType, Format, GROUP};
 pub use prim::{Prim, Reduction, hash, mix, noise};
-pub use program::{Array, Column, Outcome, Program, Store, Turn, Update, Var, Variant};
+pub use program::{Array, Column, HISTORY, Outcome, Program, Store, Turn, Update, Var, Variant};
 
 /// How many values a node has. Each level's items are contiguous runs of the next one's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -74,6 +74,10 @@ pub enum Input {
     Hyper(usize),
     /// Whether the tensor has a gradient in this call.
     Active,
+    /// Planner only: whether this rank has one. Under sharding `Active` also holds for the zeros that stand in.
+    Present,
+    /// Planner only: one over the number of ranks that hold the same shard.
+    Weight,
     /// The tensor's position in the list of trained tensors.
     Index,
     /// A 32-bit hash of the tensor's name.
@@ -87,7 +91,7 @@ pub enum Input {
 pub enum Place {
     /// An f64 of the run: see [`Program::variables`].
     Variable(usize),
-    /// An f64 of each tensor.
+    /// A number of each tensor.
     Column(Column),
     /// One of [`Variant::arrays`].
     Array(usize),
@@ -118,6 +122,10 @@ pub enum Op {
     Fold(Reduction, Id),
     /// Planner only: a tensor's operand of a `Total`. The number tells the totals apart.
     Share(usize, Id),
+    /// Planner only: this rank's part of a reduction, handed to the others.
+    Post(Reduction, Id),
+    /// Planner only: all ranks' parts of a `Post`, merged.
+    Collect(Id),
 }
 
 impl Op {
@@ -126,9 +134,8 @@ impl Op {
         match self {
             Self::Const(_) | Self::Input(_) | Self::Read(_) => &[],
             Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => ids,
-            Self::Noise(id) | Self::Reduce(_, id) | Self::Keep(id) | Self::Fold(_, id) | Self::Share(_, id) => {
-                std::slice::from_ref(id)
-            }
+            Self::Noise(id) | Self::Keep(id) | Self::Share(_, id) | Self::Collect(id) => std::slice::from_ref(id),
+            Self::Reduce(_, id) | Self::Fold(_, id) | Self::Post(_, id) => std::slice::from_ref(id),
         }
     }
 
@@ -140,9 +147,8 @@ impl Op {
             Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => {
                 ids.iter_mut().for_each(|id| *id = to(*id));
             }
-            Self::Noise(id) | Self::Reduce(_, id) | Self::Keep(id) | Self::Fold(_, id) | Self::Share(_, id) => {
-                *id = to(*id);
-            }
+            Self::Noise(id) | Self::Keep(id) | Self::Share(_, id) | Self::Collect(id) => *id = to(*id),
+            Self::Reduce(_, id) | Self::Fold(_, id) | Self::Post(_, id) => *id = to(*id),
         }
         op
     }

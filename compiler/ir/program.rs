@@ -50,7 +50,17 @@ variables! {
     Lr = "lr",
     /// Whether the last call made a reset.
     Reset = "reset",
+    /// Calls of any outcome.
+    Calls = "calls",
+    /// Whether the last call was skipped.
+    WasSkipped = "skipped",
+    /// The scale that the last call's gradients had.
+    UsedScale = "used_scale",
 }
+
+/// How many earlier copies of the variables follow them in memory. Each call starts by copying them to
+/// the one that [`Var::Calls`] gives, modulo this.
+pub const HISTORY: usize = 1024;
 
 /// How a call ended.
 #[derive(Clone, Copy, Debug)]
@@ -72,10 +82,10 @@ impl Outcome {
     }
 }
 
-/// An f64 that every tensor has.
+/// A number that every tensor has, in eight bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Column {
-    /// Its update count.
+    /// Its update count, as an i64. The others are f64.
     Count,
     /// The norm of its gradient in the last call.
     Norm,

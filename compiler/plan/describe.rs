@@ -50,6 +50,7 @@ impl Phase {
     pub fn title(&self) -> String {
         match self {
             Self::Pass(_) => "pass over the elements".to_owned(),
+            Self::Exchange(_) => "sum over the ranks".to_owned(),
             Self::Sweep(Level::Run, _) => "values of the run".to_owned(),
             Self::Sweep(level, _) => format!("values of each {}", level.noun()),
         }
@@ -63,7 +64,10 @@ fn number(value: f64) -> Value {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "plan: {} passes in one launch", self.passes().count())?;
+        match (self.passes().count(), self.exchanges().count()) {
+            (passes, 0) => write!(f, "plan: {passes} passes in one launch")?,
+            (passes, exchanges) => write!(f, "plan: {passes} passes, with {exchanges} all-reduce")?,
+        }
         for (variant, layout) in self.layouts.iter().enumerate() {
             let (moved, held) = (self.bytes_moved(variant), self.bytes_held(variant));
             write!(f, "\n  {}: {moved} bytes moved and {held} held per parameter", layout.label)?;

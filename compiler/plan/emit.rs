@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
+use super::exchange::Shared;
 use super::schedule::{Slot, is_job};
 use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, Source};
 use crate::compiler::ir::{Array, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Turn};
 
-pub fn emit(program: &Program, slots: &[Slot]) -> Plan {
+pub fn emit(program: &Program, slots: &[Slot], ranks: usize) -> Plan {
     let graph = &program.graph;
     let layout = |variant: &crate::compiler::ir::Variant| {
         let mut uses = PerLevel::default();
@@ -21,6 +22,7 @@ pub fn emit(program: &Program, slots: &[Slot]) -> Plan {
         next_cell: HashMap::new(),
         totals: vec![],
         kept: HashMap::new(),
+        shared: Shared::default(),
     };
     for id in graph.ancestors(program.outputs(), |_| true) {
         let level = if let Op::Input(Input::Items(level)) = graph[id].op { level } else { graph[id].level };
@@ -32,6 +34,11 @@ pub fn emit(program: &Program, slots: &[Slot]) -> Plan {
         }
     }
     emitter.place_kept(slots);
+    for slot in slots {
+        if let Slot::Exchange(posts) = slot {
+            emitter.shared.add(graph, posts, ranks);
+        }
+    }
 
     // Backwards, so that a phase knows which of its values later ones ask for.
     let mut phases: Vec<Phase> = slots.iter().rev().map(|slot| emitter.phase(slot)).collect();
@@ -52,6 +59,7 @@ struct Emitter<'a> {
     totals: Vec<usize>,
     /// The array that holds each `Keep`.
     kept: HashMap<Id, usize>,
+    shared: Shared,
 }
 
 impl Emitter<'_> {
@@ -138,6 +146,7 @@ impl Emitter<'_> {
             Slot::Pass(jobs, turns) => {
                 Phase::Pass(variants.map(|v| self.loops(v, &of(jobs, Some(v)), turns)).collect())
             }
+            Slot::Exchange(_) => Phase::Exchange(self.shared.stretches.pop().expect("phases are made backwards")),
         }
     }
 
@@ -162,9 +171,11 @@ impl Emitter<'_> {
                 }
                 Op::Write(place, operands) => Scalar::Write(*place, value(self, operands[0])),
                 Op::Share(_, operand) => Scalar::Save(self.cell(id), value(self, *operand)),
+                Op::Post(_, operand) => Scalar::Post(self.shared.lanes[&id], value(self, *operand)),
+                Op::Collect(post) => Scalar::Collect(self.shared.lanes[post]),
                 op => unreachable!("{op:?} is never in a sweep"),
             };
-            let has_value = !matches!(op, Scalar::Save(..) | Scalar::Write(..));
+            let has_value = !matches!(op, Scalar::Save(..) | Scalar::Write(..) | Scalar::Post(..));
             body.push(self.named(id, op));
             known.insert(id, body.len() - 1);
             if let Some(&cell) = self.cells.get(&id).filter(|_| has_value) {

@@ -1,11 +1,12 @@
 //! Moves factors out of reductions, so that a reduction waits for nothing but its data.
 //!
 //! The norm of a clipped gradient thus becomes the clip factor times the norm of the raw one, and
-//! shares the first pass. This also spells out the planner's own nodes, `Fold` and `Share`.
+//! shares the first pass. This also spells out the planner's own nodes, `Fold` and `Share`, and for a
+//! sharded step `Post` and `Collect`.
 
-use crate::compiler::ir::{Graph, Id, Level, Op, Prim, Program, Reduction, Variant};
+use crate::compiler::ir::{Graph, Id, Input, Level, Op, Prim, Program, Reduction, Variant};
 
-pub fn hoist(program: &Program) -> Program {
+pub fn hoist(program: &Program, sharded: bool) -> Program {
     let old = &program.graph;
     let mut graph = Graph::default();
     let mut moved: Vec<Id> = Vec::new();
@@ -13,7 +14,10 @@ pub fn hoist(program: &Program) -> Program {
     for id in old.ids() {
         let node = &old[id];
         let new = match (node.op.map(|operand| moved[operand.index()]), node.variant) {
-            (Op::Reduce(kind, operand), Some(variant)) => reduce(&mut graph, variant, kind, operand, node.level),
+            (Op::Reduce(kind, operand), Some(variant)) => {
+                reduce(&mut graph, variant, kind, operand, node.level, sharded)
+            }
+            (Op::Input(Input::Active), Some(variant)) if sharded => active_anywhere(&mut graph, variant),
             (Op::Total(kind, operands), _) => total(&mut graph, kind, operands, &mut totals),
             (op, variant) => graph.insert(op, node.level, variant),
         };
@@ -68,7 +72,31 @@ fn outside(graph: &mut Graph, kind: Reduction, factor: Id) -> Id {
     }
 }
 
-fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, to: Level) -> Id {
+/// Merges a value with that of the other ranks.
+fn exchanged(graph: &mut Graph, variant: usize, kind: Reduction, own: Id) -> Id {
+    let post = graph.insert(Op::Post(kind, own), graph[own].level, Some(variant));
+    graph.insert(Op::Collect(post), graph[own].level, Some(variant))
+}
+
+/// Whether any rank has a gradient for the tensor.
+fn active_anywhere(graph: &mut Graph, variant: usize) -> Id {
+    let (present, zero) = (graph.input(variant, Input::Present), graph.number(0.0));
+    let ranks = exchanged(graph, variant, Reduction::Sum, present);
+    graph.apply(Prim::Less, &[zero, ranks])
+}
+
+/// Completes a reduction of this rank's elements. A pass cannot know yet whether another rank has a
+/// gradient, so it reduces every tensor, and the result is dropped here if none has.
+fn over_ranks(graph: &mut Graph, variant: usize, kind: Reduction, mut own: Id) -> Id {
+    if kind == Reduction::Sum {
+        let weight = graph.input(variant, Input::Weight);
+        own = graph.mul(own, weight);
+    }
+    let (whole, active) = (exchanged(graph, variant, kind, own), active_anywhere(graph, variant));
+    graph.only(active, whole)
+}
+
+fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, to: Level, sharded: bool) -> Id {
     let from = graph[operand].level;
     let (mut base, factor) = split(graph, operand, from);
     let mut factor = outside(graph, kind, factor);
@@ -85,7 +113,8 @@ fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, t
         graph.reduce(variant, kind, base, from, half_way)
     } else if from == Level::Element {
         let partial = graph.insert(Op::Fold(kind, base), from, Some(variant));
-        graph.insert(Op::Reduce(kind.merge(), partial), half_way, Some(variant))
+        let own = graph.insert(Op::Reduce(kind.merge(), partial), half_way, Some(variant));
+        if sharded { over_ranks(graph, variant, kind.merge(), own) } else { own }
     } else {
         graph.insert(Op::Reduce(kind, base), half_way, Some(variant))
     };
@@ -93,7 +122,7 @@ fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, t
     if half_way == to {
         scaled
     } else if graph[scaled].level == half_way {
-        reduce(graph, variant, kind.merge(), scaled, to)
+        reduce(graph, variant, kind.merge(), scaled, to, sharded)
     } else {
         graph.reduce(variant, kind.merge(), scaled, half_way, to)
     }

@@ -7,15 +7,23 @@
 //! so every coarser value is constant within a piece. Each value above element level is computed
 //! once, and later phases find it in a *cell* of f64 scratch memory. Element-level values are
 //! computed again by each pass that needs them.
+//!
+//! In a sharded plan a rank has the pieces of its own shards, and every item of the coarser levels.
+//! Reductions of elements go through a *shared buffer*, of which an exchange adds a stretch over the
+//! ranks. So each rank computes the same values above element level, wherever the shards are cut.
 
 mod describe;
 mod emit;
+mod exchange;
 mod hoist;
 mod place;
 mod schedule;
 mod unfuse;
 
+pub use exchange::{Lanes, Offset};
 pub use place::{Location, Need, assign};
+
+use std::ops::Range;
 
 use super::front::Fusion;
 use super::ir::{Array, Input, Level, PerLevel, Place, Prim, Program, Reduction};
@@ -56,6 +64,10 @@ pub enum Scalar {
     Save(usize, usize),
     /// Writes the item's lasting memory.
     Write(Place, usize),
+    /// Puts a value in the item's lane of the shared buffer, and 0 in any others.
+    Post(Lanes, usize),
+    /// Reads the item's one lane, or the largest magnitude in several.
+    Collect(Lanes),
 }
 
 /// An operand in a loop.
@@ -153,6 +165,8 @@ pub enum Phase {
     Pass(Vec<Vec<Loop>>),
     /// For each variant, the code for each item of a level. The run level has one body in all.
     Sweep(Level, Vec<Vec<Named<Scalar>>>),
+    /// The caller adds this stretch of the shared buffer over all ranks.
+    Exchange(Range<Offset>),
 }
 
 /// The memory of one variant.
@@ -166,7 +180,7 @@ pub struct Layout {
     pub uses: PerLevel<bool>,
 }
 
-/// Everything that a back end needs. Only [`Plan::new`] makes one.
+/// Everything that a back end needs. Only the planner makes one.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -183,12 +197,22 @@ pub struct Plan {
 impl Plan {
     /// Plans a program that was lowered with the same `fusion`.
     pub fn new(program: &Program, fusion: Fusion) -> Self {
-        let program = hoist::hoist(program);
-        let mut plan = emit::emit(&program, &schedule::schedule(&program));
+        let mut plan = Self::for_ranks(program, None);
         if fusion == Fusion::PerOp {
             unfuse::split_loops(&mut plan);
         }
         plan
+    }
+
+    /// Plans a fused program, sharded if there is a number of ranks.
+    pub fn for_ranks(program: &Program, ranks: Option<usize>) -> Self {
+        let program = hoist::hoist(program, ranks.is_some());
+        emit::emit(&program, &schedule::schedule(&program), ranks.unwrap_or(1))
+    }
+
+    /// The stretches of the shared buffer that a step exchanges, in order.
+    pub fn exchanges(&self) -> impl Iterator<Item = &Range<Offset>> {
+        self.phases.iter().filter_map(|phase| if let Phase::Exchange(stretch) = phase { Some(stretch) } else { None })
     }
 
     /// The passes.

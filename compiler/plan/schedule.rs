@@ -2,7 +2,8 @@
 //!
 //! A *job* (a `Fold` or a `Keep`) takes a pass, and its result is there after it. *Gap* `n` is the
 //! sweeps before pass `n`. The longest chain of jobs sets the number of passes. A job runs as late
-//! as it may, unless an earlier pass loads its arrays anyway.
+//! as it may, unless an earlier pass loads its arrays anyway. An exchange between ranks also waits until
+//! it is needed, and then takes every `Post` that can be had.
 
 use std::collections::BTreeSet;
 
@@ -14,6 +15,8 @@ pub enum Slot {
     Sweep(Level, Vec<Id>),
     /// Jobs, and the updates of these turns.
     Pass(Vec<Id>, Vec<Turn>),
+    /// The posts that the ranks exchange.
+    Exchange(Vec<Id>),
 }
 
 /// Whether any phase can have the node's value for the asking.
@@ -24,6 +27,10 @@ pub fn is_free(graph: &Graph, id: Id) -> bool {
 /// Whether the node takes a pass.
 pub fn is_job(graph: &Graph, id: Id) -> bool {
     matches!(graph[id].op, Op::Fold(..) | Op::Keep(_))
+}
+
+fn is_post(graph: &Graph, id: Id) -> bool {
+    matches!(graph[id].op, Op::Post(..))
 }
 
 pub fn schedule(program: &Program) -> Vec<Slot> {
@@ -60,12 +67,15 @@ pub fn schedule(program: &Program) -> Vec<Slot> {
             .for_each(|operand| latest[operand.index()] = needed.min(latest[operand.index()]));
     }
 
-    let mut planner = Planner { graph, done: graph.ids().map(|id| is_free(graph, id)).collect(), slots: vec![] };
+    let posts = live.iter().copied().filter(|&id| is_post(graph, id)).collect();
+    let mut planner = Planner { graph, posts, done: graph.ids().map(|id| is_free(graph, id)).collect(), slots: vec![] };
     for pass in 0..=last {
         let waiting = live.iter().copied().filter(|&id| is_job(graph, id) && !planner.done[id.index()]);
         let (mut jobs, mut optional): (Vec<Id>, Vec<Id>) = waiting.partition(|id| latest[id.index()] <= pass + 1);
         let loaded = planner.loads(&jobs);
-        optional.retain(|&job| planner.is_ready(job) && (!program.fused || planner.loads(&[job]).is_subset(&loaded)));
+        optional.retain(|&job| {
+            planner.is_clear_of(job, is_job) && (!program.fused || planner.loads(&[job]).is_subset(&loaded))
+        });
         jobs.extend(optional);
         jobs.sort_unstable();
 
@@ -88,6 +98,7 @@ pub fn schedule(program: &Program) -> Vec<Slot> {
 
 struct Planner<'a> {
     graph: &'a Graph,
+    posts: Vec<Id>,
     done: Vec<bool>,
     slots: Vec<Slot>,
 }
@@ -100,8 +111,9 @@ impl Planner<'_> {
         ids
     }
 
-    fn is_ready(&self, job: Id) -> bool {
-        self.pending(&[job]).into_iter().all(|id| id == job || !is_job(self.graph, id))
+    /// Whether a node waits for no other of some kind.
+    fn is_clear_of(&self, node: Id, kind: fn(&Graph, Id) -> bool) -> bool {
+        self.pending(&[node]).into_iter().all(|id| id == node || !kind(self.graph, id))
     }
 
     /// The element-level reads that these jobs make.
@@ -111,9 +123,21 @@ impl Planner<'_> {
         ids.into_iter().filter(|&id| is_element(id) && matches!(self.graph[id].op, Op::Read(_))).collect()
     }
 
-    /// Adds the sweeps that these nodes need. Each takes the level at the head of the chain with the
-    /// most changes of level, and everything of that level that is ready.
+    /// Adds the sweeps and the exchanges that these nodes need.
     fn sweep(&mut self, roots: &[Id]) {
+        while self.pending(roots).into_iter().any(|id| is_post(self.graph, id)) {
+            let mut posts = self.posts.clone();
+            posts.retain(|&id| !self.done[id.index()] && self.is_clear_of(id, is_job) && self.is_clear_of(id, is_post));
+            assert!(!posts.is_empty(), "an exchange waits for a pass that has not run");
+            self.sweep_alone(&posts);
+            self.slots.push(Slot::Exchange(posts));
+        }
+        self.sweep_alone(roots);
+    }
+
+    /// Adds sweeps that need no other rank. Each takes the level at the head of the chain with the
+    /// most changes of level, and everything of that level that is ready.
+    fn sweep_alone(&mut self, roots: &[Id]) {
         let graph = self.graph;
         let mut waiting = self.pending(roots);
         waiting.retain(|&id| graph[id].level < Level::Element);

@@ -44,6 +44,8 @@ pub struct Tile<'a> {
     pub partials: &'a mut [Partial],
     /// Its first element and its first group, in the tensor.
     pub start: usize,
+    /// The elements of the tensor that lie before this rank's shard.
+    pub before: u32,
     pub group: usize,
     pub length: usize,
     /// What this operation prefetches for the tensor's first [`STRIDE`] elements: each cache line's
@@ -77,7 +79,7 @@ impl Tile<'_> {
     #[inline(always)]
     fn run(&self, access: Access) -> (Run, u32) {
         (
-            Run::new(access.format, self.parts[access.array], self.start, self.group),
+            Run::new(access.format, self.parts[access.array], self.start, self.group).after(self.before),
             access.key.map_or(0, |key| self.keys[key]),
         )
     }
@@ -158,7 +160,8 @@ impl Kernel for Apply {
         tile.prefetch(0, tile.length);
         if let TileOp::Noise(to, key) = *op {
             // SAFETY: the caller's promise.
-            let (key, start, out) = (tile.keys[key], tile.start as u32, unsafe { tile.output(to) });
+            let (key, start, out) =
+                (tile.keys[key], tile.before.wrapping_add(tile.start as u32), unsafe { tile.output(to) });
             for (n, value) in out.iter_mut().enumerate() {
                 *value = fraction(noise(key, start.wrapping_add(n as u32)));
             }

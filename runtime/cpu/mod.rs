@@ -14,16 +14,17 @@ mod tile;
 pub(super) use pool::Pool;
 pub use simd::Isa;
 
+use std::ops::Range;
 use std::sync::Mutex;
 
 use self::tile::Code;
 use super::geometry::{Job, Tiling};
 use super::view::View;
 use super::workspace::Frame;
-use super::{Executor, Stream};
+use super::{Exchange, Executor, Stream};
 use crate::Result;
 use crate::compiler::ir::Level;
-use crate::compiler::plan::{Named, Phase, Plan, Scalar};
+use crate::compiler::plan::{Named, Offset, Phase, Plan, Scalar};
 
 /// A piece is long enough to hide its set-up, and short enough to share a small model among threads.
 pub const TILING: Tiling = Tiling { piece: 1 << 16, threads: 64, teams: false };
@@ -31,6 +32,7 @@ pub const TILING: Tiling = Tiling { piece: 1 << 16, threads: 64, teams: false };
 enum Work {
     Pass(Vec<Vec<Code>>),
     Sweep(Level, Vec<Vec<Named<Scalar>>>),
+    Exchange(Range<Offset>),
 }
 
 /// What one thread works in. It is made once, so that a step allocates nothing.
@@ -43,6 +45,7 @@ struct Scratch {
 pub(super) struct Cpu {
     phases: Vec<Work>,
     arrays: usize,
+    variables: usize,
     pool: Pool,
     scratch: Vec<Mutex<Scratch>>,
 }
@@ -50,6 +53,7 @@ pub(super) struct Cpu {
 impl Cpu {
     pub fn new(plan: &Plan, threads: usize, isa: Isa) -> Self {
         let work = |phase: &Phase| match phase {
+            Phase::Exchange(stretch) => Work::Exchange(stretch.clone()),
             Phase::Sweep(level, bodies) => Work::Sweep(*level, bodies.clone()),
             Phase::Pass(variants) => {
                 let variants = variants.iter().zip(&plan.layouts);
@@ -60,26 +64,38 @@ impl Cpu {
                 )
             }
         };
-        let phases: Vec<Work> = plan.phases.iter().map(work).collect();
-        let scratch = |_| {
-            let mut scratch = Scratch { tiles: tile::Scratch::default(), values: vec![] };
-            for phase in &phases {
-                match phase {
-                    Work::Pass(variants) => variants.iter().flatten().for_each(|code| scratch.tiles.fit(code)),
-                    Work::Sweep(_, bodies) => bodies.iter().for_each(|body| sweep::fit(&mut scratch.values, body)),
-                }
+        let (phases, variables) = (plan.phases.iter().map(work).collect(), plan.variables.len());
+        let mut cpu = Self { phases, arrays: plan.arrays(), variables, pool: Pool::new(1), scratch: vec![] };
+        cpu.set_threads(threads);
+        cpu
+    }
+
+    fn new_scratch(&self) -> Scratch {
+        let mut scratch = Scratch { tiles: tile::Scratch::default(), values: vec![] };
+        for phase in &self.phases {
+            match phase {
+                Work::Pass(variants) => variants.iter().flatten().for_each(|code| scratch.tiles.fit(code)),
+                Work::Sweep(_, bodies) => bodies.iter().for_each(|body| sweep::fit(&mut scratch.values, body)),
+                Work::Exchange(_) => {}
             }
-            Mutex::new(scratch)
-        };
-        let scratch = (0..threads).map(scratch).collect();
-        Self { phases, arrays: plan.arrays(), pool: Pool::new(threads), scratch }
+        }
+        scratch
     }
 }
 
 impl Executor for Cpu {
-    unsafe fn run(&mut self, frame: &Frame, grads: &[u64], _: Stream) -> Result<u64> {
+    fn set_threads(&mut self, threads: usize) {
+        if threads != self.scratch.len() {
+            self.scratch = (0..threads).map(|_| Mutex::new(self.new_scratch())).collect();
+            self.pool = Pool::new(threads);
+        }
+    }
+
+    unsafe fn run(&mut self, frame: &Frame, grads: &[u64], _: Stream, exchange: Exchange<'_>) -> Result<u64> {
         // SAFETY: the caller's promise.
         let view = unsafe { View::new(frame, grads, self.arrays) };
+        // SAFETY: no phase is running.
+        unsafe { view.keep_history(self.variables) };
         // A pass starts where the one before it ended, which is what the cache holds.
         let mut backwards = true;
         for phase in &self.phases {
@@ -87,6 +103,10 @@ impl Executor for Cpu {
                 Work::Sweep(Level::Run, _) => (Level::Run, &[Job { tensor: 0, index: 0 }][..]),
                 Work::Sweep(level, _) => (*level, view.jobs(*level)),
                 Work::Pass(_) => (Level::Element, view.jobs(Level::Element)),
+                Work::Exchange(stretch) => {
+                    exchange(stretch)?;
+                    continue;
+                }
             };
             backwards ^= level == Level::Element;
             let work = |thread: usize, n: usize| {
@@ -109,6 +129,7 @@ impl Executor for Cpu {
                             sweep::run(view, &bodies[variant], level, tensor, items, &mut scratch.values)
                         }
                         Work::Pass(loops) => tile::run(view, &loops[variant], tensor, items, &mut scratch.tiles),
+                        Work::Exchange(_) => {}
                     }
                 }
             };

@@ -35,6 +35,8 @@ struct Shared {
 pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
+    /// The process that has the helpers. A forked child has none of them.
+    process: u32,
 }
 
 impl Pool {
@@ -45,7 +47,7 @@ impl Pool {
             let shared = shared.clone();
             std::thread::Builder::new().name(format!("recipe-{thread}")).spawn(move || shared.help(thread)).ok()
         };
-        Self { helpers: (1..threads).map_while(start).collect(), shared }
+        Self { helpers: (1..threads).map_while(start).collect(), shared, process: std::process::id() }
     }
 
     /// Calls `work(thread, job)` once for each job below `jobs`. The caller is thread 0.
@@ -103,6 +105,9 @@ impl Shared {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        if self.process != std::process::id() {
+            return self.helpers.drain(..).for_each(std::mem::forget);
+        }
         lock(&self.shared.board).closed = true;
         self.shared.posted.notify_all();
         self.helpers.drain(..).for_each(|helper| _ = helper.join());

@@ -12,8 +12,8 @@ use crate::compiler::ir::{DType, Format, GROUP, noise};
 #[derive(Clone, Copy, Debug)]
 pub struct Run {
     parts: [u64; 2],
-    /// The index of its first element in the tensor.
-    start: usize,
+    /// The index of its first element in the whole tensor, which random bits go by.
+    start: u32,
 }
 
 impl Run {
@@ -21,7 +21,13 @@ impl Run {
     #[inline(always)]
     pub fn new(format: Format, [main, extra]: [u64; 2], start: usize, group: usize) -> Self {
         let (sizes, entry) = (format.sizes(), if format.is_grouped() { group } else { start });
-        Self { parts: [main + (start * sizes[0]) as u64, extra + (entry * sizes[1]) as u64], start }
+        Self { parts: [main + (start * sizes[0]) as u64, extra + (entry * sizes[1]) as u64], start: start as u32 }
+    }
+
+    /// The same run, of a shard that starts after this many elements.
+    #[inline(always)]
+    pub fn after(self, elements: u32) -> Self {
+        Self { start: self.start.wrapping_add(elements), ..self }
     }
 
     #[inline(always)]
@@ -50,7 +56,7 @@ impl Run {
     /// The random bits for its n-th element.
     #[inline(always)]
     fn noise(self, key: u32, n: usize) -> u32 {
-        noise(key, (self.start as u32).wrapping_add(n as u32))
+        noise(key, self.start.wrapping_add(n as u32))
     }
 }
 

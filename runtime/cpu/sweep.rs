@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::TILING;
-use crate::compiler::ir::Level;
+use crate::compiler::ir::{Level, Reduction};
 use crate::compiler::plan::{Named, Scalar, Source};
 use crate::runtime::view::View;
 
@@ -38,15 +38,15 @@ pub unsafe fn run(
             // SAFETY: the caller's promise.
             Scalar::Read(place) => each.for_each(|(out, index)| *out = unsafe { view.read(place, tensor, index) }),
             Scalar::Gather(kind, from, cell) => {
-                let count = match from {
-                    Level::Tensor => view.records().len(),
-                    Level::Element if !view.is_active(tensor) => 0,
-                    _ => (record.items[from as usize] / record.items[level as usize]) as usize,
-                };
                 for (out, index) in each {
+                    let range = match from {
+                        Level::Tensor => 0..view.records().len(),
+                        Level::Element if !view.is_active(tensor) => 0..0,
+                        _ => record.children(level, index, from),
+                    };
                     // SAFETY: these are cells of the item's children, which an earlier phase wrote.
                     let children =
-                        unsafe { std::slice::from_raw_parts(view.cell(from, cell, tensor, index * count), count) };
+                        unsafe { std::slice::from_raw_parts(view.cell(from, cell, tensor, range.start), range.len()) };
                     *out = children.iter().fold(0.0, |result, &value| kind.step(result, value));
                 }
             }
@@ -58,6 +58,19 @@ pub unsafe fn run(
             Scalar::Save(cell, value) => unsafe {
                 view.cell(level, cell, tensor, items.start).copy_from(of(value).as_ptr(), batch)
             },
+            Scalar::Post(lanes, value) => {
+                for lane in 0..lanes.count {
+                    let to = view.shared(lanes.start, level, lane, tensor, items.start);
+                    let is_own = lanes.count == 1 || lane == record.rank as usize;
+                    // SAFETY: these are the items' own entries.
+                    unsafe { if is_own { to.copy_from(of(value).as_ptr(), batch) } else { to.write_bytes(0, batch) } }
+                }
+            }
+            Scalar::Collect(lanes) => each.for_each(|(out, index)| {
+                // SAFETY: as above.
+                let lane = |lane| unsafe { *view.shared(lanes.start, level, lane, tensor, index) };
+                *out = (0..lanes.count).map(lane).reduce(|a, b| Reduction::AbsMax.step(a.abs(), b)).unwrap_or(0.0);
+            }),
             Scalar::Write(place, value) => {
                 // SAFETY: the caller's promise.
                 items

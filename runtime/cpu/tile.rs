@@ -137,7 +137,8 @@ impl Scratch {
             }
         }
         let Self { registers, parts, lines, uniforms, keys, partials, .. } = self;
-        Tile { registers, parts, uniforms, keys, partials, start: piece.start, group: piece.group, length: 0, lines }
+        let (Piece { start, group, .. }, before) = (piece, view.records()[tensor].elements_before);
+        Tile { registers, parts, uniforms, keys, partials, start, before, group, length: 0, lines }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Launches a plan's kernel.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -8,13 +9,13 @@ use super::driver::{Context, Function, Module};
 use crate::Result;
 use crate::compiler::back::cuda::{self, FEW_GRADS, Form, UPLOAD};
 use crate::compiler::ir::{Place, Var};
-use crate::compiler::plan::Plan;
+use crate::compiler::plan::{Offset, Plan};
 use crate::runtime::builder::Options;
 use crate::runtime::device::Device;
 use crate::runtime::geometry::Geometry;
 use crate::runtime::memory::{ALIGN, Memory};
 use crate::runtime::workspace::Frame;
-use crate::runtime::{Executor, Stream};
+use crate::runtime::{Exchange, Executor, Stream};
 
 /// How many calls late the host learns of a stall. It waits only if the GPU is further behind.
 const LAG: u64 = 32;
@@ -35,6 +36,8 @@ pub struct Kernel {
     context: Arc<Context>,
     /// The launches of a step, and the blocks in each.
     launches: Vec<(Function, usize)>,
+    /// What the ranks exchange after each.
+    exchanges: Vec<Option<Range<Offset>>>,
     upload: Option<Function>,
     form: Form,
     /// The barrier's counters, and then room for gradient addresses that do not fit in a launch.
@@ -58,10 +61,10 @@ impl Kernel {
         let grads =
             capacities.iter().copied().find(|&room| room >= tensors).unwrap_or(capacities[capacities.len() - 1]);
         let form = Form {
-            split: options.split || !context.cooperative,
+            split: options.split || !context.cooperative || plan.exchanges().next().is_some(),
             grads,
             uploaded: tensors > grads,
-            tuning: options.tuning,
+            tuning: options.tuning.unwrap_or_default(),
         };
         let source = cuda::print(plan, form);
         let module = Module::new(context, &source.text)?;
@@ -75,6 +78,7 @@ impl Kernel {
         Ok(Self {
             context: context.clone(),
             launches: source.entries.iter().map(launch).collect::<Result<_>>()?,
+            exchanges: source.exchanges,
             upload: form.uploaded.then(|| module.function(UPLOAD)).transpose()?,
             form,
             memory: Memory::new(device, ALIGN + 8 * tensors)?,
@@ -85,7 +89,7 @@ impl Kernel {
 }
 
 impl Executor for Kernel {
-    unsafe fn run(&mut self, frame: &Frame, grads: &[u64], stream: Stream) -> Result<u64> {
+    unsafe fn run(&mut self, frame: &Frame, grads: &[u64], stream: Stream, exchange: Exchange<'_>) -> Result<u64> {
         let (threads, table) = (self.form.tuning.threads, self.memory.address() + ALIGN as u64);
         // SAFETY: the caller vouches for the stream, the frame and the gradients. The arguments have
         // the layouts of the kernel that was printed for this form, and the driver copies them.
@@ -111,8 +115,9 @@ impl Executor for Kernel {
             (self.call[SYNC], self.call[TABLE]) = (self.memory.address(), table);
             (self.call[MAIL], self.call[NUMBER]) = mailbox.as_ref().map_or((0, 0), |mailbox| mailbox.next());
             let mut arguments: [*const c_void; 2] = [std::ptr::from_ref(frame).cast(), self.call.as_ptr().cast()];
-            for (function, blocks) in &self.launches {
+            for ((function, blocks), stretch) in self.launches.iter().zip(&self.exchanges) {
                 function.launch([*blocks, threads], !self.form.split, &mut arguments, stream)?;
+                stretch.iter().try_for_each(&mut *exchange)?;
             }
             mailbox.into_iter().for_each(|mailbox| mailbox.sent += 1);
             Ok(stalls)

@@ -128,7 +128,7 @@ fn sweep(device: &Device, name: &str, workload: &str, tunings: &[&str]) -> Resul
     for text in tunings {
         let sizes = text.split(',').map(str::parse).collect::<std::result::Result<Vec<usize>, _>>()?;
         let [threads, piece, in_flight] = sizes[..] else { return Err(format!("`{text}` is not three sizes").into()) };
-        let options = Options { tuning: Tuning { threads, piece, in_flight }, ..Options::default() };
+        let options = Options { tuning: Some(Tuning { threads, piece, in_flight }), ..Options::default() };
         let rows = bench::bench(&recipe, &specs, device, options, 31, false)?;
         let (fused, floor) = (rows[0].median_ms, rows[1].median_ms);
         println!("{name} {workload} {text:>14}: {fused:.4} ms, floor {floor:.4} ms, {:.3} x floor", fused / floor);

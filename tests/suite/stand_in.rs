@@ -121,7 +121,9 @@ fn counted_bytes_are_the_plans() {
     let (driver, elements) = (Driver::new(), 256 * 1024);
     for recipe in every_recipe() {
         let specs = [ParamSpec::new("lora_A", &[256, 1024], recipe.dtype())];
-        let mut trial = bench::prepare(&recipe, &specs, &CudaFused.device(), Options::default()).unwrap();
+        // The pieces of a large model, which would take too long to interpret.
+        let options = Options { tuning: Some(Default::default()), ..Options::default() };
+        let mut trial = bench::prepare(&recipe, &specs, &CudaFused.device(), options).unwrap();
         trial.step().unwrap();
         let counted: u64 = driver.during(["bytes_read", "bytes_written"], || trial.step().unwrap()).iter().sum();
         assert_eq!(trial.optimizer.stats().unwrap().applied, 2);

@@ -2,10 +2,12 @@
 //!
 //! The fused form is one persistent kernel with a grid barrier after each phase. A run-level sweep
 //! is run inside the barrier before it, by the last block to arrive. The split form is the same code
-//! cut at the barriers, one kernel for each.
+//! cut at the barriers, one kernel for each. A sharded plan always takes that form.
 
 mod phase;
 mod text;
+
+use std::ops::Range;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -13,8 +15,8 @@ use minijinja::{Environment, UndefinedBehavior};
 use serde::Serialize;
 
 use self::phase::PhaseView;
-use crate::compiler::ir::Level;
-use crate::compiler::plan::{Phase, Plan};
+use crate::compiler::ir::{HISTORY, Level, Var};
+use crate::compiler::plan::{Offset, Phase, Plan};
 
 /// The name of the fused kernel. Those of the split form add `_0`, `_1` and so on.
 pub const ENTRY: &str = "recipe_step";
@@ -33,8 +35,16 @@ macro_rules! templates {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("../../../templates/", $name)))),+] };
 }
 
-const TEMPLATES: [(&str, &str); 7] =
-    templates!["step.cu.j2", "pass.cu.j2", "sweep.cu.j2", "frame.cuh", "sync.cuh", "math.cuh", "formats.cuh"];
+const TEMPLATES: [(&str, &str); 8] = templates![
+    "step.cu.j2",
+    "pass.cu.j2",
+    "sweep.cu.j2",
+    "frame.cuh",
+    "sync.cuh",
+    "math.cuh",
+    "formats.cuh",
+    "ranks.cuh"
+];
 
 /// How the work is spread over threads. It changes the order in which reductions add.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -87,6 +97,8 @@ pub struct Source {
     pub text: String,
     /// The kernels that make up a step, in order.
     pub entries: Vec<String>,
+    /// For each barrier, the exchange that follows it.
+    pub exchanges: Vec<Option<Range<Offset>>>,
 }
 
 /// What lies between two barriers, and in the second.
@@ -94,6 +106,8 @@ pub struct Source {
 struct Stage {
     grid: Option<usize>,
     serial: Option<usize>,
+    #[serde(skip)]
+    exchange: Option<Range<Offset>>,
 }
 
 #[derive(Serialize)]
@@ -103,6 +117,10 @@ struct StepView<'a> {
     #[serde(flatten)]
     tuning: Tuning,
     split: bool,
+    sharded: bool,
+    variables: usize,
+    calls: usize,
+    history: usize,
     grads: usize,
     uploaded: bool,
     arrays: usize,
@@ -118,21 +136,27 @@ struct StepView<'a> {
 pub fn print(plan: &Plan, form: Form) -> Source {
     let mut stages: Vec<Stage> = Vec::new();
     for (number, phase) in plan.phases.iter().enumerate() {
-        match (phase, stages.last_mut()) {
+        match (phase, stages.last_mut().filter(|stage| stage.exchange.is_none())) {
+            (Phase::Exchange(stretch), Some(stage)) => stage.exchange = Some(stretch.clone()),
             (Phase::Sweep(Level::Run, _), Some(stage)) => stage.serial = Some(number),
-            (Phase::Sweep(Level::Run, _), None) => stages.push(Stage { grid: None, serial: Some(number) }),
-            _ => stages.push(Stage { grid: Some(number), serial: None }),
+            (Phase::Sweep(Level::Run, _), None) => stages.push(Stage { serial: Some(number), ..Stage::default() }),
+            _ => stages.push(Stage { grid: Some(number), ..Stage::default() }),
         }
     }
     let entries: Vec<String> =
         if form.split { (0..stages.len()).map(|n| format!("{ENTRY}_{n}")).collect() } else { vec![ENTRY.to_owned()] };
     let phases: Vec<PhaseView> =
-        (0..plan.phases.len()).map(|number| PhaseView::new(plan, number, form.tuning)).collect();
+        (0..plan.phases.len()).filter_map(|number| PhaseView::new(plan, number, form.tuning)).collect();
+    let exchanges = stages.iter().map(|stage| stage.exchange.clone()).collect();
     let view = StepView {
         version: env!("CARGO_PKG_VERSION"),
         upload: UPLOAD,
         tuning: form.tuning,
         split: form.split,
+        sharded: plan.exchanges().next().is_some(),
+        variables: plan.variables.len(),
+        calls: Var::Calls as usize,
+        history: HISTORY,
         grads: form.grads,
         uploaded: form.uploaded,
         arrays: plan.arrays(),
@@ -144,7 +168,7 @@ pub fn print(plan: &Plan, form: Form) -> Source {
         entries: &entries,
     };
     let text = render(&view).expect("the templates are fixed, and fit the view");
-    Source { text: format!("{}\n", text.trim_end()), entries }
+    Source { text: format!("{}\n", text.trim_end()), entries, exchanges }
 }
 
 fn render(view: &StepView<'_>) -> Result<String, minijinja::Error> {

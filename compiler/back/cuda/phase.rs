@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Tuning, text};
-use crate::compiler::ir::{Array, Level, Place, Var};
+use crate::compiler::ir::{Array, Column, Level, Place, Var};
 use crate::compiler::plan::{Arg, Instr, Loop, Named, Phase, Plan, Scalar};
 
 #[derive(Serialize)]
@@ -80,9 +80,11 @@ struct PutView {
 }
 
 impl PhaseView {
-    pub fn new(plan: &Plan, number: usize, tuning: Tuning) -> Self {
+    /// None for a phase that is the host's to run.
+    pub fn new(plan: &Plan, number: usize, tuning: Tuning) -> Option<Self> {
         let phase = &plan.phases[number];
         let (level, queue, cases) = match phase {
+            Phase::Exchange(_) => return None,
             Phase::Sweep(level, bodies) => {
                 let bodies = bodies.iter().enumerate().filter(|(_, body)| !body.is_empty());
                 (*level, String::new(), bodies.map(|(variant, body)| sweep(variant, body)).collect())
@@ -100,7 +102,7 @@ impl PhaseView {
                 (Level::Element, queue, variants.iter().enumerate().map(case).collect())
             }
         };
-        Self { number, title: phase.title(), level: text::level(level), queue, cases }
+        Some(Self { number, title: phase.title(), level: text::level(level), queue, cases })
     }
 
     /// The most reductions that a team makes at once.
@@ -116,6 +118,7 @@ fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
         body.iter().enumerate().map(|(n, step)| text::identifier('v', n, step.name.as_deref())).collect();
     let place = |place: Place| match place {
         Place::Variable(n) => format!("item.variable({n})"),
+        Place::Column(Column::Count) => "item.count()".to_owned(),
         Place::Column(column) => format!("item.column({})", column as usize),
         Place::Array(array) => format!("item.state({array})"),
     };
@@ -140,6 +143,8 @@ fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
                 lines.push(define(text::apply(prim, &operands)));
             }
             Scalar::Save(cell, value) => lines.push(format!("item.own_cell({cell}) = {};", names[value])),
+            Scalar::Post(lanes, value) => lines.push(format!("post(item, {}, {});", text::lanes(lanes), names[value])),
+            Scalar::Collect(lanes) => lines.push(define(format!("collect(item, {})", text::lanes(lanes)))),
             Scalar::Write(to, value) => {
                 lines.push(format!("{} = {};", place(to), names[value]));
                 if to == Place::Variable(Var::Stalls as usize) {
@@ -170,7 +175,7 @@ impl LoopView {
         let line = |(n, instr): (usize, &Named<Instr>)| {
             let expression = match &instr.op {
                 Instr::Load(array) => format!("in{array}[k][e]"),
-                Instr::Noise(key) => format!("fraction(noise(key{key}, u32(item.start) + i + e))"),
+                Instr::Noise(key) => format!("fraction(noise(key{key}, item.global_start() + i + e))"),
                 Instr::Apply(prim, args) => {
                     let name = |arg: &Arg| match *arg {
                         Arg::Value(n) => value(n),

@@ -1,7 +1,7 @@
 //! The C++ for names, numbers and operations. A user's words reach generated code only through here.
 
 use crate::compiler::ir::{DType, Format, Input, Level, Prim, Reduction};
-use crate::compiler::plan::Source;
+use crate::compiler::plan::{Lanes, Source};
 
 /// A variable's name. The numbered prefix keeps it apart from every keyword, macro and other name.
 pub fn identifier(prefix: char, number: usize, name: Option<&str>) -> String {
@@ -46,11 +46,21 @@ pub fn source(source: Source) -> String {
         Source::Input(Input::Setting(n)) => format!("item.setting({n})"),
         Source::Input(Input::Hyper(n)) => format!("item.hyper({n})"),
         Source::Input(Input::Active) => "double(item.grad() != 0)".to_owned(),
+        Source::Input(Input::Present) => "double(item.grad() != 0 && item.grad() != item.frame.zeros)".to_owned(),
+        Source::Input(Input::Weight) => "item.record.weight".to_owned(),
         Source::Input(Input::Index) => "double(item.tensor)".to_owned(),
         Source::Input(Input::Name) => "double(item.record.name)".to_owned(),
         Source::Input(Input::Items(Level::Element)) => "double(item.record.elements)".to_owned(),
         Source::Input(Input::Items(of)) => format!("double(item.record.items[{}])", level(of)),
     }
+}
+
+/// The arguments that name lanes of the shared buffer, in code that has an `item`.
+pub fn lanes(Lanes { start, count }: Lanes) -> String {
+    let term = |(at, lanes)| format!("{lanes}ull * item.frame.items[{}]", level(at));
+    let terms: Vec<String> =
+        Level::ALL.into_iter().zip(start.0).skip(Level::Tensor as usize).take(3).map(term).collect();
+    format!("{}, {count}", terms.join(" + "))
 }
 
 /// An operation on variables that are all `float` or all `double`.

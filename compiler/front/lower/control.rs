@@ -33,6 +33,7 @@ impl Lowering<'_> {
         vetoes: &[Id],
         factor: Id,
     ) -> Verdict {
+        let found_outside = self.recipe.host().scales.then(|| self.fixed(Fixed::OutsideInf));
         let g = &mut self.graph;
         let one = g.number(1.0);
         let [squares, peaks, clipped_peaks] =
@@ -54,7 +55,11 @@ impl Lowering<'_> {
             let peak = g.total(Reduction::AbsMax, peaks);
             g.with(Prim::AtMost, peak, limit)
         });
-        let clean = g.only(finite, small);
+        let mut clean = g.only(finite, small);
+        if let Some(found) = found_outside {
+            let none = g.not(found);
+            clean = g.only(none, clean);
+        }
         let clean = g.only(present, clean);
         let ended = g.or(idle, clean);
         let overflow = g.not(ended);
@@ -107,6 +112,9 @@ impl Lowering<'_> {
             outcome = self.graph.select(case, code, outcome);
         }
         self.set(Var::Outcome, one, outcome);
+        self.set(Var::WasSkipped, one, skipped);
+        let used = self.used_scale().unwrap_or(one);
+        self.set(Var::UsedScale, one, used);
         self.set(Var::Offender, skipped, offender);
         self.set(Var::Lr, applied, lr);
 
@@ -115,18 +123,22 @@ impl Lowering<'_> {
         let reset = self.graph.only(applied, due);
         self.set(Var::Reset, one, reset);
         let ticks = if self.recipe.step.clock == Clock::Applied { applied } else { one };
-        for (var, when) in [(Var::Step, ticks), (Var::Applied, applied), (Var::Skipped, skipped)] {
+        for (var, when) in [(Var::Step, ticks), (Var::Applied, applied), (Var::Skipped, skipped), (Var::Calls, one)] {
             let next = self.next(var);
             self.set(var, when, next);
         }
 
-        let scale = if self.recipe.scaler.is_some() { self.scaler(verdict) } else { one };
+        let outside = self.recipe.host().scales;
+        let scale = if self.recipe.scaler.is_some() && !outside { self.scaler(verdict) } else { used };
+        // One outside scaler may serve several optimizers, of which some have nothing to do.
+        let counts = if outside { self.graph.not(idle) } else { one };
         let (streak, limit) = (self.next(Var::Streak), self.fixed(Fixed::MaxSkips));
         let full = self.graph.apply(Prim::AtMost, &[limit, streak]);
         let stalled = self.graph.only(unapplied, full);
+        let stalled = self.graph.only(counts, stalled);
         let restarts = self.graph.or(applied, full);
         let streak = self.graph.select(restarts, zero, streak);
-        self.set(Var::Streak, one, streak);
+        self.set(Var::Streak, counts, streak);
         let stall = [(Var::StallOutcome, outcome), (Var::StallScale, scale), (Var::StallOffender, offender)];
         for (var, value) in stall.into_iter().chain([(Var::Stalls, self.next(Var::Stalls))]) {
             self.set(var, stalled, value);

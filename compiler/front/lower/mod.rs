@@ -161,14 +161,21 @@ impl<'a> Lowering<'a> {
             grad = self.stage(grad);
         }
         let mut checked = grad;
-        if self.recipe.scaler.is_some() {
-            let scale = self.var(Var::Scale);
+        if let Some(scale) = self.used_scale() {
             checked = self.graph.div(grad, scale);
             grad = self.stage(checked);
         }
         let (count, one) = (self.count(variant), self.graph.number(1.0));
         let t = self.graph.add(count, one);
         (checked, Inputs { grad, param: self.read(variant, self.weights(variant)), t: self.graph.name(t, "t") })
+    }
+
+    /// The scale that the gradients have, if any.
+    fn used_scale(&mut self) -> Option<Id> {
+        if self.recipe.host().scales {
+            return Some(self.fixed(Fixed::OutsideScale));
+        }
+        self.recipe.scaler.as_ref().map(|_| self.var(Var::Scale))
     }
 
     /// Ends a stage of a baseline, which takes the value through memory.

@@ -1,0 +1,120 @@
+//! The compiled step.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::prelude::*;
+use recipe::internal::hosted::{self, Block, Hosted, Lender};
+use recipe::{Device, Optimizer, Partials};
+
+use crate::raise;
+use crate::recipes::{Recipe, Settings};
+use crate::tensors::Tensors;
+
+/// The exception of a callback, which is raised in place of the error that it caused.
+#[derive(Clone, Default)]
+struct Raised(Arc<Mutex<Option<PyErr>>>);
+
+impl Raised {
+    fn keep<T>(&self, result: PyResult<T>) -> Option<T> {
+        result.map_err(|error| *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(error)).ok()
+    }
+
+    fn or(&self, error: recipe::Error) -> PyErr {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_else(|| raise(error))
+    }
+}
+
+#[pyclass(module = "recipe_optim._native")]
+pub struct Step {
+    hosted: Hosted,
+    raised: Raised,
+    /// It holds the lent memory, and so is dropped after the optimizer.
+    _lender: Lender,
+}
+
+#[pymethods]
+impl Step {
+    /// `lend(is_variables, bytes)` gives an address. `ranks` is this one, their number, and
+    /// `reduce(address, count)`.
+    #[new]
+    #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
+    fn new(
+        py: Python<'_>,
+        recipe: &Recipe,
+        groups: Vec<Settings>,
+        scales: bool,
+        specs: &str,
+        head_dim: Option<usize>,
+        gpu: Option<usize>,
+        lend: Py<PyAny>,
+        ranks: Option<(usize, usize, Py<PyAny>)>,
+    ) -> PyResult<Self> {
+        let raised = Raised::default();
+        let (for_lend, for_reduce) = (raised.clone(), raised.clone());
+        let lender = Lender(Arc::new(move |block, bytes| {
+            let arguments = (matches!(block, Block::Variables), bytes);
+            for_lend.keep(Python::attach(|py| lend.call1(py, arguments)?.extract(py)))
+        }));
+        let build = || {
+            let device = gpu.map_or(Ok(Device::cpu_with_threads(1)), Device::cuda)?;
+            let mut builder = Optimizer::builder(&hosted::host(&recipe.0, &groups, scales)?).device(&device);
+            if let Some(rows) = head_dim {
+                builder = builder.head_dim(rows);
+            }
+            if let Some((rank, count, reduce)) = ranks {
+                builder = builder.sharded(rank, count, move |partials: &mut Partials<'_>| {
+                    let called = Python::attach(|py| reduce.call1(py, (partials.address(), partials.len())).map(drop));
+                    for_reduce.keep(called).ok_or_else(|| "it raised an exception".into())
+                });
+            }
+            // SAFETY: the package lends whole tensors, which the callback keeps alive.
+            unsafe { Hosted::new(builder, lender.clone(), &hosted::specs(specs)?) }
+        };
+        let hosted = py.detach(build).map_err(|error| raised.or(error))?;
+        Ok(Self { hosted, raised, _lender: lender })
+    }
+
+    fn offsets(&self) -> String {
+        self.hosted.offsets().to_string()
+    }
+
+    fn setting_offsets(&self, group: usize, key: &str) -> Vec<usize> {
+        self.hosted.setting_offsets(group, key)
+    }
+
+    fn point(&mut self, tensor: usize, addresses: Vec<u64>) -> PyResult<()> {
+        self.hosted.point(tensor, &addresses).map_err(raise)
+    }
+
+    fn set_group(&mut self, group: usize, settings: Settings) -> PyResult<bool> {
+        self.hosted.set_group(group, &settings).map_err(raise)
+    }
+
+    fn set_recipe(&mut self, recipe: &Recipe, groups: Vec<Settings>, scales: bool) -> PyResult<bool> {
+        hosted::host(&recipe.0, &groups, scales).and_then(|recipe| self.hosted.set_recipe(recipe)).map_err(raise)
+    }
+
+    fn resume(&mut self, clock: u64, stalls: u64) {
+        self.hosted.resume(clock, stalls);
+    }
+
+    fn flush(&mut self, stream: usize) -> PyResult<()> {
+        // SAFETY: the package passes torch's current stream, and torch never destroys one.
+        unsafe { self.hosted.flush(stream) }.map_err(raise)
+    }
+
+    /// Takes a step, and gives any new warnings.
+    fn run(&mut self, py: Python<'_>, tensors: &mut Tensors, stream: usize, threads: usize) -> PyResult<Vec<String>> {
+        // SAFETY: the package has checked the tensors, and `tensors` keeps the gradients alive. On a GPU
+        // torch reuses their memory only after what is queued on the stream.
+        let result = py.detach(|| unsafe { self.hosted.step(&tensors.addresses, stream, threads) });
+        tensors.held.clear();
+        result.map_err(|error| self.raised.or(error))?;
+        Ok(self.hosted.optimizer().take_warnings())
+    }
+
+    /// Raises for a stall that no step has reported yet.
+    fn check_stall(&mut self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.hosted.optimizer().stats()).map(drop).map_err(raise)
+    }
+}

@@ -1,0 +1,191 @@
+"""Which parameters an optimizer holds, what they are called, and whether the model still has them."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+
+from . import _native
+from ._ranks import is_dtensor
+from .errors import ParameterError, _warn
+
+Group: TypeAlias = dict[str, Any]
+
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+
+
+def plain_name(name: str) -> str:
+    """A name without what torch.compile, DDP and other wrappers add to it."""
+    parts = [part for part in name.split(".") if part not in _WRAPPERS]
+    while len(parts) > 1 and parts[0] == "module":
+        del parts[0]
+    return ".".join(parts)
+
+
+def named_parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """A tied weight comes once for each of its names."""
+    return list(model.named_parameters(remove_duplicate=False))
+
+
+def head_dim(model: nn.Module) -> int | None:
+    """The size of an attention head, from a Hugging Face config."""
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        size, width, heads = (getattr(config, key, None) for key in ("head_dim", "hidden_size", "num_attention_heads"))
+        if isinstance(size, int):
+            return size
+        if isinstance(width, int) and isinstance(heads, int) and heads > 0:
+            return width // heads
+    return None
+
+
+@dataclass(eq=False)
+class Entry:
+    """A parameter, its place in the order that the user gave, and its names."""
+
+    param: Tensor
+    position: int
+    names: list[str]
+    #: The values that its group was given, which outrank the recipe's `[optimizer]`.
+    given: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return self.names[0] if self.names else f"#{self.position}"
+
+
+def read_entries(items: Any, known: list[Entry]) -> list[Entry]:
+    """Entries for the `params` of a new group. One that is listed twice gets one entry, with all its names."""
+    if isinstance(items, Tensor):
+        items = [items]
+    elif isinstance(items, nn.Module):
+        items = named_parameters(items)
+    elif isinstance(items, set | frozenset | str) or not isinstance(items, Iterable):
+        raise ParameterError(
+            f"parameters must come in a list or another ordered iterable, not as {type(items).__name__}"
+        )
+    held = {id(entry.param): entry for entry in known}
+    taken = {name for entry in known for name in entry.names}
+    first = max((entry.position + 1 for entry in known), default=0)
+    entries: dict[int, Entry] = {}
+    for item in items:
+        name, param = item if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) else ("", item)
+        if not isinstance(param, Tensor):
+            raise ParameterError(f"a parameter must be a tensor or a (name, tensor) pair, not {type(param).__name__}")
+        if id(param) in held:
+            raise ParameterError(f"`{name or held[id(param)].label}` is in more than one parameter group")
+        entry = entries.setdefault(id(param), Entry(param, first + len(entries), []))
+        if not (param.is_leaf or param.retains_grad):
+            raise ParameterError(f"`{name or entry.label}` is not a leaf tensor, so it never gets a gradient")
+        name = name if plain_name(name) in taken else plain_name(name)
+        if name and name not in entry.names:
+            if name in taken:
+                raise ParameterError(f"two parameters are called `{name}`")
+            entry.names.append(name)
+            taken.add(name)
+    return list(entries.values())
+
+
+class Roster:
+    """The entries of each of `param_groups`, as they were last seen."""
+
+    def __init__(self) -> None:
+        self.groups: list[list[Entry]] = []
+        self.is_whole = False
+        self._model: weakref.ref[nn.Module] | None = None
+        #: Positions of the entries that the model had, and names of its trainable parameters that are not ours.
+        self._in_model: set[int] = set()
+        self._others: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_model": None}
+
+    @property
+    def entries(self) -> list[Entry]:
+        return sorted((entry for group in self.groups for entry in group), key=lambda entry: entry.position)
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self._model() if self._model else None
+
+    def attach(self, model: nn.Module) -> None:
+        present = {id(param) for param in model.parameters()}
+        self._model = weakref.ref(model)
+        self._in_model = {entry.position for entry in self.entries if id(entry.param) in present}
+        self._others = set(self._strangers(model))
+
+    def _strangers(self, model: nn.Module) -> list[str]:
+        ours = {id(entry.param) for entry in self.entries}
+        return [plain_name(name) for name, p in model.named_parameters() if p.requires_grad and id(p) not in ours]
+
+    def follow(self, groups: list[Group]) -> None:
+        """Takes in direct edits of `param_groups`. A parameter that is put in another's place inherits its names."""
+        known = {id(entry.param): entry for entry in self.entries}
+        listed = [id(param) for group in groups for param in group["params"]]
+        present, followed = set(listed), []
+        if len(present) < len(listed):
+            raise ParameterError("`param_groups` has been edited to hold a parameter twice")
+        for n, group in enumerate(groups):
+            before = self.groups[n] if n < len(self.groups) else []
+            for slot, param in enumerate(group["params"]):
+                if id(param) in known:
+                    continue
+                (entry,) = read_entries([param], list(known.values()))
+                if slot < len(before) and id(before[slot].param) not in present:
+                    entry = before[slot]
+                    entry.param = param
+                known[id(param)] = entry
+            followed.append([known[id(param)] for param in group["params"]])
+        self.groups = followed
+
+    def check_model(self) -> None:
+        if (model := self.model) is None:
+            return
+        current = {plain_name(name): param for name, param in named_parameters(model)}
+        present = {id(param) for param in current.values()}
+        for entry in self.entries:
+            if entry.position not in self._in_model or id(entry.param) in present or not entry.param.requires_grad:
+                continue
+            # After a forward pass without a backward one, FSDP2 shows whole copies in place of its shards.
+            if is_dtensor(entry.param) and entry.label in current and not is_dtensor(current[entry.label]):
+                continue
+            raise ParameterError(
+                f"the model has replaced its parameter `{entry.label}`, as load_state_dict(assign=True), fully_shard "
+                "and peft do, so a step would not train it. Make the optimizer afterwards, or call opt.rebind(model)"
+            )
+        labels = {entry.label for entry in self.entries}
+        if new := [name for name in self._strangers(model) if name not in self._others and name not in labels]:
+            self._others.update(new)
+            _warn(f"the model has a new trainable parameter `{new[0]}`; opt.rebind(model) would train it too")
+
+    def counterparts(self, model: nn.Module) -> dict[Entry, Tensor]:
+        """The model's parameter for each entry that it has replaced."""
+        current = {plain_name(name): param for name, param in named_parameters(model)}
+        present, found = {id(param) for param in current.values()}, {}
+        for entry in self.entries:
+            new = next((current[name] for name in entry.names if name in current), None)
+            is_outside = self._model is not None and entry.position not in self._in_model
+            if id(entry.param) in present or (new is None and (is_outside or not entry.param.requires_grad)):
+                continue
+            if new is None or new.shape != entry.param.shape:
+                raise ParameterError(
+                    f"the model has no parameter `{entry.label}` of the shape {tuple(entry.param.shape)}"
+                )
+            found[entry] = new
+        if len({id(param) for param in found.values()}) < len(found):
+            raise ParameterError("the model has tied parameters that the optimizer holds apart; make a new optimizer")
+        return found
+
+    def newcomers(self, model: nn.Module) -> list[tuple[str, Tensor]]:
+        """Its trainable parameters that are not ours, if the optimizer was made for a whole model."""
+        ours = {id(entry.param) for entry in self.entries}
+        return [(n, p) for n, p in named_parameters(model) if p.requires_grad and id(p) not in ours and self.is_whole]
+
+    def watch(self, watch: _native.Watch) -> None:
+        for module in self.model.modules() if self.model is not None else ():
+            for members in (module._parameters, module._modules):
+                if members and isinstance(members, dict):
+                    watch.contents(members)
