@@ -14,6 +14,7 @@ mod library;
 mod machine_code;
 mod plan;
 mod random_rules;
+mod ranks;
 #[cfg(feature = "trainer")]
 mod run;
 mod stand_in;

@@ -1,5 +1,5 @@
 //! The library of rules and recipes, the resets and storage formats that apply to any rule, and the
-//! pages that teach the language. `tests/peers` compares rules with their outside references.
+//! pages that teach the language. `tests/python` compares rules with their outside references.
 
 /// Makes two tests of each function of a device: one for the CPU, and one for CUDA.
 macro_rules! on_each_device {

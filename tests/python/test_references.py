@@ -1,8 +1,4 @@
-"""The library's rules against their outside references, which run in float64. Run it with scripts/test-peers."""
-
-import json
-import os
-import subprocess
+"""The library's rules against their outside references, which run in float64."""
 
 import adam_mini
 import jax
@@ -12,6 +8,7 @@ import optimi
 import pytest
 import torch
 import transformers
+from recipe_optim import RecipeOptimizer
 
 jax.config.update("jax_enable_x64", True)
 
@@ -40,18 +37,12 @@ class Problem:
 
     def ours(self, tables, states=()):
         """What each step of a recipe leaves."""
-        run = {
-            "recipe": "\n".join(
-                f"{table}.{key} = {json.dumps(value)}" for table, keys in tables.items() for key, value in keys.items()
-            ),
-            "head_dim": HEAD_DIM,
-            "params": [{"name": n, "shape": w.shape, "values": w.ravel().tolist()} for n, w in self.weights.items()],
-            "grads": [[grad.ravel().tolist() for grad in grads.values()] for grads in self.grads],
-            "states": states,
-        }
-        driver = os.environ["PEERS_DRIVER"]
-        output = subprocess.run([driver], input=json.dumps(run), stdout=subprocess.PIPE, text=True, check=True)
-        return [json.loads(line) for line in output.stdout.splitlines()]
+        params = {name: torch.nn.Parameter(torch.tensor(weight).float()) for name, weight in self.weights.items()}
+        optimizer, steps = RecipeOptimizer(params, tables, head_dim=HEAD_DIM), []
+        for step in self.in_torch(params, optimizer):
+            tensors = {name: {key: step[name][key].ravel().tolist() for key in ["param", *states]} for name in step}
+            steps.append({"stats": optimizer.stats(), "tensors": tensors})
+        return steps
 
     def parameters(self):
         return {name: torch.nn.Parameter(torch.tensor(weight)) for name, weight in self.weights.items()}
@@ -60,7 +51,7 @@ class Problem:
         """The weights and the state after each step of a torch optimizer."""
         for grads in self.grads:
             for name, param in params.items():
-                param.grad = torch.tensor(grads[name])
+                param.grad = torch.tensor(grads[name], dtype=param.dtype)
             clip(params.values())
             optimizer.step()
             yield {name: {"param": param.detach(), **optimizer.state[param]} for name, param in params.items()}
@@ -200,7 +191,7 @@ def test_clip(compare, rule, clip):
     compare(problem, ours, problem.in_torch(params, optimizer, clip))
     norms = [torch.nn.utils.get_total_norm(map(torch.tensor, grads.values())).item() for grads in problem.grads]
     assert min(norms) < 1 < max(norms)
-    assert [step["stats"]["grad_norm"] for step in ours] == pytest.approx(norms, rel=TOLERANCE)
+    assert [step["stats"].grad_norm for step in ours] == pytest.approx(norms, rel=TOLERANCE)
 
 
 def test_agc(compare):
@@ -230,6 +221,6 @@ def test_schedule(record_property, schedule, name, settings):
     optimizer = torch.optim.SGD(problem.parameters().values(), lr=1.0)
     scheduler = transformers.get_scheduler(name, optimizer, 7, STEPS, settings)
     ours = problem.ours({"optimizer": {"rule": "sgd", "lr": 1}, "schedule": {"warmup": 7, **schedule}})
-    found = error([step["stats"]["lr"] for step in ours], [scheduler.lr_lambdas[0](step) for step in range(STEPS)])
+    found = error([step["stats"].lr for step in ours], [scheduler.lr_lambdas[0](step) for step in range(STEPS)])
     assert found <= TOLERANCE
     record_property("error", found)

@@ -1,0 +1,60 @@
+"""What several test files need."""
+
+import torch
+from recipe_optim import RecipeOptimizer
+from torch import nn
+
+INF, NAN = float("inf"), float("nan")
+
+
+def param(values, dtype=torch.float32):
+    return nn.Parameter(torch.tensor(values, dtype=dtype))
+
+
+def ones(*shape, dtype=torch.float32):
+    return nn.Parameter(torch.ones(shape, dtype=dtype))
+
+
+def optimizer(params, rule="adam", lr=0.1, **keywords):
+    return RecipeOptimizer(params, {"optimizer": {"rule": rule, "lr": lr}}, **keywords)
+
+
+def step(opt, grads):
+    """Takes a step with these gradients, which are already scaled. The other parameters have none."""
+    opt.zero_grad()
+    opt.scale(torch.zeros(()))
+    for tensor, grad in grads.items():
+        tensor.grad = grad if torch.is_tensor(grad) else torch.tensor(grad).to(tensor).expand_as(tensor).clone()
+    opt.step()
+
+
+def network(dtype=torch.float32, seed=0):
+    """Its first matrix is large enough for int8 state."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(65, 72), nn.LayerNorm(72), nn.Tanh(), nn.Linear(72, 3)).to(dtype)
+
+
+def loss_of(model, batch):
+    first = next(model.parameters())
+    inputs = torch.randn(8, 65, generator=torch.Generator("cpu").manual_seed(batch), device="cpu")
+    return (model(inputs.to(first.device, first.dtype)).float() - 1).square().mean()
+
+
+def train(model, opt, batches, overflow=()):
+    for batch in batches:
+        opt.zero_grad()
+        opt.scale(loss_of(model, batch) * (INF if batch in overflow else 1)).backward()
+        opt.step()
+
+
+def bits(opt):
+    """Every byte of the parameters and their state."""
+    tensors = {}
+    for n, tensor in enumerate(p for group in opt.param_groups for p in group["params"]):
+        tensors |= {(n, name): value for name, value in {"param": tensor, **opt.state.get(tensor, {})}.items()}
+    return {key: as_bytes(value) for key, value in tensors.items()}
+
+
+def as_bytes(tensor):
+    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return whole.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
