@@ -1,0 +1,80 @@
+"""The step's own costs: how it grows, the host's time, scratch memory and the first step."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+import torch
+from contenders import Recipe
+from measure import medians, peak_memory, wait
+from workloads import Job, Shapes, named, uniform
+
+
+def ours(shapes: Shapes, device: str) -> Recipe:
+    return Recipe(Job(shapes, device, torch.float16, 1024))
+
+
+def growth(device: str, rounds: int) -> list[dict[str, Any]]:
+    """Ten times the elements, and ten times the tensors, from sizes that are past the cache."""
+    size, rows = 4 if device == "cuda" else 1, []
+    for tensors, elements in [([100, 100], [160_000, 1_600_000]), ([400, 4000], [40_000, 40_000])]:
+        pair = [ours(uniform(count, size * each), device) for count, each in zip(tensors, elements, strict=True)]
+        times = medians(device, {str(n): (own.restore, own.step) for n, own in enumerate(pair)}, rounds)
+        rows.append({"tensors": tensors, "elements": [own.job.elements for own in pair], "ms": list(times.values())})
+    return rows
+
+
+def host_time(device: str, tensors: int, rounds: int) -> float:
+    """Microseconds in `opt.step()` after a real backward pass, on tensors so small that the rest is nothing."""
+    own, times = ours(uniform(tensors, 8), device), []
+    for _ in range(rounds):
+        own.optimizer.zero_grad()
+        own.optimizer.scale(torch.cat(own.params).float().square().mean()).backward()
+        wait(device)
+        start = time.perf_counter()
+        own.optimizer.step()
+        times.append(1e6 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def scratch_share(device: str) -> float:
+    """What the first step allocates beyond the state, as a share of the state."""
+    own = ours(named("gpt2", device), device)
+    own.restore()
+    _, peak = peak_memory(device, own.step)
+    state = sum(value.nbytes for values in own.optimizer.state.values() for value in values.values())
+    return peak / state - 1
+
+
+def first_step(device: str) -> dict[str, float]:
+    """Milliseconds of a new process's first step beyond an ordinary one, with an empty kernel cache and a full one."""
+    with tempfile.TemporaryDirectory() as cache:
+        command, env = [sys.executable, __file__, device], os.environ | {"RECIPE_CACHE_DIR": cache}
+        return {name: json.loads(subprocess.check_output(command, env=env)) for name in ("cold", "warm")}
+
+
+def _first_step(device: str) -> float:
+    own, times = ours(named("lora", device), device), []
+    # torch's own first calls load its kernels.
+    torch.zeros(8, dtype=torch.float64, device=device).clone()
+    for _ in range(2):
+        times += medians(device, {"step": (own.restore, own.step)}, 1).values()
+    return times[0] - times[1]
+
+
+def all_costs(device: str, rounds: int) -> dict[str, Any]:
+    return {
+        "growth": growth(device, rounds),
+        "host_us": {tensors: host_time(device, tensors, rounds) for tensors in (1, 400, 4000)},
+        "scratch_share": scratch_share(device),
+        "first_step_ms": first_step(device),
+    }
+
+
+if __name__ == "__main__":
+    print(_first_step(sys.argv[1]))

@@ -1,0 +1,32 @@
+"""The comparison with peers runs, and refuses to time a contender that is wrong."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+PEERS = Path(__file__).parents[2] / "benches" / "peers"
+
+
+def test_it_writes_json_and_a_chart(device, tmp_path):
+    arguments = ["--device", device, "--only", "tiny", "--rounds", "3", "--out", tmp_path]
+    subprocess.run([sys.executable, PEERS, *arguments], check=True)
+    (race,) = json.loads((tmp_path / f"{device}.json").read_text())["races"].values()
+    assert race["bytes"] / race["elements"] == pytest.approx(28, rel=0.01)
+    assert [row["median_ms"] > 0 for row in race["contenders"].values()] == [True] * 3
+    assert "torch fused" in (tmp_path / f"{device}.svg").read_text()
+
+
+def test_a_contender_that_forgets_to_clip_is_caught(monkeypatch):
+    monkeypatch.syspath_prepend(PEERS)
+    import contenders
+    import measure
+    import workloads
+
+    monkeypatch.setattr(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", lambda *_: None)
+    job = workloads.Job(workloads.named("tiny", "cpu"), "cpu", torch.float32, 1024)
+    with pytest.raises(SystemExit, match="`torch` differs"):
+        measure.race(job, {"recipe": contenders.Recipe, "torch": contenders.Torch}, 1e-2, 1)
