@@ -37,7 +37,7 @@ def use_recipe(accelerator: Accelerator, optimizer: RecipeOptimizer) -> None:
         raise RecipeError("the optimizer has been prepared already. Call use_recipe() before accelerator.prepare()")
     if not isinstance(optimizer, RecipeOptimizer):
         raise RecipeError(f"use_recipe() takes a RecipeOptimizer second, not {type(optimizer).__name__}")
-    if prepared:
+    if prepared or isinstance(accelerator.unscale_gradients, _Refusal):
         raise RecipeError(_ONE_OPTIMIZER)
     _take_over(accelerator, optimizer, 'mixed_precision="fp16"')
 

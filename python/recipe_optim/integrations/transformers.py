@@ -30,7 +30,7 @@ _OPTIMIZER_FIELDS = {
     "max_grad_norm": "set the recipe's [clip]",
 }
 _SCHEDULE_FIELDS = dict.fromkeys(
-    ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio"),
+    ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
     "set the recipe's [schedule]; or pass `schedule=False` to keep Trainer's",
 )
 #: The methods that are replaced on the trainer. Those with an underscore are not official.
@@ -53,7 +53,7 @@ def use_recipe(trainer: Trainer, recipe: Source, **keywords: Any) -> None:
         raise RecipeError(f"transformers {_transformers_version} is not supported: Trainer has no `{missing[0]}`")
     if "create_optimizer" in vars(trainer):
         raise RecipeError("this trainer has a recipe or another optimizer already. Call use_recipe() on a new one")
-    for name in ("optimizer", "optimizer_cls_and_kwargs"):
+    for name in ("optimizer", "lr_scheduler", "optimizer_cls_and_kwargs"):
         if getattr(trainer, name) is not None:
             raise RecipeError(
                 f"the recipe makes the optimizer, and `trainer.{name}` is set. "
@@ -87,12 +87,7 @@ class _Hooks:
         tables = {key: value for key, value in keywords.items() if key not in ("steps", "head_dim", "process_group")}
         self._has_schedule = bool(Recipe.load(recipe, tables, keywords.get("steps") or 1).tables["schedule"])
         self._check_arguments()
-        if self._has_schedule and trainer.lr_scheduler is not None:
-            raise RecipeError(
-                "the recipe has a [schedule]. Remove the scheduler from the Trainer's `optimizers`, "
-                "or pass `schedule=False`"
-            )
-        for name in ("create_optimizer", "create_scheduler")[: 1 + self._has_schedule]:
+        for name in ("create_optimizer", "create_scheduler") if self._has_schedule else ("create_optimizer",):
             if getattr(type(trainer), name) is not getattr(Trainer, name):
                 raise RecipeError(f"the recipe replaces `{type(trainer).__name__}.{name}`. Remove that method")
 

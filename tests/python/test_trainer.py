@@ -1,0 +1,270 @@
+"""Hugging Face's Trainer, against a plain loop."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+from accelerate import DistributedType
+from frameworks import (
+    BATCH,
+    DEVICE,
+    MARKS,
+    RECIPE,
+    STEPS,
+    Net,
+    Spy,
+    as_on_a_gpu,
+    assert_continues,
+    assert_eventful,
+    assert_logged,
+    assert_same_run,
+    forget_accelerate,
+    isolated_accelerate,
+    plain_run,
+    samples,
+    tensors,
+)
+from recipe_optim import RecipeError
+from recipe_optim.integrations.transformers import use_recipe
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    get_linear_schedule_with_warmup,
+)
+
+pytestmark = MARKS
+
+#: Trainer's own way to the recipe's optimizer and clipping.
+STOCK = {"optim": "adamw_torch", "learning_rate": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5}
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with isolated_accelerate():
+        yield
+
+
+def new_trainer(model=None, data=None, kind=Trainer, arguments=TrainingArguments, init=None, **settings):
+    forget_accelerate()
+    defaults = {"fp16": True, "num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    args = arguments(
+        "run",
+        use_cpu=DEVICE == "cpu",
+        per_device_train_batch_size=BATCH,
+        train_sampling_strategy="sequential",
+        **defaults | settings,
+    )
+    data = data or samples(STEPS * args.gradient_accumulation_steps)
+    init = init or {}
+    trainer = kind(model or (None if "model_init" in init else Net()), args, train_dataset=data, **init)
+    as_on_a_gpu(trainer.accelerator)
+    return trainer
+
+
+def trained(trainer, checkpoint=None, **keywords):
+    use_recipe(trainer, RECIPE, **keywords)
+    trainer.train(checkpoint)
+    return trainer.optimizer.optimizer
+
+
+def logged(trainer):
+    lines = [line for line in trainer.state.log_history if "loss" in line]
+    return [line["grad_norm"] for line in lines], [line["learning_rate"] for line in lines]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"gradient_accumulation_steps": 4}, {"max_grad_norm": 0}, {"max_steps": STEPS}], ids=str
+)
+def test_fp16_equals_a_plain_loop_and_logs_its_numbers(settings):
+    trainer, wanted = new_trainer(**settings), plain_run(settings.get("gradient_accumulation_steps", 1))
+    assert_eventful(wanted)
+    assert_same_run(trained(trainer), wanted)
+    assert_logged(*logged(trainer), wanted)
+    assert trainer.lr_scheduler.get_last_lr() == [wanted.stats().lr]
+
+
+def test_bf16_without_a_scaler_equals_a_plain_loop():
+    trainer, wanted = new_trainer(fp16=False, bf16=True), plain_run(autocast=torch.bfloat16, scaler=False)
+    assert_same_run(trained(trainer, scaler=False), wanted)
+    assert_logged(*logged(trainer), wanted)
+
+
+def test_an_fp16_model_trains_with_master_weights():
+    data = [{key: value.half() for key, value in sample.items()} for sample in samples()]
+    wanted = plain_run(autocast=None, dtype=torch.float16)
+    assert_eventful(wanted)
+    assert_same_run(trained(new_trainer(Net().half(), data, fp16=False)), wanted)
+
+
+def test_without_a_schedule_the_trainers_applies_and_resumes():
+    wanted = plain_run(schedule=False, scheduler=lambda opt: get_linear_schedule_with_warmup(opt, 3, STEPS))
+    trainer = new_trainer(warmup_steps=3, save_strategy="steps", save_steps=7)
+    assert_same_run(trained(trainer, schedule=False), wanted)
+    assert_logged(*logged(trainer), wanted)
+    assert_same_run(trained(new_trainer(warmup_steps=3), "run/checkpoint-7", schedule=False), wanted, first=7)
+
+
+def test_logged_numbers_equal_the_stock_trainers_on_gpt2():
+    """In fp32, with a tied weight, and with accumulation that Trainer weighs by tokens."""
+    tokens = torch.randint(32, (BATCH * 12, 8), generator=torch.Generator().manual_seed(0))
+    config = GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+
+    def gpt2_trainer(**settings):
+        torch.manual_seed(0)
+        data = [{"input_ids": row, "labels": row} for row in tokens]
+        return new_trainer(GPT2LMHeadModel(config), data, fp16=False, gradient_accumulation_steps=2, **settings)
+
+    stock = gpt2_trainer(**STOCK, lr_scheduler_type="cosine", warmup_steps=2)
+    stock.train()
+    ours = gpt2_trainer()
+    trained(ours, group=[{"max_ndim": 1, "weight_decay": 0.0}])
+    torch.testing.assert_close(logged(ours), logged(stock), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_only_the_stock_trainer_reads_gradients_and_waits(stock):
+    class Watch(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            if state.global_step == 4:
+                spy.start(model)
+            if state.global_step == STEPS - 1:
+                spy.close()
+
+    trainer = new_trainer(logging_steps=STEPS, logging_nan_inf_filter=False, init={"callbacks": [Watch()]})
+    with Spy() as spy:
+        trainer.train() if stock else trained(trainer)
+    assert (bool(spy.passes), bool(spy.reads)) == (stock, stock), (spy.passes, spy.reads)
+
+
+def test_resume_is_exact():
+    wanted = plain_run(accumulate=2)
+    trained(new_trainer(gradient_accumulation_steps=2, save_strategy="steps", save_steps=1))
+    for stop in (1, 7):
+        trainer = new_trainer(gradient_accumulation_steps=2)
+        assert_same_run(trained(trainer, f"run/checkpoint-{stop}"), wanted, first=stop)
+        assert_logged(*logged(trainer), wanted)
+
+
+def test_it_continues_a_run_of_the_stock_trainer():
+    stock = new_trainer(**STOCK, lr_scheduler_type="constant", save_strategy="steps", save_steps=7)
+    stock.train()
+    ours = new_trainer()
+    optimizer = trained(ours, "run/checkpoint-7", schedule={"rule": "constant"})
+    assert_continues(optimizer, ours.model, stock.optimizer, stock.model, stock.accelerator.scaler)
+
+
+def test_each_run_has_a_new_optimizer():
+    trainer = new_trainer(init={"model_init": Net})
+    first = trained(trainer)
+    trainer.train()
+    assert trainer.optimizer.optimizer is not first
+    assert_same_run(trainer.optimizer.optimizer, plain_run())
+
+
+def test_a_second_run_of_one_model_starts_the_schedule_again():
+    trainer = new_trainer()
+    before = tensors(trained(trainer))[0][""].clone()
+    trainer.train()
+    assert max(logged(trainer)[1]) == RECIPE["optimizer"]["lr"]
+    assert (tensors(trainer.optimizer.optimizer)[0][""] - before).abs().max() > 0.01
+
+
+def test_a_subclass_keeps_its_log_and_its_defaults():
+    @dataclasses.dataclass
+    class Arguments(TrainingArguments):
+        learning_rate: float = 2e-5
+
+    class Mine(Trainer):
+        def log(self, logs, start_time=None):
+            seen.append(logs.get("learning_rate"))
+            super().log(logs, start_time)
+
+    seen = []
+    optimizer = trained(new_trainer(kind=Mine, arguments=Arguments))
+    assert [repr(rate) for rate in seen[:STEPS]] == [repr(stats.lr) for stats in optimizer.history()]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("learning_rate", 0.1),
+        ("weight_decay", 0.1),
+        ("adam_beta1", 0.8),
+        ("adam_beta2", 0.8),
+        ("adam_epsilon", 0.1),
+        ("optim", "sgd"),
+        ("optim_args", "momentum=0.9"),
+        ("optim_target_modules", ["attn"]),
+        ("max_grad_norm", 0.5),
+        ("lr_scheduler_type", "cosine"),
+        ("lr_scheduler_kwargs", {"num_cycles": 2}),
+        ("warmup_steps", 5),
+    ],
+)
+def test_an_argument_that_the_recipe_replaces_is_refused(name, value):
+    with pytest.raises(RecipeError, match=re.escape(f"Remove `{name}={value!r}`")):
+        use_recipe(new_trainer(**{name: value}), RECIPE)
+
+
+def test_an_argument_that_is_set_later_is_refused():
+    trainer = new_trainer()
+    use_recipe(trainer, RECIPE)
+    trainer.args.learning_rate = 0.1
+    with pytest.raises(RecipeError, match="Remove `learning_rate=0.1`"):
+        trainer.train()
+
+
+def test_fp16_without_a_scaler_is_refused():
+    with pytest.raises(RecipeError, match="no .scaler.. Remove `fp16=True`"):
+        trained(new_trainer(), scaler=False)
+
+
+def test_another_optimizer_is_refused():
+    model = Net().to(DEVICE)
+    sgd = torch.optim.SGD(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(sgd, 2)
+    for init in (
+        {"optimizers": (sgd, None)},
+        {"optimizers": (None, scheduler)},
+        {"optimizer_cls_and_kwargs": (torch.optim.SGD, {})},
+    ):
+        with pytest.raises(RecipeError, match="Remove `optimizers` and `optimizer_cls_and_kwargs`"):
+            use_recipe(new_trainer(model, init=init), RECIPE)
+
+
+@pytest.mark.parametrize("name", ["create_optimizer", "create_scheduler"])
+def test_an_override_that_would_be_lost_is_refused(name):
+    with pytest.raises(RecipeError, match=f"`Mine.{name}`. Remove that method"):
+        use_recipe(new_trainer(kind=type("Mine", (Trainer,), {name: lambda self: None})), RECIPE)
+
+
+def test_deepspeed_is_refused():
+    trainer = new_trainer()
+    trainer.accelerator.state.distributed_type = DistributedType.DEEPSPEED
+    with pytest.raises(RecipeError, match="Remove the DeepSpeed settings"):
+        use_recipe(trainer, RECIPE)
+
+
+@pytest.mark.parametrize("name", ["_clip_grad_norm", "_get_grad_norm", "_get_learning_rate"])
+def test_a_version_without_an_unofficial_hook_is_refused(name, monkeypatch):
+    monkeypatch.delattr(Trainer, name)
+    with pytest.raises(RecipeError, match=f"not supported: Trainer has no `{name}`"):
+        use_recipe(new_trainer(), RECIPE)
+
+
+def test_wrong_arguments_are_named_and_leave_the_trainer_as_it_was():
+    with pytest.raises(RecipeError, match="a Trainer first, not Net"):
+        use_recipe(Net(), RECIPE)
+    trainer = new_trainer()
+    with pytest.raises(RecipeError, match="adam_fp16"):
+        use_recipe(trainer, "adam_fp61")
+    with pytest.raises(RecipeError, match="weight_decy"):
+        use_recipe(trainer, RECIPE, weight_decy=0.1)
+    use_recipe(trainer, RECIPE)
+    with pytest.raises(RecipeError, match="has a recipe"):
+        use_recipe(trainer, RECIPE)
