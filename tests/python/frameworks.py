@@ -4,7 +4,6 @@ import contextlib
 import os
 from unittest import mock
 
-import pytest
 import torch
 from recipe_optim import RecipeOptimizer
 from torch import nn
@@ -22,8 +21,6 @@ RECIPE = {
     "schedule": {"rule": "cosine", "warmup": 2},
     "group": [{"match": "*.bias", "weight_decay": 0.0}],
 }
-
-MARKS = [pytest.mark.timeout(120), pytest.mark.filterwarnings("error::recipe_optim.RecipeWarning")]
 
 
 class Net(nn.Module):

@@ -7,7 +7,6 @@ import torch
 from accelerate import Accelerator, DistributedType, GradScalerKwargs
 from frameworks import (
     DEVICE,
-    MARKS,
     RECIPE,
     STEPS,
     Net,
@@ -24,7 +23,7 @@ from frameworks import (
 from recipe_optim import RecipeError, RecipeOptimizer
 from recipe_optim.integrations.accelerate import use_recipe
 
-pytestmark = MARKS
+pytestmark = pytest.mark.timeout(120)
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.timeout(300)
 
 
 def python(*arguments, cwd):
-    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, timeout=280)
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=cwd, check=False, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     return done
 

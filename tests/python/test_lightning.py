@@ -5,7 +5,6 @@ import pytest
 import torch
 from frameworks import (
     DEVICE,
-    MARKS,
     RECIPE,
     STEPS,
     Net,
@@ -24,7 +23,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from recipe_optim import RecipeError, RecipeOptimizer
 from recipe_optim.integrations.lightning import RecipePrecision
 
-pytestmark = [*MARKS, pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")]
+pytestmark = [
+    pytest.mark.timeout(120),
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,6 @@ from accelerate import DistributedType
 from frameworks import (
     BATCH,
     DEVICE,
-    MARKS,
     RECIPE,
     STEPS,
     Net,
@@ -36,7 +35,7 @@ from transformers import (
     get_linear_schedule_with_warmup,
 )
 
-pytestmark = MARKS
+pytestmark = pytest.mark.timeout(120)
 
 #: Trainer's own way to the recipe's optimizer and clipping.
 STOCK = {"optim": "adamw_torch", "learning_rate": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5}

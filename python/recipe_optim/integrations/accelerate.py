@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from accelerate import Accelerator, DistributedType
-from accelerate.optimizer import AcceleratedOptimizer
+from accelerate import Accelerator, DistributedType  # type: ignore[import-untyped]
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from torch import Tensor
 from torch.optim import Optimizer
 
