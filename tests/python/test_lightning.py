@@ -218,7 +218,7 @@ def test_fp16_without_a_scaler_is_refused():
 def test_other_optimizers_are_refused():
     class Two(Module):
         def configure_optimizers(self):
-            return [RecipeOptimizer(self.layers[n], RECIPE, steps=STEPS) for n in (0, 2)]
+            return [RecipeOptimizer(self.layers[n], RECIPE, steps=STEPS, group=[]) for n in (0, 2)]
 
     with pytest.raises(RecipeError, match="gave AdamW. Return just that one, or remove the plugin"):
         fit(new_trainer(), Stock())

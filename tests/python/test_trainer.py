@@ -134,7 +134,8 @@ def test_only_the_stock_trainer_reads_gradients_and_waits(stock):
             if state.global_step == STEPS - 1:
                 spy.close()
 
-    trainer = new_trainer(logging_steps=STEPS, logging_nan_inf_filter=False, init={"callbacks": [Watch()]})
+    settings = {"logging_steps": STEPS, "logging_nan_inf_filter": False} | (STOCK if stock else {})
+    trainer = new_trainer(**settings, init={"callbacks": [Watch()]})
     with Spy() as spy:
         trainer.train() if stock else trained(trainer)
     assert (bool(spy.passes), bool(spy.reads)) == (stock, stock), (spy.passes, spy.reads)
