@@ -15,7 +15,9 @@ def draw(results: dict[str, Any], path: Path) -> None:
     for n, (title, race) in enumerate(races.items(), 1):
         times = {name: row["median_ms"] for name, row in race["contenders"].items() if "median_ms" in row}
         first, axes = next(iter(times.values())), figure.add_subplot(rows, 2, n)
-        bars = axes.barh(list(times), times.values(), color=["#c2410c" if "recipe" in name else "#94a3b8" for name in times])
+        bars = axes.barh(
+            list(times), times.values(), color=["#c2410c" if "recipe" in name else "#94a3b8" for name in times]
+        )
         axes.bar_label(bars, [f"{ms:.3g} ms ({ms / first:.1f}x)" for ms in times.values()], padding=3, fontsize=8)
         axes.set(xticks=[], xlim=(0, 1.45 * max(times.values())))
         axes.set_title(title, loc="left", fontsize=10)

@@ -140,8 +140,14 @@ impl Source {
             }
         };
         plain.iter_borrowed().any(|kind| kind.as_ptr() == local.get_type_ptr().cast()).then_some(())?;
-        self.layout.address(&local).filter(|&address| address != 0 && address != self.value)
+        self.layout.address(&local).filter(|&address| address != self.value && !may_be_freed(&local, address))
     }
+}
+
+/// Once a storage is freed, a tensor's address is just its offset there. No storage holds a terabyte.
+fn may_be_freed(tensor: &Bound<'_, PyAny>, address: u64) -> bool {
+    let offset = || tensor.call_method0(intern!(tensor.py(), "storage_offset"))?.extract::<u64>();
+    address < 1 << 40 && offset().is_ok_and(|offset| address <= 4 * offset)
 }
 
 #[pymethods]

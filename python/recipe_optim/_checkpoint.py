@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from . import _groups, _state
 from ._core import Core
 from ._groups import KEY, STRUCTURE
+from ._ranks import is_dtensor
 from ._recipe import Recipe
 from ._roster import Entry, Group, plain_name
 from ._state import COUNT, REMAINDER, THRESHOLD
@@ -34,6 +35,11 @@ def complete(opt: Optimizer, core: Core, packed: dict[str, Any]) -> None:
     for group in packed["param_groups"]:
         group[KEY] = run
     packed["state"] = {key: detached(state) for key, state in packed["state"].items() if state}
+    for state in packed["state"].values():
+        # Neither NCCL nor gloo can gather int16, and a full state dict is made by gathering.
+        rest = state.get(REMAINDER)
+        if rest is not None and rest.dtype == torch.int16 and (is_dtensor(rest) or core.process_group is not None):
+            state[REMAINDER] = rest.to(torch.int32)
 
 
 def detached(state: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ._ranks import Ranks, is_dtensor, local
 from ._recipe import DTYPE_NAMES, Recipe, Settings
 from ._run import Run
 from ._state import COUNT, THRESHOLD, State
-from ._survey import Slot, Survey, check_kind
+from ._survey import Slot, Survey, check_kind, is_freed
 from .errors import ParameterError, _warn
 
 
@@ -126,6 +126,8 @@ class Engine:
             return False
         if is_dtensor(grad):
             grad = local(grad.redistribute(param.device_mesh, param.placements))
+        if is_freed(grad):
+            raise ParameterError(f"the memory of {what} has been freed")
         if position not in self._grads:
             self._grads[position] = torch.empty_strided(grad.shape, slot.strides, dtype=grad.dtype, device=self.device)
         staged = self._grads[position].copy_(grad.detach())

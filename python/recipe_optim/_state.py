@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _native
 from ._ranks import is_dtensor, like, local
 from ._recipe import DTYPE_NAMES
-from ._survey import Part, Slot, Survey, has_memory, span
+from ._survey import Part, Slot, Survey, has_memory, is_freed, span
 from .errors import ParameterError
 
 State: TypeAlias = dict[str, Any]
@@ -57,6 +57,8 @@ def _own(slot: Slot, name: str, value: Any, shape: tuple[int, ...], is_spread: b
     """This rank's part of a value that the user or a checkpoint has given for a whole tensor."""
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta or value.is_complex():
         raise ParameterError(f"the state `{name}` of `{slot.label}` is not a dense tensor of real numbers")
+    if is_freed(local(value)):
+        raise ParameterError(f"the memory of the state `{name}` of `{slot.label}` has been freed")
     if value.shape != shape and (is_spread or value.numel() != torch.Size(shape).numel()):
         raise ParameterError(f"the state `{name}` of `{slot.label}` has the shape {tuple(value.shape)}, not {shape}")
     param: Any = slot.param
@@ -81,7 +83,7 @@ def values_of(slot: Slot, state: Mapping[str, Any]) -> dict[str, Tensor]:
         value = _own(slot, part.name, state[part.name], shape, part.per == "element")
         if part.name == REMAINDER:
             # One of another format means nothing here, and is less than half of a weight's last place.
-            if value.dtype == part.dtype:
+            if value.dtype == part.dtype or (value.dtype, part.dtype) == (torch.int32, torch.int16):
                 values[part.name] = value
             continue
         if value.dtype in (torch.int8, torch.uint8):

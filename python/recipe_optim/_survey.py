@@ -107,12 +107,21 @@ def span(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + extent(tensor) * tensor.element_size()
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage has shrunk under a strided tensor. Even torch's own copy would crash on it."""
+    needed = (tensor.storage_offset() + extent(tensor)) * tensor.element_size()
+    return _is_plain(tensor) and tensor.numel() > 0 and needed > tensor.untyped_storage().nbytes()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether a strided tensor's elements lie at its address, as they are."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_neg():
+    if not _is_plain(tensor) or tensor.is_neg() or is_freed(tensor):
         return False
-    needed = (tensor.storage_offset() + extent(tensor)) * tensor.element_size()
-    return tensor.numel() == 0 or (tensor.data_ptr() != 0 and needed <= tensor.untyped_storage().nbytes())
+    return tensor.numel() == 0 or tensor.data_ptr() != 0
 
 
 def check_kind(what: str, tensor: Tensor) -> None:

@@ -55,6 +55,11 @@ def bits(opt):
     return {key: as_bytes(value) for key, value in tensors.items()}
 
 
+def whole(tensor):
+    """A tensor on the CPU, with all its shards. Collectives cannot move int16."""
+    tensor = tensor.int() if tensor.dtype == torch.int16 else tensor.detach()
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
+
+
 def as_bytes(tensor):
-    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return whole.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()

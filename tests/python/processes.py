@@ -17,7 +17,9 @@ from recipe_optim import RecipeWarning
 LIMIT = 120
 #: Each rank is forked from a process that has made the slow imports.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(
+    ["pytest", "torch.distributed.fsdp", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"]
+)
 
 
 def on_ranks(count, function, *arguments, backend="gloo"):
@@ -48,5 +50,5 @@ def _rank(rank, count, backend, folder, function, arguments):
         dist.barrier()
         dist.destroy_process_group()
     except BaseException:
-        (folder / f"rank{rank}.error").write_text(traceback.format_exc())
+        (folder / f"rank{rank}.error").write_text(traceback.format_exc(-6))
         os._exit(1)

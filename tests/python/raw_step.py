@@ -23,13 +23,13 @@ def call(name, *arguments):
 def upload(kind, values):
     data, address = struct.pack(f"{len(values)}{kind}", *values), ctypes.c_uint64()
     call("cuMemAlloc_v2", ctypes.byref(address), len(data))
-    call("cuMemcpyHtoD_v2", address, data, len(data))
+    call("cuMemcpyHtoDAsync_v2", address, data, len(data), 0)
     return address.value
 
 
 def download(kind, address, count):
     data = ctypes.create_string_buffer(count * struct.calcsize(kind))
-    call("cuMemcpyDtoH_v2", data, address, len(data))
+    call("cuMemcpyDtoHAsync_v2", data, address, len(data), 0)
     return struct.unpack(f"{count}{kind}", data)
 
 
@@ -41,7 +41,7 @@ def main():
     context = ctypes.c_void_p()
     call("cuInit", 0)
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
-    call("cuCtxSetCurrent", context)
+    call("cuCtxPushCurrent_v2", context)
     recipe = _native.Recipe.parse(RECIPE)
     spec = {"label": "w", "names": ["w"], "shape": [ELEMENTS], "dtype": "fp32", "grad_dtype": "fp16"}
     specs = json.dumps([spec | {"group": 0, "shard": None, "copies": 1}])

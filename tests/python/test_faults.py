@@ -269,7 +269,7 @@ def test_loaded_weights_are_not_reverted(dtype, value):
 @pytest.mark.parametrize("reset", [{}, {"mode": "random", "ratio": 0.9}, {"mode": "magnitude", "ratio": 0.9}])
 def test_no_reset_makes_a_jump(reset):
     p = ones(64, 128)
-    opt = optimizer([p], lr=0.01, reset={"at": [20], **reset})
+    opt = optimizer([p], lr=0.01, reset={"at": [20], **reset}, step={"clock": "attempted"})
     for _ in range(20):
         step(opt, {p: torch.randn_like(p)})
     before = p.detach().clone()

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from common import INF
+from common import INF, whole
 from processes import on_ranks
 from pytest import approx
 from recipe_optim import RecipeOptimizer
@@ -16,10 +16,6 @@ from torch.testing import assert_close
 
 RECIPES = {"adam_fp16": torch.float16, "adam_mini_bf16": torch.bfloat16, "lamb_fp16": torch.float16}
 OVERFLOW = 2
-
-
-def whole(tensor):
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
 
 
 def llama(dtype, device):
@@ -61,9 +57,7 @@ def run(rank, batches, load=None, save=None, device="cpu"):
             weights, state = get_state_dict(model, opt, options=options)
             dcp.save({"model": weights, "opt": state}, checkpoint_id=save / name)
         state = {
-            (n, key): whole(value)
-            for n, own in opt.torch_state_dict()["state"].items()
-            for key, value in own.items()
+            (n, key): whole(value) for n, own in opt.torch_state_dict()["state"].items() for key, value in own.items()
         }
         results[name] = (opt.stats(), {key: whole(value) for key, value in opt.master_weights().items()}, state)
     return results

@@ -114,7 +114,7 @@ def halves():
         (halves, "overlap in memory"),
         (lambda: [ones(2) * 2], "not a leaf"),
         (lambda: {ones(2)}, "ordered"),
-        (lambda: [], "no trainable"),
+        (list, "no trainable"),
         (lambda: [3], "must be a tensor"),
         (lambda: None, "ordered"),
         (lambda: [{"lr": 1}], "`params`"),
@@ -168,7 +168,7 @@ def free(tensor):
     [
         lambda p, state: free(p),
         lambda p, state: free(p.grad),
-        lambda p, state: p.grad.untyped_storage().resize_(8),
+        lambda p, state: (setattr(p, "grad", torch.ones(2, 1 << 18)[1]), free(p.grad)),
         lambda p, state: setattr(p.grad, "data", torch.ones(3)),
         lambda p, state: setattr(p, "data", torch.ones(1 << 20)),
         lambda p, state: free(state["exp_avg"]),

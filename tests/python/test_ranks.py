@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from common import INF, NAN, bits, loss_of, network, ones, optimizer, step, train
+from common import INF, NAN, bits, loss_of, network, ones, optimizer, step, train, whole
 from processes import on_ranks
 from pytest import approx
 from recipe_optim import ParameterError, RecipeError, RecipeOptimizer, RecipeWarning, StalledError
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.testing import assert_close
@@ -55,7 +55,11 @@ def with_nothing(rank):
     mesh = line()
     short, long = (nn.Parameter(spread(torch.ones(n), mesh)) for n in (1, 3))
     opt = optimizer([short, long])
-    step(opt, {} if rank == 2 else {short: spread([3.0], mesh), long: spread([0.0, 4, 100], mesh)})
+    if rank == 2:
+        with pytest.warns(RecipeWarning, match="no gradient at all on this rank"):
+            step(opt, {})
+    else:
+        step(opt, {short: spread([3.0], mesh), long: spread([0.0, 4, 100], mesh)})
     return opt.stats().grad_norm, [opt.state[p]["step"].item() for p in (short, long)], long.full_tensor().tolist()
 
 
@@ -99,17 +103,20 @@ RULES = "adamw adam sgd adam_mini lamb amsgrad radam rmsprop adagrad lion ademam
 #: These have no sum that the weights depend on, so any number of ranks gives the same bits.
 EXACT = [{"precision": {"state": state}} for state in ("bf16", "int8")]
 EXACT += [{"precision": {"dtype": "bf16", "master": master}} for master in ("fp32", "24bit", "stochastic")]
-EXACT += [{"reset": {"every": 2, "mode": mode, "ratio": 0.7}} for mode in ("random", "magnitude")]
+EXACT += [
+    {"reset": {"every": 2, "mode": mode, "ratio": 0.7}, "step": {"clock": "attempted"}}
+    for mode in ("random", "magnitude")
+]
 EXACT += [{"reset": {"at": [3]}}, {"clip": {"rule": "value"}}, {"optimizer": {"rule": "adamw_ema"}}]
 CLOSE = [{"optimizer": {"rule": rule, "lr": 0.01}, "clip": CLIP} for rule in RULES.split()]
 CLOSE += [{"clip": {"rule": rule}} for rule in ("tensor_norm", "agc")]
-CLOSE += [{"clip": {"rule": "zclip", "warmup": 2}}, {"clip": {"rule": "skip_above", "max_norm": 200}}]
+CLOSE += [{"clip": {"rule": "zclip", "warmup": 2}}, {"clip": CLIP | {"skip_above": 200}}]
 
 
 def library(rank, mesh_shape):
     mesh = mesh_shape and init_device_mesh("cpu", mesh_shape)
     placements = mesh and [Replicate(), Shard(0)][-mesh.ndim :]
-    place = (lambda whole: spread(whole, mesh, placements)) if mesh else (lambda whole: whole)
+    place = (lambda values: spread(values, mesh, placements)) if mesh else (lambda values: values)
     results = []
     for tables in EXACT + CLOSE:
         torch.manual_seed(0)
@@ -120,7 +127,7 @@ def library(rank, mesh_shape):
         for size in (1, 0.5, 2, NAN, 5, 1):
             step(opt, {p: place(size * torch.randn(p.shape).to(dtype)) for p in params.values()})
         state = {
-            (name, key): value.full_tensor() if hasattr(value, "full_tensor") else value
+            (name, key): whole(value)
             for name, p in params.items()
             for key, value in {"param": p.detach(), **opt.state[p]}.items()
         }
@@ -190,6 +197,25 @@ def test_a_checkpoint_before_the_first_step(tmp_path):
     assert on_ranks(2, early_checkpoint, tmp_path) == [([approx([0.9, 0.9])], 1, 1)] * 2
 
 
+def gathered(rank):
+    options, runs = StateDictOptions(full_state_dict=True), []
+    for _ in range(2):
+        model = fully_shard(network(torch.bfloat16), mesh=line())
+        opt = optimizer(model, precision={"state": "int8"})
+        if runs:
+            set_state_dict(model, opt, model_state_dict=runs[0][0], optim_state_dict=runs[0][1], options=options)
+        else:
+            train(model, opt, range(3))
+        runs.append(get_state_dict(model, opt, options=options))
+    assert runs[0][1]["state"]["0.weight"]["param.remainder"].any()
+    assert_close(runs[0][1]["state"], runs[1][1]["state"], rtol=0, atol=0)
+    return opt.stats().applied
+
+
+def test_a_full_state_dict_is_gathered_and_spread_again():
+    assert on_ranks(2, gathered) == [3, 3]
+
+
 def refusals(rank):
     mesh = line()
     p = nn.Parameter(spread(torch.ones(4, 4), mesh))
@@ -212,7 +238,9 @@ def test_all_ranks_refuse_together_and_can_go_on():
 def stages(rank):
     own = [{"first": ones(1)}, {"second": ones(2), "third": ones(3, dtype=torch.bfloat16)}, {}][rank]
     grads = [[[3]], [[0, 4], [0, 0, 12]], []][rank]
-    opt = optimizer(list(own.items()), "sgd", 13, clip=CLIP, scaler={"init": 1, "floor": 0.5}, process_group=dist.group.WORLD)
+    opt = optimizer(
+        list(own.items()), "sgd", 13, clip=CLIP, scaler={"init": 1, "floor": 0.5}, process_group=dist.group.WORLD
+    )
     step(opt, dict(zip(own.values(), grads, strict=True)))
     step(opt, {p: INF if name == "third" else 1 for name, p in own.items()})
     opt.load_state_dict(opt.state_dict())

@@ -67,14 +67,21 @@ fn elements(tensor: usize, rank: Option<usize>) -> Range<usize> {
 }
 
 /// The statistics of each step, and the master weights at the end.
-fn train(backend: Backend, builder: OptimizerBuilder, dtype: DType, rank: Option<usize>) -> (Vec<Stats>, Vec<Vec<f32>>) {
+fn train(
+    backend: Backend,
+    builder: OptimizerBuilder,
+    dtype: DType,
+    rank: Option<usize>,
+) -> (Vec<Stats>, Vec<Vec<f32>>) {
     let specs = TENSORS.map(|(name, shape, cuts)| match (ParamSpec::new(name, shape, dtype), cuts.zip(rank)) {
         (spec, Some((cuts, rank))) => spec.shard(cuts[rank]..cuts[rank + 1]),
         (spec, None) => spec,
     });
     let mut model = Model::new(builder, backend.options(), &specs);
     let whole = |seed: usize, n: usize| random(seed * 10 + n, elements(n, None).end, 8.0);
-    (0..specs.len()).for_each(|n| model.set_weights(n, &whole(99, n).iter().map(|w| w / 16.0).collect::<Vec<_>>()[elements(n, rank)]));
+    (0..specs.len()).for_each(|n| {
+        model.set_weights(n, &whole(99, n).iter().map(|w| w / 16.0).collect::<Vec<_>>()[elements(n, rank)])
+    });
     for step in 0..STEPS {
         let scale = model.stats().scale as f32;
         // Few bits, so that sums of squares are exact wherever they are cut.
@@ -159,7 +166,11 @@ fn with_peaks() -> Recipe {
         let shift = sum(grad, block) + mean(param, tensor) + sum(grad, row)
         param = param - lr * (grad + shift / 64) / (most + amax(grad, block) + amax(param, all))
     }";
-    rule("sgd", "").with("optimizer.source", source).unwrap().with("group", "[{ max_ndim = 9, block = 'head' }]").unwrap()
+    rule("sgd", "")
+        .with("optimizer.source", source)
+        .unwrap()
+        .with("group", "[{ max_ndim = 9, block = 'head' }]")
+        .unwrap()
 }
 
 #[test]
