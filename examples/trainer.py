@@ -20,7 +20,7 @@ def main() -> None:
             folder,
             max_steps=60,
             fp16=torch.cuda.is_available(),
-            logging_steps=10,
+            logging_steps=5,
             logging_nan_inf_filter=False,  # The filter waits for the device at every step.
             disable_tqdm=True,
         )

@@ -44,7 +44,7 @@ def use_recipe(accelerator: Accelerator, optimizer: RecipeOptimizer) -> None:
 
 def _refuse_own_step(accelerator: Accelerator) -> None:
     if name := _OWN_STEP.get(accelerator.distributed_type):
-        raise RecipeError(f"{name} takes the optimizer's step itself. Remove the {name} settings; use DDP or FSDP2")
+        raise RecipeError(f"{name} takes the optimizer's step itself. Remove the {name} settings")
 
 
 def _take_over(accelerator: Accelerator, optimizer: RecipeOptimizer, fp16_setting: str) -> None:
