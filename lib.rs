@@ -48,4 +48,6 @@ pub mod internal {
     pub use crate::cli::main;
     pub use crate::compiler::{back, front, ir, plan};
     pub use crate::runtime::{Engine, Options, bench, compare, cpu, cuda, files, geometry, hosted, trial, verify};
+    #[cfg(feature = "trainer")]
+    pub use crate::{cli::main_in_python, trainer::Host};
 }

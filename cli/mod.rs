@@ -37,7 +37,7 @@ enum Command {
     Build(build::Args),
     /// Check a recipe, and print it with its defaults and its plan
     Check(check::Args),
-    /// Train a small built-in language model with a recipe
+    /// Train a language model with a recipe: a small built-in one, or one from Hugging Face
     #[cfg(feature = "trainer")]
     Run(run::Args),
     /// Time the fused step against unfused ones and the bandwidth floor
@@ -130,8 +130,28 @@ fn print(text: &str) -> Result<()> {
     }
 }
 
-/// Runs a command line, and gives its exit code.
+/// The process that a command runs in.
+#[derive(Clone, Copy)]
+enum Process<'a> {
+    /// The `recipe` binary, which has started no thread, with its command line.
+    Own(#[cfg_attr(not(feature = "trainer"), expect(dead_code))] &'a [OsString]),
+    #[cfg(feature = "trainer")]
+    Python(&'a dyn crate::trainer::Host),
+}
+
+/// Runs a command line as the whole job of a process that has started no thread, and gives its exit code.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments: Vec<OsString> = arguments.into_iter().collect();
+    execute(&arguments, Process::Own(&arguments))
+}
+
+/// Runs a command line inside Python, and gives its exit code. It leaves the environment's variables alone.
+#[cfg(feature = "trainer")]
+pub fn main_in_python(arguments: &[OsString], host: &dyn crate::trainer::Host) -> u8 {
+    execute(arguments, Process::Python(host))
+}
+
+fn execute(arguments: &[OsString], #[cfg_attr(not(feature = "trainer"), expect(unused))] process: Process<'_>) -> u8 {
     let Cli { command, common } = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(usage) => {
@@ -143,7 +163,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Build(args) => build::run(args, &common),
         Command::Check(args) => check::run(args, &common),
         #[cfg(feature = "trainer")]
-        Command::Run(args) => run::run(args, &common),
+        Command::Run(args) => run::run(args, &common, process),
         Command::Bench(args) => bench::run(args, &common),
         Command::Verify(args) => verify::run(args, &common),
         Command::List => library::list(&common),

@@ -1,16 +1,23 @@
-//! `recipe run`: trains the built-in model with a recipe.
+//! `recipe run`: trains the built-in model or a Hugging Face one with a recipe.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use clap::value_parser;
+use clap::builder::NonEmptyStringValueParser;
+use clap::{ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::{Common, DeviceChoice, tell, warn};
+use super::{Common, DeviceChoice, Process, tell, warn};
 use crate::Result;
-use crate::trainer::{self, EarlierRun, Files, Line, MAX_ACCUMULATE, Observer, Request, Setup, Summary, grouped};
+use crate::error::bail;
+use crate::trainer::{
+    self, Backend, EarlierRun, Files, Line, MAX_ACCUMULATE, MAX_BATCH, Observer, Request, Runner, Setup, Start,
+    Summary, grouped,
+};
 
+/// The heading of the flags that the built-in model does not take.
+const PRETRAINED: &str = "Hugging Face models";
 /// Where there is no terminal for a bar, the longest wait for a line of progress.
 const LINE_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -27,7 +34,7 @@ pub struct Args {
     /// The folder for the metrics, the checkpoint and the report [default: runs/NAME]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Where the optimizer's step runs; the model itself runs on the CPU
+    /// Where a --model and the optimizer's step run; the built-in model stays on the CPU
     #[arg(long, value_enum, default_value = "auto")]
     device: DeviceChoice,
     /// Average the gradients of N batches for each step [default: 1]
@@ -44,24 +51,76 @@ pub struct Args {
     /// Save and stop after N more steps, leaving the rest for --resume
     #[arg(long, value_name = "N")]
     stop_after: Option<u64>,
-    /// Continue the run in the folder, with its own data, steps, seed and accumulation
+    /// Continue the run in the folder, with its own model, data, steps, seed and accumulation
     #[arg(long)]
     resume: bool,
     /// Replace the run in the folder
     #[arg(long, conflicts_with = "resume")]
     overwrite: bool,
+    /// Train this causal language model, from the hub or a folder, through the Python package
+    #[arg(long, value_name = "NAME_OR_DIR", value_parser = NonEmptyStringValueParser::new(), help_heading = PRETRAINED)]
+    model: Option<String>,
+    /// Train adapters of this rank, and merge and restart them at each of the recipe's resets
+    #[arg(long, value_name = "RANK", value_parser = value_parser!(u32).range(1..), help_heading = PRETRAINED)]
+    lora: Option<u32>,
+    /// The windows of text in a batch, on each rank [default: 8]
+    #[arg(long, value_name = "N", help_heading = PRETRAINED)]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_BATCH)))]
+    batch: Option<u32>,
+    /// The tokens in a window [default: 256, or the model's limit if that is less]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = PRETRAINED)]
+    context: Option<u32>,
+    /// Under torchrun, spread the model over the ranks with FSDP2 instead of copying it with DDP
+    #[arg(long, help_heading = PRETRAINED)]
+    shard: bool,
+    /// Allow GPU kernels whose results vary from run to run
+    #[arg(long, help_heading = PRETRAINED)]
+    inexact: bool,
 }
 
-pub fn run(args: &Args, common: &Common) -> Result<()> {
-    keep_candle_on_one_thread();
+impl Args {
+    /// Refuses what only a Hugging Face model can do.
+    fn check_for_builtin(&self, ranks: u32) -> Result<()> {
+        let uses = [
+            ("--lora", self.lora.is_some()),
+            ("--batch", self.batch.is_some()),
+            ("--context", self.context.is_some()),
+            ("--shard", self.shard),
+            ("--inexact", self.inexact),
+            ("training on several ranks", ranks > 1),
+        ];
+        match uses.iter().find(|(_, is_used)| *is_used) {
+            Some((what, _)) => bail!(Usage, "{what} needs a --model, and this run is of the built-in one"),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn run(args: &Args, common: &Common, process: Process<'_>) -> Result<()> {
+    let ranks = match process {
+        Process::Own(arguments) if args.model.is_some() => return trainer::hand_over(arguments),
+        Process::Own(_) => 1,
+        Process::Python(host) => {
+            let device = args.device.to_possible_value().unwrap_or_default();
+            match Runner::new(host).join(device.get_name(), args.shard)? {
+                place if place.rank == 0 => place.ranks,
+                _ => return Ok(()),
+            }
+        }
+    };
     let recipe = common.load(&args.recipe)?;
-    let device = args.device.open()?;
     let folder = args.out.clone().unwrap_or_else(|| Path::new("runs").join(recipe.name()));
     let request = Request {
         data: args.data.clone(),
         steps: args.steps,
         seed: args.seed,
         accumulate: args.accumulate,
+        model: args.model.clone(),
+        lora: args.lora,
+        batch: args.batch,
+        context: args.context,
+        inexact: args.inexact,
+        ranks,
         files: Files::in_folder(folder),
         earlier_run: match (args.resume, args.overwrite) {
             (true, _) => EarlierRun::Resume,
@@ -73,7 +132,20 @@ pub fn run(args: &Args, common: &Common) -> Result<()> {
     };
 
     let began = Instant::now();
-    let summary = trainer::train(&recipe, &device, &request, &mut Progress::new())?;
+    let start = Start::read(&recipe, &request)?;
+    let backend = match process {
+        Process::Python(host) if start.needs_python() => Backend::Python(Runner::new(host)),
+        Process::Own(arguments) if start.needs_python() => {
+            drop(start);
+            return trainer::hand_over(arguments);
+        }
+        _ => {
+            args.check_for_builtin(ranks)?;
+            keep_candle_on_one_thread(process);
+            Backend::Builtin(args.device.open()?)
+        }
+    };
+    let summary = start.train(backend, &mut Progress::new())?;
     let seconds = began.elapsed().as_secs_f64();
     let mut object = json!(summary);
     object["seconds"] = json!(seconds);
@@ -83,10 +155,13 @@ pub fn run(args: &Args, common: &Common) -> Result<()> {
 
 /// The trainer spreads a batch over the cores itself. Without this variable candle also counts them
 /// for every matrix product, on Linux by reading `/proc/cpuinfo`, which is slower than the product.
-fn keep_candle_on_one_thread() {
-    // SAFETY: a command is its process's whole job, and this one has started no thread yet, so
-    // nothing else is reading the environment.
-    unsafe { std::env::set_var("RAYON_NUM_THREADS", "1") };
+///
+/// A Python process may have threads that read the environment, so there the package's entry point sets it.
+fn keep_candle_on_one_thread(process: Process<'_>) {
+    if let Process::Own(_) = process {
+        // SAFETY: this process began without threads, and the command has started none yet.
+        unsafe { std::env::set_var("RAYON_NUM_THREADS", "1") };
+    }
 }
 
 fn describe(summary: &Summary, files: &Files, seconds: f64) -> String {
@@ -112,6 +187,9 @@ fn describe(summary: &Summary, files: &Files, seconds: f64) -> String {
         format!("  checkpoint  {}", files.checkpoint.display()),
         format!("  report      {}", files.report.display()),
     ]);
+    if summary.setup.model.is_some() {
+        lines.push(format!("  model       {}", files.model.display()));
+    }
     lines.join("\n")
 }
 
@@ -135,13 +213,7 @@ impl Observer for Progress {
     }
 
     fn started(&mut self, setup: &Setup, step: u64) {
-        tell(&format!(
-            "Training a byte-level transformer ({} parameters, {}) with {} on {}.",
-            grouped(setup.parameters as u64),
-            setup.dtype,
-            setup.recipe,
-            setup.device
-        ));
+        tell(&format!("Training {} with {} on {}.", setup.describe_model(), setup.recipe, setup.device));
         let bytes = grouped(setup.data_bytes as u64);
         tell(&match &setup.data {
             Some(path) => format!("Data: {path} ({bytes} bytes)."),

@@ -1,4 +1,4 @@
-//! The text to train on: reading it, holding part of it out, and cutting it into windows.
+//! The text to train on.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -7,22 +7,16 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use super::model::CONTEXT;
 use super::random::{Purpose, Random};
 use crate::runtime::files::hex;
 use crate::{Error, ErrorKind, Result};
 
-/// A context of input bytes, and one more so that each has a next byte to predict.
-const WINDOW: usize = CONTEXT + 1;
-/// One window to train on and one to validate on.
-const MIN_BYTES: usize = 2 * WINDOW;
 const MAX_BYTES: u64 = 1 << 30;
-const VALIDATION_WINDOWS: usize = 256;
 const COOKBOOK_BYTES: usize = 200_000;
 
-/// A text whose last tenth is held out for validation.
+/// A text without a byte-order mark, whose lines end in LF.
 pub struct Text {
-    bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
 }
 
 impl Text {
@@ -36,51 +30,15 @@ impl Text {
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut raw))
             .map_err(|error| Error::io(path, error))?;
         if raw.len() as u64 > MAX_BYTES {
-            return Err(refuse("is larger than 1 GiB, the most that the built-in trainer reads"));
+            return Err(refuse("is larger than 1 GiB, the most that `recipe run` reads"));
         }
         let bytes = with_plain_line_ends(without_byte_order_mark(raw));
-        match bytes.len() {
-            0 => Err(refuse("is empty, so there is nothing to train on")),
-            len @ ..MIN_BYTES => Err(refuse(&format!(
-                "is too short to train on: it has {len} bytes of text, and {MIN_BYTES} are needed"
-            ))),
-            _ => Ok(Self { bytes }),
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        self.bytes.len()
+        if bytes.is_empty() { Err(refuse("is empty, so there is nothing to train on")) } else { Ok(Self { bytes }) }
     }
 
     /// Identifies the text whatever its path, encoding and line ends.
     pub fn sha256(&self) -> String {
         hex(&Sha256::digest(&self.bytes))
-    }
-
-    /// `count` training windows, which depend only on the seed and the attempt's number.
-    pub fn batch(&self, seed: u64, attempt: u64, count: usize) -> Vec<&[u8]> {
-        let (training, _) = self.split();
-        let mut random = Random::new(seed, Purpose::Batch, attempt);
-        let starts = training.len() - WINDOW + 1;
-        (0..count).map(|_| &training[random.below(starts)..][..WINDOW]).collect()
-    }
-
-    /// At least one window, spread evenly over the held-out text.
-    pub fn validation(&self) -> Vec<&[u8]> {
-        let (_, held_out) = self.split();
-        let count = (held_out.len() / WINDOW).min(VALIDATION_WINDOWS);
-        held_out.chunks_exact(held_out.len() / count).take(count).map(|c| &c[..WINDOW]).collect()
-    }
-
-    /// The context that a sample continues: held-out text, up to a line's end if there is one.
-    pub fn prompt(&self) -> &[u8] {
-        let (_, held_out) = self.split();
-        let end = held_out.iter().rposition(|&byte| byte == b'\n').map_or(CONTEXT, |at| at + 1);
-        &held_out[end.saturating_sub(CONTEXT)..end]
-    }
-
-    fn split(&self) -> (&[u8], &[u8]) {
-        self.bytes.split_at(self.len() - (self.len() / 10).max(WINDOW))
     }
 }
 
@@ -141,18 +99,6 @@ fn cookbook() -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn training_never_sees_held_out_text() {
-        for len in [MIN_BYTES, MIN_BYTES + 1, 659, 1_000, 300_000] {
-            let held_out = (len / 10).max(WINDOW);
-            let text = Text { bytes: [vec![b't'; len - held_out], vec![b'v'; held_out]].concat() };
-            assert_eq!(text.batch(0, 1, 2_000), vec![&[b't'; WINDOW]; 2_000]);
-            let windows = (held_out / WINDOW).min(VALIDATION_WINDOWS);
-            assert_eq!(text.validation(), vec![&[b'v'; WINDOW]; windows]);
-            assert_eq!(text.prompt(), [b'v'; CONTEXT]);
-        }
-    }
 
     #[test]
     fn the_cookbook_stays_the_same_so_that_its_runs_resume() {

@@ -1,11 +1,16 @@
-//! The built-in trainer behind `recipe run`: a byte-level transformer, trained with a recipe.
-//!
-//! The forward and backward passes run on the CPU, and the optimizer's step on the chosen device.
+//! The trainer behind `recipe run`: one loop, for a built-in transformer or a Hugging Face model.
 
+mod builtin;
+mod corpus;
 mod data;
+mod export;
+mod handover;
+mod learner;
 mod metrics;
 mod model;
 mod plot;
+mod pretrained;
+mod python;
 mod random;
 mod record;
 mod report;
@@ -15,14 +20,15 @@ mod weights;
 
 use std::path::PathBuf;
 
-use half::{bf16, f16};
 use serde::Serialize;
 
+pub use self::handover::hand_over;
 pub use self::metrics::Line;
-pub use self::record::MAX_ACCUMULATE;
+pub use self::python::{Host, Runner};
+pub use self::record::{MAX_ACCUMULATE, MAX_BATCH};
 pub use self::report::grouped;
-use self::training::Training;
-use crate::{DType, Device, Error, ErrorKind, Recipe, Result};
+pub use self::training::{Backend, Start};
+use crate::{Error, ErrorKind};
 
 /// The length of a new run that is given none.
 pub const DEFAULT_STEPS: u64 = 600;
@@ -33,6 +39,15 @@ pub struct Request {
     pub steps: Option<u64>,
     pub seed: Option<u64>,
     pub accumulate: Option<u32>,
+    /// A Hugging Face model's name or folder; none for the built-in model.
+    pub model: Option<String>,
+    pub lora: Option<u32>,
+    pub batch: Option<u32>,
+    pub context: Option<u32>,
+    /// Whether the model may use kernels whose results vary from run to run.
+    pub inexact: bool,
+    /// The processes that train together.
+    pub ranks: u32,
     pub files: Files,
     pub earlier_run: EarlierRun,
     /// Attempts between checkpoints; at least 1.
@@ -55,6 +70,8 @@ pub struct Files {
     pub metrics: PathBuf,
     pub checkpoint: PathBuf,
     pub report: PathBuf,
+    /// Where a Hugging Face model goes once it is trained.
+    pub model: PathBuf,
 }
 
 impl Files {
@@ -63,6 +80,7 @@ impl Files {
             metrics: folder.join("metrics.jsonl"),
             checkpoint: folder.join("checkpoint.safetensors"),
             report: folder.join("report.html"),
+            model: folder.join("model"),
             folder,
         }
     }
@@ -82,14 +100,30 @@ pub struct Setup {
     pub recipe: String,
     pub device: String,
     pub dtype: String,
+    /// A Hugging Face model's name or folder; none for the built-in model.
+    pub model: Option<String>,
+    pub lora: Option<u32>,
     pub parameters: usize,
+    pub trained_parameters: usize,
     /// The text's path; none for the built-in text.
     pub data: Option<String>,
     pub data_bytes: usize,
-    pub bytes_per_step: usize,
+    /// The built-in model's tokens are bytes.
+    pub tokens_per_step: usize,
+    pub ranks: u32,
     pub seed: u64,
     pub accumulate: u32,
     pub steps: u64,
+}
+
+impl Setup {
+    /// The model, for people.
+    pub fn describe_model(&self) -> String {
+        let name = self.model.as_deref().unwrap_or("a byte-level transformer");
+        let trained = grouped(self.trained_parameters as u64);
+        let adapters = self.lora.map(|rank| format!(", and {trained} in adapters of rank {rank}")).unwrap_or_default();
+        format!("{name} ({} parameters{adapters}, {})", grouped(self.parameters as u64), self.dtype)
+    }
 }
 
 /// Where the run stands. A loss is none if it is unknown or not finite.
@@ -110,16 +144,6 @@ pub struct Summary {
     pub validation_loss: Option<f64>,
     /// Text from the model, without control characters other than line ends and tabs.
     pub sample: String,
-}
-
-/// Trains until the clock reaches the run's length or the request's stop, and writes the run's
-/// files. After an error they hold the run so far.
-pub fn train(recipe: &Recipe, device: &Device, request: &Request, observer: &mut dyn Observer) -> Result<Summary> {
-    match recipe.dtype() {
-        DType::F32 => Training::<f32>::open(recipe, device, request, observer)?.run(),
-        DType::BF16 => Training::<bf16>::open(recipe, device, request, observer)?.run(),
-        DType::F16 => Training::<f16>::open(recipe, device, request, observer)?.run(),
-    }
 }
 
 fn model_error(error: candle_core::Error) -> Error {

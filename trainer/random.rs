@@ -10,6 +10,7 @@ pub enum Purpose {
     Batch = 2,
     Sample = 3,
     Cookbook = 4,
+    Dropout = 5,
 }
 
 /// SplitMix64 (Steele, Lea and Flood, 2014).
@@ -30,7 +31,7 @@ impl Random {
         (self.bits() >> 40) as f32 / (1 << 24) as f32
     }
 
-    fn bits(&mut self) -> u64 {
+    pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -7,10 +7,16 @@ use serde_json::Value;
 
 use super::data::Text;
 use super::{DEFAULT_STEPS, Request};
+use crate::error::bail;
 use crate::{Checkpoint, Error, ErrorKind, Recipe, Result};
 
 /// The most batches that one step may accumulate.
 pub const MAX_ACCUMULATE: u32 = 65_536;
+/// The most windows in a batch of a Hugging Face model.
+pub const MAX_BATCH: u32 = 65_536;
+const DEFAULT_BATCH: u32 = 8;
+/// The most windows that a step may take, over all batches and ranks.
+const MAX_WINDOWS: u64 = 1 << 20;
 
 const KEY: &str = "trainer";
 /// Raised when the model, the batches or this record change meaning.
@@ -30,6 +36,44 @@ pub struct Record {
     /// The text's absolute path; none for the built-in text.
     pub data: Option<String>,
     data_sha256: String,
+    /// None for the built-in model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<Choice>,
+}
+
+/// A Hugging Face model, and how it is fed. The context and the hash are known once it has been loaded.
+#[derive(Serialize, Deserialize)]
+pub struct Choice {
+    /// A name on the hub, or a folder's absolute path.
+    pub name: String,
+    pub lora: Option<u32>,
+    pub batch: u32,
+    pub ranks: u32,
+    pub context: Option<u32>,
+    /// Identifies the untrained weights and the text's tokens, wherever the model lies.
+    pub sha256: Option<String>,
+}
+
+impl Choice {
+    pub fn windows_per_step(&self, accumulate: u32) -> u64 {
+        (u64::from(self.batch) * u64::from(self.ranks)).saturating_mul(accumulate.into())
+    }
+
+    /// Takes on the request's batch size and ranks, and gives the accumulation that keeps the windows of each step.
+    fn regroup(&mut self, request: &Request, accumulate: u32) -> std::result::Result<u32, String> {
+        let windows = self.windows_per_step(accumulate);
+        (self.batch, self.ranks) = (request.batch.unwrap_or(self.batch), request.ranks);
+        let fitting = (windows / self.windows_per_step(1)).clamp(1, MAX_ACCUMULATE.into()) as u32;
+        let accumulate = request.accumulate.unwrap_or(fitting);
+        if self.windows_per_step(accumulate) == windows {
+            return Ok(accumulate);
+        }
+        let Self { batch, ranks, .. } = self;
+        Err(format!(
+            "its steps take {windows} windows, which is not --batch {batch} times --accumulate {accumulate} \
+             on {ranks} rank(s)"
+        ))
+    }
 }
 
 impl Record {
@@ -45,7 +89,18 @@ impl Record {
             dtype: recipe.dtype().to_string(),
             data: request.data.as_deref().map(absolute),
             data_sha256: text.sha256(),
+            model: request.model.as_deref().map(|name| Choice {
+                name: absolute(name.as_ref()),
+                lora: request.lora,
+                batch: request.batch.unwrap_or(DEFAULT_BATCH),
+                ranks: request.ranks,
+                context: request.context,
+                sha256: None,
+            }),
         };
+        if !record.is_in_range() {
+            bail!(Usage, "--batch, --accumulate and the ranks multiply to more than {MAX_WINDOWS} windows a step");
+        }
         Ok((record, text))
     }
 
@@ -63,7 +118,16 @@ impl Record {
             }
         })?;
 
-        let differences = record.differences(recipe, request, &text);
+        let mut differences = record.differences(recipe, request, &text);
+        if let Some(choice) = &mut record.model {
+            if let Some(name) = &request.model {
+                choice.name = absolute(name.as_ref());
+            }
+            match choice.regroup(request, record.accumulate) {
+                Ok(accumulate) => record.accumulate = accumulate,
+                Err(difference) => differences.push(difference),
+            }
+        }
         if !differences.is_empty() {
             let message =
                 format!("cannot resume the run in {}: {}", request.files.folder.display(), differences.join("; "));
@@ -78,6 +142,24 @@ impl Record {
         checkpoint.set_metadata(KEY, serde_json::json!(self).to_string());
     }
 
+    /// The error for a text of `len` bytes or tokens.
+    pub fn too_short(&self, len: usize, needed: usize, unit: &str) -> Error {
+        let text = self.data.as_deref().unwrap_or("the built-in text");
+        Error::new(
+            ErrorKind::Io,
+            format!("{text} is too short to train on: it has {len} {unit}, and {needed} are needed"),
+        )
+    }
+
+    fn is_in_range(&self) -> bool {
+        let fits = |choice: &Choice| {
+            (1..=MAX_WINDOWS).contains(&choice.windows_per_step(self.accumulate)) && choice.context != Some(0)
+        };
+        (1..=MAX_ACCUMULATE).contains(&self.accumulate)
+            && self.attempts <= i64::MAX as u64
+            && self.model.as_ref().is_none_or(fits)
+    }
+
     fn read(checkpoint: &Checkpoint) -> std::result::Result<Self, String> {
         let text = checkpoint.metadata(KEY).ok_or("`recipe run` did not write it")?;
         let unreadable = |error| format!("its record of the run is unreadable ({error})");
@@ -87,7 +169,7 @@ impl Record {
             return Err(format!("its run has format {found}, and this version reads {FORMAT}"));
         }
         let record: Self = serde_json::from_value(value).map_err(unreadable)?;
-        if !(1..=MAX_ACCUMULATE).contains(&record.accumulate) || record.attempts > i64::MAX as u64 {
+        if !record.is_in_range() {
             return Err("its record of the run is out of range".into());
         }
         Ok(record)
@@ -108,8 +190,18 @@ impl Record {
         if let Some(seed) = request.seed.filter(|&seed| seed != self.seed) {
             found.push(format!("its --seed was {}, not {seed}", self.seed));
         }
-        if let Some(batches) = request.accumulate.filter(|&batches| batches != self.accumulate) {
-            found.push(format!("its --accumulate was {}, not {batches}", self.accumulate));
+        let numbers = match &self.model {
+            Some(choice) => vec![("lora", choice.lora, request.lora), ("context", choice.context, request.context)],
+            None => vec![("accumulate", Some(self.accumulate), request.accumulate)],
+        };
+        for (flag, own, given) in numbers {
+            if let Some(given) = given.filter(|&given| Some(given) != own) {
+                let own = own.map_or("left out".into(), |own| own.to_string());
+                found.push(format!("its --{flag} was {own}, not {given}"));
+            }
+        }
+        if let (None, Some(name)) = (&self.model, &request.model) {
+            found.push(format!("it trained the built-in model, not {name}"));
         }
         if recipe.dtype().to_string() != self.dtype {
             found.push(format!("its dtype was {}, not {}", self.dtype, recipe.dtype()));

@@ -10,17 +10,18 @@ use crate::{Error, ErrorKind, Recipe, Result};
 /// The page. The template escapes every value but the plots, which hold none of the user's text.
 pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point], failure: Option<&Error>) -> Result<String> {
     let cannot = |why: String| Error::new(ErrorKind::Io, format!("cannot make the report: {why}"));
-    let plots = plots(points).map_err(cannot)?;
+    let unit = if summary.setup.model.is_some() { "token" } else { "byte" };
+    let plots = plots(points, unit).map_err(cannot)?;
     let loss = |loss: Option<f64>| loss.map_or("n/a".into(), |loss| format!("{loss:.3}"));
     let setup = &summary.setup;
     let values = context! {
         name => setup.recipe.as_str(),
         device => setup.device.as_str(),
-        dtype => setup.dtype.as_str(),
+        model => setup.describe_model(),
         data => setup.data.as_deref(),
         data_bytes => grouped(setup.data_bytes as u64),
-        parameters => grouped(setup.parameters as u64),
-        bytes_per_step => grouped(setup.bytes_per_step as u64),
+        tokens_per_step => grouped(setup.tokens_per_step as u64),
+        unit => unit,
         seed => setup.seed,
         steps => grouped(setup.steps),
         step => grouped(summary.step),
@@ -45,7 +46,7 @@ pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point], failure: Opt
         .map_err(|error| cannot(error.to_string()))
 }
 
-fn plots(points: &[Point]) -> std::result::Result<Vec<minijinja::Value>, String> {
+fn plots(points: &[Point], unit: &str) -> std::result::Result<Vec<minijinja::Value>, String> {
     let series = |value: fn(&Point) -> Option<f64>| -> Vec<(u64, f64)> {
         points.iter().filter_map(|point| Some((point.attempt, value(point)?))).collect()
     };
@@ -54,8 +55,9 @@ fn plots(points: &[Point]) -> std::result::Result<Vec<minijinja::Value>, String>
     let norm = series(|point| point.grad_norm);
     // A skipped attempt uses no learning rate.
     let lr = series(|point| point.lr.filter(|_| !point.skipped));
+    let loss_note = format!("nats per {unit}, on the training batch");
     [
-        ("Loss", "nats per byte, on the training batch", Axis::fitting(&loss), loss),
+        ("Loss", loss_note.as_str(), Axis::fitting(&loss), loss),
         ("Loss scale", "after each attempt", Axis::Powers(2), scale),
         ("Gradient norm", "unscaled, before clipping", Axis::fitting(&norm), norm),
         ("Learning rate", "of the first trained parameter", Axis::Linear, lr),

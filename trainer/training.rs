@@ -3,48 +3,34 @@
 use std::fs;
 
 use super::data::Text;
+use super::learner::{Attempt, Learner};
 use super::metrics::{Line, Metrics, Point};
-use super::model::{CONTEXT, HEAD_DIM, Slot};
-use super::random::{Purpose, Random};
+use super::pretrained::Pretrained;
 use super::record::Record;
-use super::weights::{Number, Weights};
-use super::{EarlierRun, Observer, Request, Setup, Summary, model_error, report};
+use super::{EarlierRun, Observer, Request, Runner, Setup, Summary, builtin, export, report};
 use crate::runtime::files::write_atomic;
-use crate::{Checkpoint, Device, Error, ErrorKind, Optimizer, Recipe, Result, Stats};
+use crate::{Checkpoint, Device, Error, ErrorKind, Recipe, Result};
 
-/// Windows in a batch.
-const BATCH: usize = 16;
-const SAMPLE_BYTES: usize = 320;
 /// Attempts that the final loss is averaged over.
 const FINAL_ATTEMPTS: usize = 20;
 
-pub struct Training<'a, T> {
+/// A new or a resumed run that has no model yet. Nothing on disk has changed.
+pub struct Start<'a> {
     request: &'a Request,
-    observer: &'a mut dyn Observer,
-    device: &'a Device,
+    recipe: Recipe,
     record: Record,
+    stored: Option<(Metrics, Checkpoint)>,
     text: Text,
-    weights: Weights<T>,
-    optimizer: Optimizer,
-    metrics: Metrics,
-    /// The clock, and the loss scale for the next backward pass.
-    step: u64,
-    scale: f64,
-    /// The clock in the checkpoint on disk.
-    saved_step: u64,
-    /// Whether the weights, the optimizer, the record and the metrics all stand at the same
-    /// attempt. Only then may they be saved.
-    in_step: bool,
 }
 
-impl<'a, T: Number> Training<'a, T> {
-    /// Starts or resumes the run. An earlier run's files change only after every check has passed.
-    pub fn open(
-        recipe: &Recipe,
-        device: &'a Device,
-        request: &'a Request,
-        observer: &'a mut dyn Observer,
-    ) -> Result<Self> {
+/// What computes the model.
+pub enum Backend<'a> {
+    Builtin(Device),
+    Python(Runner<'a>),
+}
+
+impl<'a> Start<'a> {
+    pub fn read(recipe: &Recipe, request: &'a Request) -> Result<Self> {
         let files = &request.files;
         // The lock comes first, so that no other run moves the checkpoint on once it is read.
         let stored = if request.earlier_run == EarlierRun::Resume && files.checkpoint.exists() {
@@ -56,34 +42,59 @@ impl<'a, T: Number> Training<'a, T> {
             Some((_, checkpoint)) => Record::resume(checkpoint, recipe, request)?,
             None => Record::begin(recipe, request)?,
         };
-        let mut weights = Weights::new(device, record.seed)?;
-        let mut optimizer = Optimizer::builder(&recipe.with("step.seed", record.seed)?)
-            .device(device)
-            .steps(record.steps)
-            .head_dim(HEAD_DIM)
-            .build(&weights.specs())?;
+        if let Some(choice) = &record.model {
+            export::check(files, &choice.name)?;
+        }
+        // Checked again under the lock, but a model can take minutes to load.
+        if stored.is_none() && files.checkpoint.exists() && request.earlier_run == EarlierRun::Refuse {
+            claim_folder(request)?;
+        }
+        Ok(Self { request, recipe: recipe.with("step.seed", record.seed)?, record, stored, text })
+    }
+
+    /// Whether the run is of a Hugging Face model.
+    pub fn needs_python(&self) -> bool {
+        self.record.model.is_some()
+    }
+
+    /// Trains until the clock reaches the run's length or the request's stop, and writes the run's files. An earlier
+    /// run's change only after every check has passed, and after an error they hold the run so far.
+    pub fn train(self, backend: Backend<'_>, observer: &mut dyn Observer) -> Result<Summary> {
+        let Self { request, recipe, mut record, stored, text } = self;
+        let data_bytes = text.bytes.len();
+        let mut learner = match (backend, record.model.take()) {
+            (Backend::Builtin(device), None) => builtin::open(&recipe, &device, &record, text)?,
+            (Backend::Python(runner), Some(mut choice)) => {
+                let learner = Pretrained::open(runner, &recipe, request, &record, &mut choice, text)?;
+                record.model = Some(choice);
+                Box::new(learner)
+            }
+            _ => unreachable!("the caller chooses by `needs_python`"),
+        };
 
         let is_new = stored.is_none();
         let metrics = match stored {
             Some((metrics, checkpoint)) => {
-                optimizer.restore(&checkpoint)?;
-                weights.restore(&checkpoint)?;
+                learner.restore(&checkpoint)?;
                 metrics
             }
-            None => claim_folder(request, observer)?,
+            None => claim_folder(request)?,
         };
-        let Stats { step, scale, .. } = optimizer.stats()?;
-        let mut training = Self {
+        // Not an error: a run that was killed before its first write must resume too.
+        if is_new && request.earlier_run == EarlierRun::Resume {
+            observer
+                .warning(&format!("{} holds no run to resume, so a new one starts", request.files.folder.display()));
+        }
+        let step = learner.stats()?.step;
+        let mut training = Training {
             request,
             observer,
-            device,
+            recipe_name: recipe.name(),
+            data_bytes,
             record,
-            text,
-            weights,
-            optimizer,
+            learner: &mut *learner,
             metrics,
             step,
-            scale,
             saved_step: step,
             in_step: true,
         };
@@ -93,10 +104,29 @@ impl<'a, T: Number> Training<'a, T> {
             training.save()?;
         }
         training.drop_stale_files()?;
-        Ok(training)
+        training.run()
     }
+}
 
-    pub fn run(mut self) -> Result<Summary> {
+struct Training<'a> {
+    request: &'a Request,
+    observer: &'a mut dyn Observer,
+    recipe_name: &'a str,
+    data_bytes: usize,
+    record: Record,
+    learner: &'a mut dyn Learner,
+    metrics: Metrics,
+    /// The clock.
+    step: u64,
+    /// The clock in the checkpoint on disk.
+    saved_step: u64,
+    /// Whether the weights, the optimizer, the record and the metrics all stand at the same
+    /// attempt. Only then may they be saved.
+    in_step: bool,
+}
+
+impl Training<'_> {
+    fn run(mut self) -> Result<Summary> {
         self.observer.started(&self.setup(), self.step);
         let error = match self.train() {
             Ok(()) => match self.conclude(None) {
@@ -133,27 +163,9 @@ impl<'a, T: Number> Training<'a, T> {
 
     fn attempt(&mut self) -> Result<()> {
         let attempt = self.record.attempts + 1;
-        let windows = self.text.batch(self.record.seed, attempt, self.windows_per_step());
-        let (loss, gradients) = self.weights.model()?.backward(&windows, BATCH, self.scale).map_err(model_error)?;
-        let mut params = self.weights.with_gradients(&gradients)?;
-
-        // A stall is raised after the call's work is done, so that attempt is recorded like any
-        // other. On a GPU `stats` learns of it first.
         self.in_step = false;
-        let mut stall = None;
-        match self.optimizer.step(&mut params) {
-            Err(error) if error.kind() == ErrorKind::Stalled => stall = Some(error),
-            other => other?,
-        }
-        drop(params);
-        let stats = match self.optimizer.stats() {
-            Err(error) if error.kind() == ErrorKind::Stalled => {
-                stall = Some(error);
-                self.optimizer.stats()?
-            }
-            other => other?,
-        };
-        (self.step, self.scale) = (stats.step, stats.scale);
+        let Attempt { loss, stats, stall } = self.learner.attempt(attempt)?;
+        self.step = stats.step;
         let line = Line { attempt, loss, stats };
         self.metrics.append(&line)?;
         self.record.attempts = attempt;
@@ -166,19 +178,21 @@ impl<'a, T: Number> Training<'a, T> {
 
     fn save(&mut self) -> Result<()> {
         self.metrics.sync()?;
-        let mut checkpoint = self.optimizer.checkpoint()?;
-        self.weights.store(&mut checkpoint)?;
+        let mut checkpoint = self.learner.checkpoint()?;
         self.record.store(&mut checkpoint);
         checkpoint.save(&self.request.files.checkpoint)?;
         self.saved_step = self.step;
         Ok(())
     }
 
-    /// Removes what the checkpoint does not account for: later metrics, and another run's report.
+    /// Removes what the checkpoint does not account for: later metrics, and another run's report and model.
     fn drop_stale_files(&mut self) -> Result<()> {
         let (files, attempts) = (&self.request.files, self.record.attempts);
         if attempts == 0 && files.report.exists() {
             fs::remove_file(&files.report).map_err(|error| Error::io(&files.report, error))?;
+        }
+        if attempts == 0 {
+            export::remove(files)?;
         }
         let kept = self.metrics.cut_after(attempts)?;
         if kept != attempts {
@@ -191,15 +205,17 @@ impl<'a, T: Number> Training<'a, T> {
         Ok(())
     }
 
-    /// Saves, validates, samples, and writes the report.
+    /// Saves, exports a Hugging Face model, validates, samples, and writes the report.
     fn conclude(&mut self, failure: Option<&Error>) -> Result<Summary> {
         self.save()?;
-        let model = self.weights.model()?;
-        let validation_loss = model.loss(&self.text.validation()).map_err(model_error)?;
-        let random = Random::new(self.record.seed, Purpose::Sample, 0);
-        let sample = model.sample(self.text.prompt(), SAMPLE_BYTES, random).map_err(model_error)?;
+        let recipe = self.learner.recipe()?;
+        if self.record.model.is_some() {
+            export::replace(&self.request.files, &recipe, |folder| self.learner.export(folder))?;
+        }
+        let (validation_loss, sample) = (self.learner.validate()?, self.learner.sample()?);
+        self.pass_on_warnings();
         let points = self.metrics.points()?;
-        let stats = self.optimizer.stats()?;
+        let stats = self.learner.stats()?;
         let summary = Summary {
             setup: self.setup(),
             finished: stats.step >= self.record.steps,
@@ -214,46 +230,47 @@ impl<'a, T: Number> Training<'a, T> {
             validation_loss: Some(validation_loss).filter(|loss| loss.is_finite()),
             sample: printable(&sample),
         };
-        let page = report::render(&summary, self.optimizer.recipe(), &points, failure)?;
+        let page = report::render(&summary, &recipe, &points, failure)?;
         write_atomic(&self.request.files.report, page.as_bytes())?;
         Ok(summary)
     }
 
     fn setup(&self) -> Setup {
+        let (facts, model) = (self.learner.facts(), self.record.model.as_ref());
         Setup {
-            recipe: self.optimizer.recipe().name().to_owned(),
-            device: self.device.to_string(),
+            recipe: self.recipe_name.to_owned(),
+            device: facts.device,
             dtype: self.record.dtype.clone(),
-            parameters: Slot::all().iter().map(Slot::elements).sum(),
+            model: model.map(|choice| choice.name.clone()),
+            lora: model.and_then(|choice| choice.lora),
+            parameters: facts.parameters,
+            trained_parameters: facts.trained_parameters,
             data: self.record.data.clone(),
-            data_bytes: self.text.len(),
-            bytes_per_step: self.windows_per_step() * CONTEXT,
+            data_bytes: self.data_bytes,
+            tokens_per_step: facts.tokens_per_step,
+            ranks: self.request.ranks,
             seed: self.record.seed,
             accumulate: self.record.accumulate,
             steps: self.record.steps,
         }
     }
 
-    fn windows_per_step(&self) -> usize {
-        BATCH * self.record.accumulate as usize
-    }
-
     fn pass_on_warnings(&mut self) {
-        for warning in self.optimizer.take_warnings() {
+        for warning in self.learner.take_warnings() {
             self.observer.warning(&warning);
         }
     }
 }
 
 /// Takes the folder for a new run, unless that would cost an earlier one without the user's leave.
-fn claim_folder(request: &Request, observer: &mut dyn Observer) -> Result<Metrics> {
+fn claim_folder(request: &Request) -> Result<Metrics> {
     let files = &request.files;
     fs::create_dir_all(&files.folder).map_err(|error| Error::io(&files.folder, error))?;
     let metrics = Metrics::open(&files.metrics)?;
 
     let folder = files.folder.display();
     let resumable = files.checkpoint.exists();
-    let occupied = resumable || files.report.exists() || !metrics.is_empty()?;
+    let occupied = resumable || files.report.exists() || export::exists(files) || !metrics.is_empty()?;
     if occupied && request.earlier_run != EarlierRun::Overwrite {
         let state = if resumable {
             "already holds a run: continue it with --resume,"
@@ -262,10 +279,6 @@ fn claim_folder(request: &Request, observer: &mut dyn Observer) -> Result<Metric
         };
         let message = format!("{folder} {state} replace it with --overwrite, or choose another folder with --out");
         return Err(Error::new(ErrorKind::Usage, message));
-    }
-    // Not an error: a run that was killed before its first write must resume too.
-    if request.earlier_run == EarlierRun::Resume {
-        observer.warning(&format!("{folder} holds no run to resume, so a new one starts"));
     }
     Ok(metrics)
 }

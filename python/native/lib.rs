@@ -3,9 +3,8 @@
 mod recipes;
 mod step;
 mod tensors;
+mod training;
 mod watch;
-
-use std::ffi::OsString;
 
 use pyo3::prelude::*;
 use recipe::ErrorKind;
@@ -24,12 +23,6 @@ fn raise(error: recipe::Error) -> PyErr {
         ErrorKind::Device | ErrorKind::Io => DeviceError::new_err(message),
         _ => RecipeError::new_err(message),
     }
-}
-
-/// Runs a command line, and gives its exit code.
-#[pyfunction]
-fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| recipe::internal::main(arguments))
 }
 
 /// Converts between fp32 values and a format of two parts, all of them dense and on the host.
@@ -53,7 +46,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<step::Step>()?;
     module.add_class::<tensors::Tensors>()?;
     module.add_class::<watch::Watch>()?;
-    module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(training::main, module)?)?;
     module.add_function(wrap_pyfunction!(convert, module)?)?;
     module.add_function(wrap_pyfunction!(ask_for_huge_pages, module)?)
 }

@@ -1,0 +1,181 @@
+"""A Hugging Face model and its optimizer on one rank. `trainer/pretrained.rs` calls these methods by name."""
+
+import dataclasses
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _groups, _native, _roster
+from .._core import Core
+from .._recipe import DTYPE_NAMES, Recipe
+from ..errors import StalledError
+from ..optimizer import RecipeOptimizer
+from .products import fast_products
+from .source import Source
+from .spread import accumulating, distribute, whole
+from .storage import Storage
+from .team import Team
+
+if TYPE_CHECKING:
+    from .lora import Adapters
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_PROMPT_TOKENS, _SAMPLE_TOKENS, _TEMPERATURE = 32, 64, 0.7
+
+
+class _Optimizer(RecipeOptimizer):
+    """The optimizer of a model's trainable parameters, for a recipe that the command has already loaded."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self._core = Core(recipe, _roster.head_dim(model), None)
+        torch.optim.Optimizer.__init__(self, [{"params": [], _groups.KEY: None}], _groups.defaults(recipe, {}))
+        self._core.roster.is_whole = True
+        self.rebind(model)
+
+
+class Learner:
+    """`load` comes first, and `prepare` before anything that trains."""
+
+    def __init__(self, team: Team, shard: bool) -> None:
+        self._team, self._shard = team, shard
+        self._adapters: Adapters | None = None
+
+    def load(self, name: str, dtype: str, seed: int) -> dict[str, Any]:
+        self._dtype, self._seed = _DTYPES[dtype], seed
+        # For weights that the files lack, and for the first adapters.
+        torch.manual_seed(seed)
+        self._source = Source(name, self._dtype, is_quiet=self._team.rank > 0)
+        self._model = self._source.model
+        return self._source.describe()
+
+    def tokenize(self, text: bytes) -> bytes:
+        return self._source.tokenize(text)
+
+    def prepare(self, recipe: str, lora: int | None, batch: int, context: int, inexact: bool) -> dict[str, Any]:
+        self._batch, self._context, team = batch, context, self._team
+        if not inexact:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.set_deterministic_debug_mode("error")
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        if lora is not None:
+            from .lora import Adapters
+
+            self._adapters = Adapters(self._model, lora)
+        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+        self._module = distribute(self._model, team, self._shard)
+        # Taken now, because after a forward pass FSDP2 may show whole copies in place of the shards.
+        self._tensors: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
+        self._opt = _Optimizer(self._model, Recipe(_native.Recipe(recipe)))
+        self._storage = Storage(self._tensors, self._opt)
+
+        device = f"{team.device} ({torch.cuda.get_device_name()})" if team.device.type == "cuda" else "cpu"
+        if team.is_joined:
+            device += f", {team.size} rank{'s' * (team.size > 1)} with {'FSDP2' if self._shard else 'DDP'}"
+        groups = self._opt.param_groups
+        return {"device": device, "trained_parameters": sum(p.numel() for group in groups for p in group["params"])}
+
+    def attempt(self, windows: bytes, seed: int) -> tuple[float, dict[str, Any], str | None]:
+        """The loss, the statistics, and a stall's message. `windows` are those of all ranks."""
+        opt, team = self._opt, self._team
+        self._restart_adapters()
+        self._model.train()
+        own = list(enumerate(self._batches(windows)))[team.rank :: team.size]
+        total = torch.zeros((), dtype=torch.float64, device=team.device)
+        for number, batch in own:
+            # A batch's dropout depends on neither the rank that gets it nor an earlier stop.
+            torch.manual_seed(seed ^ number)
+            with accumulating(self._module, number == own[-1][0]), fast_products(team.device, self._dtype):
+                loss = self._loss(self._module, batch) / len(own)
+                opt.scale(loss).backward()
+            total += loss.detach()
+
+        stall = None
+        # On a GPU `stats` learns of a stall first.
+        for call in (opt.step, opt.stats):
+            try:
+                call()
+            except StalledError as error:
+                stall = str(error)
+        opt.zero_grad()
+        return team.mean(total), self.stats(), stall
+
+    def _restart_adapters(self) -> None:
+        """Comes before the forward pass of a reset's step, so that the fresh state only ever sees the fresh adapters."""
+        if self._adapters is not None:
+            from .lora import is_reset
+
+            if is_reset(self._opt.recipe["reset"], step := self._opt.stats().step):
+                seed = (self._seed * 1_000_003 + step) % 2**64
+                self._storage.changed.update(self._adapters.restart(self._tensors, seed))
+
+    def _batches(self, windows: bytes) -> tuple[Tensor, ...]:
+        return _tokens(windows).view(-1, self._context + 1).split(self._batch)
+
+    def _loss(self, module: nn.Module, batch: Tensor) -> Tensor:
+        batch = batch.to(self._team.device)
+        logits = module(input_ids=batch[:, :-1].contiguous(), use_cache=False).logits
+        return nn.functional.cross_entropy(logits.float().flatten(0, 1), batch[:, 1:].flatten())
+
+    def stats(self) -> dict[str, Any]:
+        return dataclasses.asdict(self._opt.stats())
+
+    def recipe(self) -> Any:
+        return self._opt._core.recipe.native.__reduce__()[1][0]
+
+    def contents(self) -> dict[str, Any]:
+        return self._storage.contents()
+
+    def give(self, name: str) -> bytes:
+        return self._storage.give(name, is_wanted=self._team.rank == 0)
+
+    def take(self, data: bytes = b"", **stored: Any) -> None:
+        self._storage.take(data, **stored)
+
+    def restore(self, rest: str) -> None:
+        self._storage.restore(rest)
+
+    @torch.no_grad()
+    def validate(self, windows: bytes) -> float:
+        self._model.eval()
+        batches = self._batches(windows)
+        with fast_products(self._team.device, self._dtype):
+            total = sum(self._loss(self._model, batch).item() * len(batch) for batch in batches)
+        return total / sum(map(len, batches))
+
+    @torch.no_grad()
+    def sample(self, prompt: bytes, seed: int) -> bytes:
+        self._model.eval()
+        tokens, generator = _tokens(prompt)[-_PROMPT_TOKENS:].tolist(), torch.Generator().manual_seed(seed)
+        start = len(tokens)
+        # Every rank takes every pass, whatever comes of it, because a sharded one needs them all.
+        for _ in range(_SAMPLE_TOKENS):
+            context = torch.tensor([tokens[-self._context :]], device=self._team.device)
+            with fast_products(self._team.device, self._dtype):
+                logits = self._model(input_ids=context, use_cache=False).logits[0, -1]
+            odds = (logits[: len(self._source.tokenizer)].float().cpu() / _TEMPERATURE).softmax(0)
+            if odds.isfinite().all():
+                tokens += torch.multinomial(odds, 1, generator=generator).tolist()
+        return str(self._source.tokenizer.decode(tokens[start:])).encode()
+
+    def export(self, folder: bytes) -> None:
+        """Saves the model with any adapters merged, and its tokenizer."""
+        state: dict[str, Tensor] = {}
+        # Tied weights must stay one tensor.
+        copies: dict[int, Tensor] = {}
+        for name, own in self._tensors.items():
+            if (found := self._adapters.fold(name, self._tensors) if self._adapters else (name, own)) is None:
+                continue
+            if id(own) not in copies:
+                value = whole(found[1])
+                copies[id(own)] = value.cpu() if self._team.rank == 0 else torch.empty(0)
+            state[found[0]] = copies[id(own)]
+        if self._team.rank == 0:
+            self._model.save_pretrained(os.fsdecode(folder), state_dict=state)
+            self._source.tokenizer.save_pretrained(os.fsdecode(folder))
+
+
+def _tokens(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.int32).long()
