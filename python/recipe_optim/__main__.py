@@ -11,7 +11,9 @@ from ._runner import Runner
 def main() -> int:
     # Python's own handler would wait for the native code to return.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # The built-in model wants this, and here no thread reads the environment yet. It would slow a tokenizer down.
+    # Here no thread reads the environment yet. cuBLAS needs the first to repeat its results. The built-in model is
+    # faster with the second, which would slow a tokenizer down.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if not any(argument.startswith("--model") for argument in sys.argv):
         os.environ["RAYON_NUM_THREADS"] = "1"
     runner = Runner()

@@ -279,10 +279,37 @@ fn bad_input_is_refused_before_anything_is_written() {
         ("--steps 0", 2, "--steps"),
         ("--accumulate 0", 2, "--accumulate"),
         ("--checkpoint-every 0", 2, "--checkpoint-every"),
+        ("--lora 8", 2, "--lora needs a --model"),
+        ("--shard", 2, "--shard needs a --model"),
+        ("--model gpt2 --lora 0", 2, "--lora"),
     ] {
         desk.refused(&format!("adam_fp16 {args}"), code, reason);
     }
     assert!(!desk.path("runs").exists());
+}
+
+#[test]
+#[cfg(unix)]
+fn a_model_goes_to_the_active_python_or_says_what_is_missing() {
+    let desk = Desk::new();
+    let run = || {
+        let mut command = desk.command("adam_fp16 --model gpt2");
+        let Output { status, stdout, stderr } =
+            command.env("PATH", desk.path("nowhere")).env("VIRTUAL_ENV", desk.path("env")).output().unwrap();
+        (status.code(), String::from_utf8([stdout, stderr].concat()).unwrap())
+    };
+    let (code, said) = run();
+    assert!(code == Some(1) && said.contains("no Python") && said.contains("pip install recipe-optim"), "{said}");
+
+    fs::create_dir_all(desk.path("env/bin")).unwrap();
+    let python = desk.path("env/bin/python");
+    std::os::unix::fs::symlink("/usr/bin/false", &python).unwrap();
+    let (code, said) = run();
+    assert!(code == Some(1) && said.contains("env/bin/python cannot import"), "{said}");
+
+    fs::remove_file(&python).unwrap();
+    std::os::unix::fs::symlink("/bin/echo", &python).unwrap();
+    assert_eq!(run(), (Some(0), "-m recipe_optim run --device cpu adam_fp16 --model gpt2\n".into()));
 }
 
 #[test]

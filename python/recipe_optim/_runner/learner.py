@@ -57,7 +57,6 @@ class Learner:
     def prepare(self, recipe: str, lora: int | None, batch: int, context: int, inexact: bool) -> dict[str, Any]:
         self._batch, self._context, team = batch, context, self._team
         if not inexact:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.set_deterministic_debug_mode("error")
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         if lora is not None:
