@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,7 +62,6 @@ class Learner:
             from .lora import Adapters
 
             self._adapters = Adapters(self._model, lora)
-        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
         self._module = distribute(self._model, team, self._shard)
         # Taken now, because after a forward pass FSDP2 may show whole copies in place of the shards.
         self._tensors: dict[str, Tensor] = self._model.state_dict(keep_vars=True)

@@ -12,12 +12,24 @@ from .._ranks import is_dtensor, like, local, shard_of
 from .team import Team
 
 
+class _WithSpare(nn.Module):
+    """A model and a parameter that is never used. DDP warns if it looks for unused ones and finds none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.spare = model, nn.Parameter(next(model.parameters()).new_zeros(1))
+
+    def forward(self, **inputs: Any) -> Any:
+        return self.model(**inputs)
+
+
 def distribute(model: nn.Module, team: Team, shard: bool) -> nn.Module:
     """Moves the model to the device, and gives the module to call in training."""
     if not shard:
         model.to(team.device)
-        # An expert that no token chose has no gradient, and neither has a model's unused vision tower.
-        return DistributedDataParallel(model, find_unused_parameters=True) if team.is_joined else model
+        # An expert that no token chose has no gradient. Looking for such also keeps DDP from rearranging its
+        # buckets after the first step, which would make a resumed run add gradients up in another order.
+        return DistributedDataParallel(_WithSpare(model), find_unused_parameters=True) if team.is_joined else model
 
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

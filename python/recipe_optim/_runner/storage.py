@@ -57,8 +57,10 @@ class Storage:
         return {"tensors": tensors, "rest": json.dumps(rest, sort_keys=True)}
 
     def give(self, name: str, is_wanted: bool) -> bytes:
-        tensor = whole(self._passing.pop(name))
-        return raw(tensor.to(_STORED_AS[tensor.dtype])).tobytes() if is_wanted else b""
+        tensor = self._passing.pop(name).detach()
+        # Widened first, because neither gloo nor NCCL moves 16-bit integers.
+        tensor = whole(tensor.to(_STORED_AS[tensor.dtype]))
+        return raw(tensor).tobytes() if is_wanted else b""
 
     def take(self, data: bytes, name: str, dtype: str, shape: list[int]) -> None:
         """Loads a tensor of the model, or keeps one of the optimizer for `restore`."""
