@@ -1,5 +1,6 @@
 """What the tests of `recipe run --model` share: tiny models, and commands in processes of their own."""
 
+import gc
 import json
 import os
 import socket
@@ -14,6 +15,7 @@ import torch
 import transformers
 from processes import CONTEXT
 from recipe_optim.__main__ import main
+from recipe_optim._runner import learner
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -53,6 +55,9 @@ class Ended(NamedTuple):
 
 
 def _command(folder, arguments, variables, logs, sabotage):
+    # Collecting what the fork has inherited would take longer than the run, and so would a whole sample.
+    gc.freeze()
+    learner._SAMPLE_TOKENS = 4
     os.chdir(folder)
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     for descriptor in (1, 2):

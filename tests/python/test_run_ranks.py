@@ -114,5 +114,6 @@ def test_torchrun(desk):
         check=False,
     )
     assert done.returncode == 0 and done.stderr.count("Training ") == 1, done.stderr
-    assert json.loads(done.stdout)["ranks"] == 2
+    summary = json.loads(done.stdout)
+    assert summary["ranks"] == 2 and len(summary["sample"]) >= 64
     assert desk.metrics("runs/adam_fp16", "step") == [1, 2, 3]
