@@ -29,7 +29,7 @@ RELORA = (
 # The list of `processes` is replaced, so this one includes it.
 CONTEXT.set_forkserver_preload(
     [
-        *("torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo", "peft", "pytest"),
+        *("torch.distributed.fsdp", "torch.distributed.checkpoint", "peft", "pytest"),
         *("transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"),
     ]
 )

@@ -12,8 +12,10 @@ from .failures import RunError
 from .source import raw
 from .spread import assign, cut_like, whole
 
-#: A checkpoint's tensors are floats, and these hold each value of the other types exactly. Counts go into the JSON.
-_STORED_AS = {torch.int8: torch.float16, torch.uint8: torch.float16, torch.int16: torch.float32}
+#: A checkpoint's tensors are floats, and these hold each value of the other types exactly: a state dict's int32 is
+#: a widened int16. Counts go into the JSON.
+_STORED_AS = dict.fromkeys([torch.int8, torch.uint8], torch.float16)
+_STORED_AS |= dict.fromkeys([torch.int16, torch.int32], torch.float32)
 _STORED_AS |= {dtype: dtype for dtype in (torch.float32, torch.bfloat16, torch.float16)}
 _MODEL, _OPTIMIZER = "model/", "optimizer/"
 
@@ -57,10 +59,8 @@ class Storage:
         return {"tensors": tensors, "rest": json.dumps(rest, sort_keys=True)}
 
     def give(self, name: str, is_wanted: bool) -> bytes:
-        tensor = self._passing.pop(name).detach()
-        # Widened first, because neither gloo nor NCCL moves 16-bit integers.
-        tensor = whole(tensor.to(_STORED_AS[tensor.dtype]))
-        return raw(tensor).tobytes() if is_wanted else b""
+        tensor = whole(self._passing.pop(name))
+        return raw(tensor.to(_STORED_AS[tensor.dtype])).tobytes() if is_wanted else b""
 
     def take(self, data: bytes, name: str, dtype: str, shape: list[int]) -> None:
         """Loads a tensor of the model, or keeps one of the optimizer for `restore`."""
