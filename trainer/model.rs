@@ -275,6 +275,7 @@ fn softmax(x: &Tensor) -> Result<Tensor> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::corpus::Corpus;
     use super::super::data::Text;
     use super::super::random::Purpose;
     use super::*;
@@ -302,7 +303,7 @@ mod tests {
 
     #[test]
     fn sixteen_bit_gradients_follow_the_fp32_ones() {
-        let text = Text::load(None).unwrap();
+        let text = Corpus::new(Text::load(None).unwrap().bytes, CONTEXT).unwrap();
         let windows = text.batch(0, 1, 4);
         let (_, exact) = model(DType::F32).backward(&windows, 4, 1024.0).unwrap();
         for (dtype, tolerance) in [(DType::F16, 0.005), (DType::BF16, 0.04)] {
@@ -319,7 +320,7 @@ mod tests {
 
     #[test]
     fn the_number_of_threads_changes_no_bit() {
-        let text = Text::load(None).unwrap();
+        let text = Corpus::new(Text::load(None).unwrap().bytes, CONTEXT).unwrap();
         let results = [1, 2, 3, 64].map(|threads| {
             let model = Model { threads, ..model(DType::F32) };
             let (loss, found) = model.backward(&text.batch(0, 1, 16), 16, 1.0).unwrap();
@@ -330,7 +331,7 @@ mod tests {
 
     #[test]
     fn only_fp16_overflows_and_underflows() {
-        let text = Text::load(None).unwrap();
+        let text = Corpus::new(Text::load(None).unwrap().bytes, CONTEXT).unwrap();
         let gradients = |dtype, scale| -> Vec<f32> {
             let (_, found) = model(dtype).backward(&text.batch(0, 1, 2), 2, scale).unwrap();
             found.iter().flat_map(values).collect()
