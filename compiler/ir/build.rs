@@ -243,13 +243,13 @@ impl Graph {
         let reduced = match (kind, self.factors(a)) {
             (Reduction::Sum, _) if level == to => a,
             (Reduction::SumSquares, _) if level == to => self.mul(a, a),
-            (Reduction::AbsMax, _) if level == to => self.apply(Prim::Abs, &[a]),
+            (Reduction::AbsMax | Reduction::Bound, _) if level == to => self.apply(Prim::Abs, &[a]),
             (Reduction::Sum, Some((x, y))) if x == y => {
                 self.insert(Op::Reduce(Reduction::SumSquares, x), to, Some(variant))
             }
             _ => self.insert(Op::Reduce(kind, a), to, Some(variant)),
         };
-        if kind == Reduction::AbsMax {
+        if matches!(kind, Reduction::AbsMax | Reduction::Bound) {
             return reduced;
         }
         // Folding may have left `a` coarser than `over`, and then each value stands for several.

@@ -66,7 +66,7 @@ impl Prim {
     evaluate!(f64);
 }
 
-/// How many values become one. All three start from 0.
+/// How many values become one. All start from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
     /// The sum.
@@ -75,6 +75,9 @@ pub enum Reduction {
     SumSquares,
     /// The largest magnitude, or NaN if there is one.
     AbsMax,
+    /// The same within one rank. Over `n` ranks it may be up to `n^(1/4)` times too large, for which it takes
+    /// one sum instead of a place for each rank. The planner leaves none.
+    Bound,
 }
 
 impl Reduction {
@@ -89,7 +92,7 @@ impl Reduction {
         match self {
             Self::Sum => result + value,
             Self::SumSquares => result + value * value,
-            Self::AbsMax => f64::from_bits(result.to_bits().max(value.abs().to_bits())),
+            Self::AbsMax | Self::Bound => f64::from_bits(result.to_bits().max(value.abs().to_bits())),
         }
     }
 }

@@ -15,7 +15,8 @@ pub fn hoist(program: &Program, sharded: bool) -> Program {
         let node = &old[id];
         let new = match (node.op.map(|operand| moved[operand.index()]), node.variant) {
             (Op::Reduce(kind, operand), Some(variant)) => {
-                reduce(&mut graph, variant, kind, operand, node.level, sharded)
+                let own = if kind == Reduction::Bound { Reduction::AbsMax } else { kind };
+                reduce(&mut graph, variant, own, operand, node.level, sharded.then_some(kind.merge()))
             }
             (Op::Input(Input::Active), Some(variant)) if sharded => active_anywhere(&mut graph, variant),
             (Op::Total(kind, operands), _) => total(&mut graph, kind, operands, &mut totals),
@@ -68,7 +69,7 @@ fn outside(graph: &mut Graph, kind: Reduction, factor: Id) -> Id {
     match kind {
         Reduction::Sum => factor,
         Reduction::SumSquares => graph.mul(factor, factor),
-        Reduction::AbsMax => graph.apply(Prim::Abs, &[factor]),
+        Reduction::AbsMax | Reduction::Bound => graph.apply(Prim::Abs, &[factor]),
     }
 }
 
@@ -88,6 +89,12 @@ fn active_anywhere(graph: &mut Graph, variant: usize) -> Id {
 /// Completes a reduction of this rank's elements. A pass cannot know yet whether another rank has a
 /// gradient, so it reduces every tensor, and the result is dropped here if none has.
 fn over_ranks(graph: &mut Graph, variant: usize, kind: Reduction, mut own: Id) -> Id {
+    if kind == Reduction::Bound {
+        // The fourth power of any f32 fits in an f64.
+        let power = (0..2).fold(own, |x, _| graph.mul(x, x));
+        let sum = over_ranks(graph, variant, Reduction::Sum, power);
+        return (0..2).fold(sum, |x, _| graph.apply(Prim::Sqrt, &[x]));
+    }
     if kind == Reduction::Sum {
         let weight = graph.input(variant, Input::Weight);
         own = graph.mul(own, weight);
@@ -96,7 +103,15 @@ fn over_ranks(graph: &mut Graph, variant: usize, kind: Reduction, mut own: Id) -
     graph.only(active, whole)
 }
 
-fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, to: Level, sharded: bool) -> Id {
+/// In a sharded step, `across` is how the ranks' results are merged.
+fn reduce(
+    graph: &mut Graph,
+    variant: usize,
+    mut kind: Reduction,
+    operand: Id,
+    to: Level,
+    across: Option<Reduction>,
+) -> Id {
     let from = graph[operand].level;
     let (mut base, factor) = split(graph, operand, from);
     let mut factor = outside(graph, kind, factor);
@@ -114,7 +129,7 @@ fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, t
     } else if from == Level::Element {
         let partial = graph.insert(Op::Fold(kind, base), from, Some(variant));
         let own = graph.insert(Op::Reduce(kind.merge(), partial), half_way, Some(variant));
-        if sharded { over_ranks(graph, variant, kind.merge(), own) } else { own }
+        across.map_or(own, |merge| over_ranks(graph, variant, merge, own))
     } else {
         graph.insert(Op::Reduce(kind, base), half_way, Some(variant))
     };
@@ -122,7 +137,7 @@ fn reduce(graph: &mut Graph, variant: usize, mut kind: Reduction, operand: Id, t
     if half_way == to {
         scaled
     } else if graph[scaled].level == half_way {
-        reduce(graph, variant, kind.merge(), scaled, to, sharded)
+        reduce(graph, variant, kind.merge(), scaled, to, across)
     } else {
         graph.reduce(variant, kind.merge(), scaled, half_way, to)
     }

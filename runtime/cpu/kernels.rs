@@ -28,7 +28,7 @@ impl Partial {
         match kind {
             Reduction::Sum => self.sum,
             Reduction::SumSquares => self.squares,
-            Reduction::AbsMax => f32::from_bits(self.peak).into(),
+            Reduction::AbsMax | Reduction::Bound => f32::from_bits(self.peak).into(),
         }
     }
 }

@@ -51,4 +51,4 @@ def _rank(rank, count, backend, folder, function, arguments):
         dist.destroy_process_group()
     except BaseException:
         (folder / f"rank{rank}.error").write_text(traceback.format_exc(-6))
-        os._exit(1)
+        raise

@@ -115,7 +115,7 @@ def test_a_grad_scaler_moves_over_and_back(device):
 
 
 def test_the_checkpoint_wins_but_for_steps():
-    model, opt = started(lr=0.5, clip={"max_norm": 3})
+    _, opt = started(lr=0.5, clip={"max_norm": 3})
     _, resumed = started(steps=2000)
     with pytest.warns(RecipeWarning) as warned:
         resumed.load_state_dict(opt.state_dict())

@@ -32,8 +32,10 @@ def test_nothing_is_trainable():
 
 def test_no_gradient_ever_arrives():
     opt = optimizer([ones(2)], step={"max_skips": 3})
-    with pytest.warns(RecipeWarning, match="gradient"), pytest.raises(StalledError, match="gradient"):
-        for _ in range(3 + LAG):
+    with pytest.warns(RecipeWarning, match="Likely causes"):
+        opt.step()
+    with pytest.raises(StalledError, match="gradient"):
+        for _ in range(2 + LAG):
             opt.step()
 
 

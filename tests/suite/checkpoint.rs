@@ -38,7 +38,9 @@ fn rewritten(checkpoint: &Checkpoint, format: u32, changes: &[(&str, &[u8])]) ->
 
 /// A checkpoint with one of its f64 numbers changed.
 pub fn with_number(checkpoint: &Checkpoint, name: &str, value: f64) -> Checkpoint {
-    loaded(&rewritten(checkpoint, 1, &[(name, &value.to_le_bytes())])).unwrap()
+    let is_count = name.starts_with("optimizer/state/") && name.ends_with("/step");
+    let bytes = if is_count { (value as i64).to_le_bytes() } else { value.to_le_bytes() };
+    loaded(&rewritten(checkpoint, 1, &[(name, &bytes)])).unwrap()
 }
 
 fn sample() -> Checkpoint {

@@ -220,6 +220,7 @@ fn the_manifest_describes_the_structs_of_the_source() {
     let manifest: Value = serde_json::from_slice(&fs::read(desk.path("build/sgd_fp16.json")).unwrap()).unwrap();
     let mut source = fs::read_to_string(desk.path("build/sgd_fp16.cu")).unwrap();
     source.truncate(source.find("// ---- Phase 0").unwrap());
+    source += "using f64 = double;\n";
     for (name, layout) in manifest["structs"].as_object().unwrap() {
         let fields = layout["fields"].as_array().unwrap();
         let bindings: Vec<_> = fields.iter().map(|field| field["name"].as_str().unwrap()).collect();

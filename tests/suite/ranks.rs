@@ -193,6 +193,25 @@ fn every_rule_reset_and_format_equals_the_unsharded_run() {
 }
 
 #[test]
+fn the_librarys_buffer_does_not_grow_with_the_ranks() {
+    for clip in library_names(Kind::Clip) {
+        let recipe = rule("adam_mini", "").with("clip.rule", &clip).unwrap();
+        let [few, many] = [2, 1024].map(|ranks| {
+            let length = Arc::new(AtomicUsize::new(0));
+            let seen = length.clone();
+            let builder = Cpu.builder(&recipe).sharded(0, ranks, move |partials| {
+                seen.fetch_add(partials.len(), Ordering::Relaxed);
+                Ok(())
+            });
+            let specs = [ParamSpec::new("mlp", &[1024, 4], DType::F32).shard(0..1)];
+            Model::new(builder, Cpu.options(), &specs).step(&[&[1.0; 4]]);
+            length.load(Ordering::Relaxed)
+        });
+        assert!(few > 0 && few == many, "{clip}: {few} and {many}");
+    }
+}
+
+#[test]
 fn copies_count_once() {
     // A mesh of two by two: each half of `a` is on two ranks, and `b` on all four.
     let stats = together(connected(Cpu, &rule("sgd", ""), 4).0, |rank, builder| {

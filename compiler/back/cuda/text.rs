@@ -17,7 +17,7 @@ pub fn reduction(kind: Reduction) -> &'static str {
     match kind {
         Reduction::Sum => "Sum",
         Reduction::SumSquares => "SumSquares",
-        Reduction::AbsMax => "AbsMax",
+        Reduction::AbsMax | Reduction::Bound => "AbsMax",
     }
 }
 

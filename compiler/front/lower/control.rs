@@ -37,7 +37,7 @@ impl Lowering<'_> {
         let g = &mut self.graph;
         let one = g.number(1.0);
         let [squares, peaks, clipped_peaks] =
-            [(Reduction::SumSquares, unscaled), (Reduction::AbsMax, checked), (Reduction::AbsMax, clipped)].map(
+            [(Reduction::SumSquares, unscaled), (Reduction::Bound, checked), (Reduction::Bound, clipped)].map(
                 |(kind, grads)| {
                     let reduce =
                         |(variant, &grad): (usize, &Id)| g.reduce(variant, kind, grad, Level::Element, Level::Tensor);
