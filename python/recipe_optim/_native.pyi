@@ -10,6 +10,7 @@ VERSION: str
 HISTORY: int
 
 class Recipe:
+    def __init__(self, json: str) -> None: ...
     @staticmethod
     def load(path_or_name: str | PathLike[str]) -> Recipe: ...
     @staticmethod

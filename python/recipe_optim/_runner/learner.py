@@ -109,7 +109,7 @@ class Learner:
                 self._storage.changed.update(self._adapters.restart(self._tensors, seed))
 
     def _batches(self, windows: bytes) -> tuple[Tensor, ...]:
-        return _tokens(windows).view(-1, self._context + 1).split(self._batch)
+        return tuple(_tokens(windows).view(-1, self._context + 1).split(self._batch))
 
     def _loss(self, module: nn.Module, batch: Tensor) -> Tensor:
         batch = batch.to(self._team.device)
