@@ -213,7 +213,7 @@ def load(opt: Optimizer, core: Core, saved: Any) -> None:
         )
     core.roster.follow(opt.param_groups)
     run = _read_run(groups)
-    places = _match(core, groups, run and run["order"])
+    places = _match(core, groups, run["order"] if run else None)
     new_groups, warnings = _regroup(opt, core, groups, places, run is None)
     recipe, more = (core.recipe, []) if run is None else _reconcile(core.recipe, run["recipe"])
     has_state = [entry.param for entry, (key, _) in places.items() if states.get(key)]

@@ -48,7 +48,7 @@ class Engine:
         self.device, self.scales, self.specs = found.device, scales, found.specs
         self._gpu = found.device.index if found.device.type == "cuda" else None
         self._blocks = blocks = _Blocks(run.block, found.ranks)
-        ranks = found.ranks and (found.ranks.lane, found.ranks.lanes, blocks.reduce)
+        ranks = (found.ranks.lane, found.ranks.lanes, blocks.reduce) if found.ranks else None
         self.native = _native.Step(recipe.native, groups, scales, self.specs, head_dim, self._gpu, blocks.lend, ranks)
         offsets, count = json.loads(self.native.offsets()), len(found.trained)
         self._columns = {

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ def is_dtensor(tensor: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """What this rank holds of it."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined, no-any-return]
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def like(param: Any, shard: Tensor, shape: Iterable[int]) -> Tensor:
@@ -113,14 +113,10 @@ def group_of(params: Iterable[Tensor]) -> dist.ProcessGroup | None:
     if first is None:
         return None
     mesh = first.device_mesh
-    group: dist.ProcessGroup | None
-    if mesh.ndim == 1:
-        group = mesh.get_group()
-    elif mesh.size() == dist.get_world_size():
-        group = dist.group.WORLD
-    else:
-        group = dist.new_group(mesh_ranks([first]), use_local_synchronization=True)
-    return group
+    if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
+        return dist.group.WORLD
+    group = mesh.get_group() if mesh.ndim == 1 else dist.new_group(mesh_ranks([first]), use_local_synchronization=True)
+    return cast(dist.ProcessGroup, group)
 
 
 def _gather(group: dist.ProcessGroup, own: Any) -> dict[int, Any]:

@@ -68,9 +68,10 @@ def _own(slot: Slot, name: str, value: Any, shape: tuple[int, ...], is_spread: b
         if is_spread and (given.device_mesh, given.placements) == (param.device_mesh, param.placements):
             return local(value)
         value = given.full_tensor()
+    whole: Tensor = value
     if is_spread and shape:
-        return value[slice(*slot.spec["shard"])].clone()
-    return value if value.shape == shape else value.reshape(shape)
+        return whole[slice(*slot.spec["shard"])].clone()
+    return whole if whole.shape == shape else whole.reshape(shape)
 
 
 def values_of(slot: Slot, state: Mapping[str, Any]) -> dict[str, Tensor]:

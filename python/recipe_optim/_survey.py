@@ -110,7 +110,7 @@ def span(tensor: Tensor) -> tuple[int, int]:
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage has shrunk under a strided tensor. Even torch's own copy would crash on it."""
     needed = (tensor.storage_offset() + extent(tensor)) * tensor.element_size()
-    return _is_plain(tensor) and tensor.numel() > 0 and needed > tensor.untyped_storage().nbytes()
+    return _is_plain(tensor) and tensor.numel() > 0 and int(needed) > tensor.untyped_storage().nbytes()
 
 
 def _is_plain(tensor: Tensor) -> bool:

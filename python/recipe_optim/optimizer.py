@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 import torch.distributed as dist
@@ -25,13 +25,20 @@ __all__ = ["RecipeOptimizer"]
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
+_Method = TypeVar("_Method")
+
+
+def _uncompiled(method: _Method) -> _Method:
+    """Hides a method from torch.compile."""
+    return cast(_Method, torch.compiler.disable(method))
+
 
 def _given_groups(params: Any) -> list[Group]:
     if isinstance(params, Mapping) and "params" not in params:
         params = params.items()
     if isinstance(params, nn.Module | set | frozenset | Tensor) or not isinstance(params, Iterable):
         return [{"params": params}]
-    items = [params] if isinstance(params, Mapping) else list(params)
+    items: list[Any] = [params] if isinstance(params, Mapping) else list(params)
     if not items or not isinstance(items[0], Mapping):
         return [{"params": items}]
     return items
@@ -108,7 +115,7 @@ class RecipeOptimizer(Optimizer):
             raise ParameterError(f"the loss must be a tensor, not {type(loss).__name__}")
         return self._scale(loss) if self._core.recipe.tables["scaler"] else loss
 
-    @torch.compiler.disable
+    @_uncompiled
     def _scale(self, loss: Tensor) -> Tensor:
         core = self._core
         dtype = torch.promote_types(loss.dtype, torch.float32)
@@ -120,7 +127,7 @@ class RecipeOptimizer(Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], Any]) -> Any: ...
-    @torch.compiler.disable
+    @_uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes a step, or skips it if a gradient has overflowed. On a GPU it only queues the work."""
         loss = None
@@ -283,7 +290,7 @@ class RecipeOptimizer(Optimizer):
         with self.register_state_dict_post_hook(lambda _, packed: _checkpoint.complete(self, self._core, packed), True):
             return super().state_dict()
 
-    @torch.compiler.disable
+    @_uncompiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads its own state dict, a torch.optim optimizer's or a GradScaler's. Nothing changes unless all fits."""
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
