@@ -10,7 +10,7 @@ use crate::error::bail;
 use crate::{Error, Result};
 
 const NEEDED: &str = "a Hugging Face model is trained by the Python package";
-const INSTALL: &str = "pip install recipe-optim transformers peft";
+const INSTALL: &str = "run `pip install '.[models]'` in recipe's source folder";
 
 /// Runs the command line in the active environment's Python, in place of this process. It returns only to fail.
 pub fn hand_over(arguments: &[OsString]) -> Result<()> {
@@ -32,14 +32,14 @@ fn interpreter() -> Result<PathBuf> {
                 let (shown, why) = (python.display(), complaint.lines().last().unwrap_or("it gave no reason"));
                 bail!(
                     Io,
-                    "{NEEDED}, which {shown} cannot import ({why})\n  help: activate its environment, or run `{INSTALL}`"
+                    "{NEEDED}, which {shown} cannot import ({why})\n  help: activate its environment, or {INSTALL}"
                 );
             }
             Err(cause) if cause.kind() == IoKind::NotFound => {}
             Err(cause) => return Err(Error::io(&python, cause)),
         }
     }
-    bail!(Io, "{NEEDED}, and there is no Python on the PATH\n  help: activate an environment, and run `{INSTALL}`")
+    bail!(Io, "{NEEDED}, and there is no Python on the PATH\n  help: activate an environment, and {INSTALL}")
 }
 
 #[cfg(unix)]

@@ -12,7 +12,7 @@ from . import _native
 from .errors import RecipeError
 
 Settings: TypeAlias = list[tuple[str, str]]
-Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | _native.Recipe
 
 TABLES = ("optimizer", "precision", "scaler", "clip", "schedule", "reset", "step", "group")
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -68,7 +68,9 @@ class Recipe:
 
     @classmethod
     def load(cls, source: Source, keywords: Mapping[str, Any], steps: Any) -> "Recipe":
-        if isinstance(source, Mapping):
+        if isinstance(source, _native.Recipe):
+            native = source
+        elif isinstance(source, Mapping):
             native = _native.Recipe.parse("\n".join(_entries(source, "")))
         elif isinstance(source, str | os.PathLike):
             native = _native.Recipe.load(source)

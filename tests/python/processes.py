@@ -18,7 +18,8 @@ LIMIT = 120
 #: Each rank is forked from a process that has made the slow imports.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["pytest", "torch.distributed.fsdp", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"]
+    ["pytest", "peft", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
+    + [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
 )
 
 

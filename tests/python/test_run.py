@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_run_common import HUGE_SCALE, LIMIT, RELORA, desk_fixture, save_model  # noqa: F401
+from commands import HUGE_SCALE, LIMIT, RELORA, desk_fixture, save_model  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 FAST = "--data text.txt --set schedule.warmup=1 --set optimizer.lr=0.01"

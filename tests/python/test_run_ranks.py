@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from test_run_common import HUGE_SCALE, LIMIT, RELORA, desk_fixture  # noqa: F401
+from commands import HUGE_SCALE, LIMIT, RELORA, desk_fixture  # noqa: F401
 
 FAST = "--data text.txt --set schedule.warmup=1 --set optimizer.lr=0.01 --batch 2"
 

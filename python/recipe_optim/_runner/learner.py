@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .. import _groups, _native, _roster
-from .._core import Core
-from .._recipe import DTYPE_NAMES, Recipe
+from .. import _native
+from .._recipe import DTYPE_NAMES
 from ..errors import StalledError
 from ..optimizer import RecipeOptimizer
 from .products import fast_products
@@ -23,16 +22,6 @@ if TYPE_CHECKING:
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _PROMPT_TOKENS, _SAMPLE_TOKENS, _TEMPERATURE = 32, 64, 0.7
-
-
-class _Optimizer(RecipeOptimizer):
-    """The optimizer of a model's trainable parameters, for a recipe that the command has already loaded."""
-
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self._core = Core(recipe, _roster.head_dim(model), None)
-        torch.optim.Optimizer.__init__(self, [{"params": [], _groups.KEY: None}], _groups.defaults(recipe, {}))
-        self._core.roster.is_whole = True
-        self.rebind(model)
 
 
 class Learner:
@@ -65,7 +54,7 @@ class Learner:
         self._module = distribute(self._model, team, self._shard)
         # Taken now, because after a forward pass FSDP2 may show whole copies in place of the shards.
         self._tensors: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
-        self._opt = _Optimizer(self._model, Recipe(_native.Recipe(recipe)))
+        self._opt = RecipeOptimizer(self._model, _native.Recipe(recipe))
         self._storage = Storage(self._tensors, self._opt)
 
         device = f"{team.device} ({torch.cuda.get_device_name()})" if team.device.type == "cuda" else "cpu"

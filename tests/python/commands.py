@@ -26,14 +26,6 @@ RELORA = (
     "relora_fp16 --set reset.every=4 --set schedule.cycle=4 --set schedule.restart_warmup=1 --set schedule.warmup=1"
 )
 
-# The list of `processes` is replaced, so this one includes it.
-CONTEXT.set_forkserver_preload(
-    [
-        *("torch.distributed.fsdp", "torch.distributed.checkpoint", "peft", "pytest"),
-        *("transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"),
-    ]
-)
-
 
 def save_model(folder, kind, seed=0):
     """GPT-2 has dropout, tied weights and transposed layers. Llama has none of them, and rows that 2 ranks cut unevenly."""
