@@ -6,7 +6,7 @@ use toml::de::{DeTable, DeValue};
 use super::ast::Expr;
 use super::globs::Globs;
 use super::source::Span;
-use super::{expr, parse};
+use super::{expr, parse, spelling};
 use crate::Result;
 
 /// A TOML value.
@@ -43,6 +43,15 @@ impl Table {
     pub fn parse(file: &Span) -> Result<Self> {
         let table = DeTable::parse(file.text()).map_err(|error| {
             let hint = "a recipe is TOML: `[table]` lines, then `key = value` lines, with words in quotes";
+            let at = error.span().map_or(0, |span| span.start);
+            let line = file.text()[..file.text().floor_char_boundary(at)].rsplit('\n').next().unwrap_or_default();
+            if let Some((key, value)) = line.split_once('=')
+                && value.trim().parse::<i64>().is_ok()
+                && file.text().get(at..).is_some_and(|rest| rest.starts_with(','))
+            {
+                let message = format!("`{}` has a comma in its number", key.trim());
+                return file.slice(at..at + 1).error(message, "write a decimal point, as in 0.5, or group digits as in 1_000");
+            }
             file.slice(error.span().unwrap_or(0..0)).error(error.message().trim_end(), hint)
         })?;
         Self::convert(table.get_ref(), file)
@@ -52,7 +61,7 @@ impl Table {
         let mut converted = Self::default();
         for (key, value) in table {
             let (span, item) = (file.slice(key.span()), Item::convert(value, file)?);
-            for entry in (Entry { key: key.get_ref().to_string(), span, item }).expand() {
+            for entry in (Entry { key: spelling::key(key.get_ref()), span, item }).expand() {
                 if converted.get(&entry.key).is_some() {
                     return Err(entry.span.error(format!("`{}` is given twice", entry.key), "remove one of the two"));
                 }
@@ -75,7 +84,9 @@ impl Table {
     /// Refuses any key that is not one of these.
     pub fn allow<S: AsRef<str>>(&self, what: &str, keys: &[S]) -> Result<()> {
         match self.0.iter().find(|entry| keys.iter().all(|key| key.as_ref() != entry.key)) {
-            Some(entry) => Err(entry.span.unknown(what, &entry.key, keys)),
+            Some(Entry { key, span, .. }) => {
+                Err(span.unknown(what, if spelling::key(span.text()) == *key { span.text() } else { key }, keys))
+            }
             None => Ok(()),
         }
     }
@@ -102,7 +113,8 @@ impl Table {
 
     fn set_path(&mut self, path: &[Span], item: Item) -> Result<()> {
         let [span, rest @ ..] = path else { return Ok(()) };
-        let key = span.text().trim();
+        let key = spelling::key(span.text());
+        let key = key.as_str();
         let entry = |item| Entry { key: key.to_owned(), span: span.clone(), item };
         if rest.is_empty() {
             // A rule is chosen by one of these two keys, so either replaces the other.
@@ -226,7 +238,7 @@ impl Entry {
     pub fn word<T: Copy>(&self, words: &[(&str, T)]) -> Result<T> {
         let known: Vec<&str> = words.iter().map(|word| word.0).collect();
         let text = self.text().map_err(|_| self.expected(&format!("one of {}", known.join(", "))))?;
-        let found = words.iter().find(|word| word.0 == text);
+        let found = words.iter().find(|word| word.0 == spelling::word(text));
         found.map(|word| word.1).ok_or_else(|| self.item.span.unknown(&self.key, text, &known))
     }
 

@@ -9,8 +9,8 @@ use serde_json::{Map, Value, json};
 use super::ast::{Expr, Hyper, Kind, Rule};
 use super::document::{Entry, Table};
 use super::expr::evaluate;
-use super::source::Span;
-use super::{library, parse};
+use super::source::{Span, read_text};
+use super::{library, parse, spelling};
 use crate::Result;
 
 /// Keys that belong to the recipe, which no hyperparameter may be called.
@@ -81,11 +81,11 @@ impl Rules {
         } else if Path::new(text).extension().is_some_and(|extension| extension == "rule") {
             let path = self.folder.join(text);
             let hint = "a rule file is UTF-8 text, and its path starts from the recipe's folder";
-            let text = std::fs::read_to_string(&path)
+            let text = read_text(&path)
                 .map_err(|cause| span.error(format!("cannot read {}: {cause}", path.display()), hint))?;
             Ok(Span::file(&path.display().to_string(), &text))
         } else {
-            let file = library::rules().into_iter().find(|file| file.name == text);
+            let file = library::rules().into_iter().find(|file| file.name == spelling::word(text));
             let file = file.ok_or_else(|| span.unknown(&format!("{kind} rule"), text, &library_names(kind)))?;
             Ok(Span::file(&format!("{}.rule", file.name), file.text))
         }
@@ -102,7 +102,11 @@ pub fn library_names(kind: Kind) -> Vec<&'static str> {
 fn check_header(rule: &Rule) -> Result<()> {
     for (position, Hyper { name, .. }) in rule.hypers.iter().enumerate() {
         let text = name.text();
-        if RESERVED.contains(&text) || text == rule.kind.result() || text == "grad" {
+        let is_alias = spelling::KEYS.iter().any(|alias| alias.0 == text);
+        if text.contains(|c: char| c.is_ascii_uppercase()) {
+            return Err(name.error(format!("`{text}` has a capital"), "a recipe's keys ignore case: use small letters"));
+        }
+        if RESERVED.contains(&text) || is_alias || text == rule.kind.result() || text == "grad" {
             return Err(name.error(format!("a hyperparameter cannot be called `{text}`"), "that name has another use"));
         }
         if rule.hyper(text) != Some(position) {

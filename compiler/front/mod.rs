@@ -19,6 +19,7 @@ mod recipe;
 mod settings;
 mod source;
 mod spec;
+mod spelling;
 mod tables;
 
 pub use ast::Kind;

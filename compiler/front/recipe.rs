@@ -11,9 +11,9 @@ use super::document::{Entry, Table};
 use super::groups::{Base, Block, Group};
 use super::host::Host;
 use super::hypers::{self, Bound, Rules};
-use super::source::{Span, suggest};
+use super::source::{MAX_TEXT, Span, read_text, suggest};
 use super::tables::{Master, Precision, Reset, Scaler, Step};
-use super::{Fusion, bind, library, lower};
+use super::{Fusion, bind, library, lower, spelling};
 use crate::Result;
 use crate::compiler::ir::DType;
 use crate::error::bail;
@@ -69,8 +69,8 @@ impl Recipe {
         let shown = path.display().to_string();
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         let library = library::recipes();
-        let listed = library.iter().find(|file| file.name == shown.strip_suffix(".toml").unwrap_or(&shown));
-        match (std::fs::read_to_string(path), listed) {
+        let listed = library.iter().find(|file| file.name == spelling::word(&shown).trim_end_matches(".toml"));
+        match (read_text(path), listed) {
             (Ok(text), _) => Self::read(&name, &shown, &text, path.parent().unwrap_or(path), false),
             (Err(_), Some(file)) if !path.is_file() => {
                 Self::read(file.name, &format!("{}.toml", file.name), file.text, Path::new(""), true)
@@ -217,6 +217,9 @@ impl Recipe {
     }
 
     pub(crate) fn from_source(source: Source) -> Result<Self> {
+        if source.text.len() > MAX_TEXT {
+            bail!(Recipe, "{} is longer than 1 MiB, which is the limit", source.shown);
+        }
         let file = Span::file(&source.shown, source.text.trim_start_matches('\u{feff}'));
         let (mut document, mut rules) = (Table::parse(&file)?, Rules::default());
         source.changes.iter().try_for_each(|(key, value)| document.set(key, value))?;

@@ -116,3 +116,17 @@ impl miette::Diagnostic for Shown {
         Some(Box::new(std::iter::once(LabeledSpan::underline(start..start + length))))
     }
 }
+
+/// The most bytes in a recipe.
+pub const MAX_TEXT: usize = 1 << 20;
+
+/// Reads a recipe or a rule, and stops at the limit however long the file is.
+pub fn read_text(path: &std::path::Path) -> std::io::Result<String> {
+    use std::io::{Error, Read};
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_TEXT as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > MAX_TEXT {
+        return Err(Error::other("it is longer than 1 MiB, which is the limit"));
+    }
+    String::from_utf8(bytes).map_err(|_| Error::other("it is not UTF-8 text"))
+}

@@ -17,4 +17,5 @@ mod random_rules;
 mod ranks;
 #[cfg(feature = "trainer")]
 mod run;
+mod spellings;
 mod stand_in;

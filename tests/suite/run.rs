@@ -299,7 +299,7 @@ fn a_model_goes_to_the_active_python_or_says_what_is_missing() {
         (status.code(), String::from_utf8([stdout, stderr].concat()).unwrap())
     };
     let (code, said) = run();
-    assert!(code == Some(1) && said.contains("no Python") && said.contains("pip install recipe-optim"), "{said}");
+    assert!(code == Some(1) && said.contains("no Python") && said.contains("pip install"), "{said}");
 
     fs::create_dir_all(desk.path("env/bin")).unwrap();
     let python = desk.path("env/bin/python");

@@ -1,0 +1,22 @@
+//! The other ways in which people write a recipe's keys and words.
+
+/// Other names for keys. No hyperparameter may take one.
+pub const KEYS: [(&str, &str); 2] = [("learning_rate", "lr"), ("name", "rule")];
+
+const WORDS: [(&str, &str); 5] =
+    [("float16", "fp16"), ("half", "fp16"), ("bfloat16", "bf16"), ("float32", "fp32"), ("float", "fp32")];
+
+fn usual(text: &str, aliases: &[(&str, &str)]) -> String {
+    let plain = text.trim().to_ascii_lowercase().replace('-', "_");
+    aliases.iter().find(|alias| alias.0 == plain).map_or(plain.clone(), |alias| alias.1.to_owned())
+}
+
+/// The usual spelling of a key.
+pub fn key(text: &str) -> String {
+    usual(text, &KEYS)
+}
+
+/// The usual spelling of a type, a mode, or a name from the library.
+pub fn word(text: &str) -> String {
+    usual(text, &WORDS)
+}
