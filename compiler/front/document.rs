@@ -50,7 +50,9 @@ impl Table {
                 && file.text().get(at..).is_some_and(|rest| rest.starts_with(','))
             {
                 let message = format!("`{}` has a comma in its number", key.trim());
-                return file.slice(at..at + 1).error(message, "write a decimal point, as in 0.5, or group digits as in 1_000");
+                return file
+                    .slice(at..at + 1)
+                    .error(message, "write a decimal point, as in 0.5, or group digits as in 1_000");
             }
             file.slice(error.span().unwrap_or(0..0)).error(error.message().trim_end(), hint)
         })?;
