@@ -46,9 +46,11 @@ fn together<T: Send>(builders: Vec<OptimizerBuilder>, work: impl Fn(usize, Optim
     })
 }
 
+type Cuts = [usize; 4];
+
 /// Names, shapes, and where three ranks cut the first axis. Heads of two rows are cut, a vector is cut,
 /// shards are empty, and `norm` is on every rank.
-const TENSORS: [(&str, &[usize], Option<[usize; 4]>); 6] = [
+const TENSORS: [(&str, &[usize], Option<Cuts>); 6] = [
     ("q_proj", &[6, 700], Some([0, 3, 5, 6])),
     ("bias", &[37], Some([0, 13, 26, 37])),
     ("mlp", &[40, 9], Some([0, 0, 39, 40])),
@@ -195,7 +197,7 @@ fn every_rule_reset_and_format_equals_the_unsharded_run() {
 #[test]
 fn the_librarys_buffer_does_not_grow_with_the_ranks() {
     for clip in library_names(Kind::Clip) {
-        let recipe = rule("adam_mini", "").with("clip.rule", &clip).unwrap();
+        let recipe = rule("adam_mini", "").with("clip.rule", clip).unwrap();
         let [few, many] = [2, 1024].map(|ranks| {
             let length = Arc::new(AtomicUsize::new(0));
             let seen = length.clone();
