@@ -17,10 +17,10 @@ from recipe_optim import RecipeWarning
 LIMIT = 120
 #: Each rank is forked from a process that has made the slow imports.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["pytest", "peft", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
-    + [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
-)
+SLOW = ["peft", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
+SLOW += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
+# Some of them start CUDA, which does not survive a fork.
+CONTEXT.set_forkserver_preload(["pytest", "torch", *([] if torch.cuda.is_available() else SLOW)])
 
 
 def on_ranks(count, function, *arguments, backend="gloo"):

@@ -101,7 +101,9 @@ def test_a_run_moves_over_from_torch_and_back(rule, peer, settings):
     in_torch(model, last, range(6, 9))
     assert_close(model.state_dict(), unbroken.state_dict())
     for ours, theirs in zip(model.parameters(), unbroken.parameters(), strict=True):
-        assert_close({name: last.state[ours][name] for name in reference.state[theirs]}, reference.state[theirs])
+        expected = reference.state[theirs]
+        # torch makes its count on the default device, and loads it where it lies.
+        assert_close({name: last.state[ours][name] for name in expected}, expected, check_device=False)
 
 
 def test_a_grad_scaler_moves_over_and_back(device):
