@@ -71,7 +71,7 @@ def error(found, expected):
     """The largest error, as a share of the largest expected value. NaN stays NaN."""
     found, expected = np.array(found, dtype=np.float64), np.asarray(expected).ravel()
     assert found.shape == expected.shape
-    return np.max(np.abs(found - expected)) / np.max(np.abs(expected))
+    return float(np.max(np.abs(found - expected)) / np.max(np.abs(expected)))
 
 
 @pytest.fixture
