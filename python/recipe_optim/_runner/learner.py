@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._recipe import DTYPE_NAMES
+from .._roster import head_dim, named_parameters
 from ..errors import StalledError
 from ..optimizer import RecipeOptimizer
 from .products import fast_products
@@ -54,7 +55,8 @@ class Learner:
         self._module = distribute(self._model, team, self._shard)
         # Taken now, because after a forward pass FSDP2 may show whole copies in place of the shards.
         self._tensors: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
-        self._opt = RecipeOptimizer(self._model, _native.Recipe(recipe))
+        trained = [(name, param) for name, param in named_parameters(self._model) if param.requires_grad]
+        self._opt = RecipeOptimizer(trained, _native.Recipe(recipe), head_dim=head_dim(self._model))
         self._storage = Storage(self._tensors, self._opt)
 
         device = f"{team.device} ({torch.cuda.get_device_name()})" if team.device.type == "cuda" else "cpu"
