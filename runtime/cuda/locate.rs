@@ -96,7 +96,9 @@ fn folders() -> Vec<PathBuf> {
     let on_path = env::split_paths(&path)
         .filter(|bin| bin.join("python3").exists())
         .filter_map(|bin| Some(bin.parent()?.to_owned()));
-    let pythons = [variable("VIRTUAL_ENV"), Some(".venv".into()), variable("CONDA_PREFIX")].into_iter().flatten();
+    // The running Python's environment need not be activated. Its program is a link, so the name as given is used.
+    let own = env::args_os().next().and_then(|program| Some(Path::new(&program).ancestors().nth(2)?.to_owned()));
+    let pythons = [own, variable("VIRTUAL_ENV"), Some(".venv".into()), variable("CONDA_PREFIX")].into_iter().flatten();
     let pythons = pythons.chain(on_path).chain(dirs::home_dir().map(|home| home.join(".local")));
     let wheels = pythons.flat_map(|root| {
         ["lib/python3*/*-packages/nvidia/cu*/lib", "Lib/site-packages/nvidia/cu*/bin"].map(|p| matches(&root, p))

@@ -12,8 +12,10 @@ ROOT = Path(__file__).parents[2]
 def test_steps_with_raw_pointers(tmp_path):
     for name in ("libcuda.so", "libcuda.so.1"):
         (tmp_path / name).symlink_to(ROOT / "target/debug/libsim_cuda.so")
-    # The NVRTC there is the one whose PTX the stand-in knows.
-    env = {"LD_LIBRARY_PATH": str(tmp_path), "VIRTUAL_ENV": str(ROOT / ".venv"), "RECIPE_CACHE_DIR": str(tmp_path)}
+    # This NVRTC is the one whose PTX the stand-in knows.
+    nvrtc = next(ROOT.glob(".venv/lib/python3*/site-packages/nvidia/cu13/lib"), None)
+    assert nvrtc, "scripts/test installs NVRTC"
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "RECIPE_NVRTC": str(nvrtc), "RECIPE_CACHE_DIR": str(tmp_path)}
     output = subprocess.check_output([sys.executable, Path(__file__).with_name("raw_step.py")], env=os.environ | env)
     found = json.loads(output)
     # Unscaled gradients of 0.25, then 0.5 at half the scale. The last element's second one is clipped to 1.
