@@ -28,7 +28,7 @@ pub struct Args {
     /// The text file to train on [default: a built-in text]
     #[arg(long, value_name = "TEXT")]
     data: Option<PathBuf>,
-    /// Train until the recipe's clock reaches N [default: 600]
+    /// Train until the recipe's clock reaches N [default: 400]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     steps: Option<u64>,
     /// The folder for the metrics, the checkpoint and the report [default: runs/NAME]

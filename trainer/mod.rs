@@ -31,7 +31,7 @@ pub use self::training::{Backend, Start};
 use crate::{Error, ErrorKind};
 
 /// The length of a new run that is given none.
-pub const DEFAULT_STEPS: u64 = 600;
+pub const DEFAULT_STEPS: u64 = 400;
 
 /// What the user asked for. A value left out is the default, or on a resume the run's own.
 pub struct Request {

@@ -205,6 +205,7 @@ impl Recipe {
     }
 
     /// The same as TOML.
+    #[cfg(feature = "cli")]
     pub(crate) fn to_toml(&self) -> String {
         let mut tables = self.to_json();
         tables.as_object_mut().into_iter().for_each(|tables| tables.retain(|_, table| *table != json!([])));
