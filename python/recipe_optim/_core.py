@@ -14,13 +14,11 @@ from . import _groups, _native, _ranks, _state, _survey
 from ._engine import Engine
 from ._misuse import Guard
 from ._ranks import Ranks, is_dtensor, local
-from ._recipe import DTYPE_NAMES, Recipe, Settings
+from ._recipe import DTYPES, Recipe, Settings
 from ._roster import Group, Roster
 from ._run import Run
 from ._survey import Slot, Survey
 from .errors import ParameterError, RecipeError, _warn
-
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 class Core:
@@ -75,9 +73,7 @@ class Core:
         for warning in found.warnings:
             self.guard.warn_once(warning)
         self.run.arrange(found.variables, [slot.spec["label"] for slot in found.trained], found.device)
-        self._grad_dtypes = {
-            slot.entry.position: _DTYPES[slot.spec["grad_dtype"]] for slot in found.slots if slot.entry
-        }
+        self._grad_dtypes = {slot.entry.position: DTYPES[slot.spec["grad_dtype"]] for slot in found.slots if slot.entry}
         return found
 
     def survey_with(

@@ -16,6 +16,7 @@ Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | _native.Recipe
 
 TABLES = ("optimizer", "precision", "scaler", "clip", "schedule", "reset", "step", "group")
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 def toml(value: Any, key: str) -> str:

@@ -6,14 +6,13 @@ import os
 import socket
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 import transformers
-from processes import CONTEXT
+from processes import run_all
 from recipe_optim.__main__ import main
 from recipe_optim._runner import learner
 from safetensors.torch import load_file
@@ -84,13 +83,7 @@ class Desk:
         arguments = [*arguments.split(), *(["--device", self.device] if "--device" not in arguments else [])]
         with tempfile.TemporaryDirectory() as logs:
             jobs = [(self.folder, arguments, place, f"{logs}/{n}", sabotage) for n, place in enumerate(places)]
-            processes = [CONTEXT.Process(target=_command, args=job, daemon=True) for job in jobs]
-            for process in processes:
-                process.start()
-            deadline = time.monotonic() + LIMIT
-            for process in processes:
-                process.join(max(0, deadline - time.monotonic()))
-                process.kill()
+            processes = run_all(_command, jobs)
             ended = [
                 Ended(process.exitcode, *(Path(logs, f"{n}.{descriptor}").read_text() for descriptor in (1, 2)))
                 for n, process in enumerate(processes)

@@ -23,17 +23,23 @@ SLOW += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "lla
 CONTEXT.set_forkserver_preload(["pytest", "torch", *([] if torch.cuda.is_available() else SLOW)])
 
 
+def run_all(target, jobs):
+    """Runs `target(*job)` for each job at once, and returns the processes. Those past the limit are killed."""
+    processes = [CONTEXT.Process(target=target, args=job, daemon=True) for job in jobs]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + LIMIT
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+    return processes
+
+
 def on_ranks(count, function, *arguments, backend="gloo"):
     """What `function(rank, *arguments)` returns on each. It fails if one raises, dies or hangs."""
     with tempfile.TemporaryDirectory() as folder:
         job = (count, backend, Path(folder), function, arguments)
-        ranks = [CONTEXT.Process(target=_rank, args=(rank, *job), daemon=True) for rank in range(count)]
-        for process in ranks:
-            process.start()
-        deadline = time.monotonic() + LIMIT
-        for process in ranks:
-            process.join(max(0, deadline - time.monotonic()))
-            process.kill()
+        ranks = run_all(_rank, [(rank, *job) for rank in range(count)])
         errors = [f"{path.stem}: {path.read_text()}" for path in sorted(Path(folder).glob("*.error"))]
         assert not errors, "\n".join(errors)
         assert [process.exitcode for process in ranks] == [0] * count

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _native
-from .._recipe import DTYPE_NAMES
+from .._recipe import DTYPES
 from .._roster import head_dim, named_parameters
 from ..errors import StalledError
 from ..optimizer import RecipeOptimizer
@@ -21,7 +21,6 @@ from .team import Team
 if TYPE_CHECKING:
     from .lora import Adapters
 
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _PROMPT_TOKENS, _SAMPLE_TOKENS, _TEMPERATURE = 32, 64, 0.7
 
 
@@ -33,7 +32,7 @@ class Learner:
         self._adapters: Adapters | None = None
 
     def load(self, name: str, dtype: str, seed: int) -> dict[str, Any]:
-        self._dtype, self._seed = _DTYPES[dtype], seed
+        self._dtype, self._seed = DTYPES[dtype], seed
         # For weights that the files lack, and for the first adapters.
         torch.manual_seed(seed)
         self._source = Source(name, self._dtype, is_quiet=self._team.rank > 0)
