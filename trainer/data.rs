@@ -8,6 +8,7 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 
 use super::random::{Purpose, Random};
+use crate::compiler::front::encoding::without_byte_order_mark;
 use crate::runtime::files::hex;
 use crate::{Error, ErrorKind, Result};
 
@@ -39,20 +40,6 @@ impl Text {
     /// Identifies the text whatever its path, encoding and line ends.
     pub fn sha256(&self) -> String {
         hex(&Sha256::digest(&self.bytes))
-    }
-}
-
-/// Drops a byte-order mark, and turns the UTF-16 that one announces into UTF-8.
-fn without_byte_order_mark(raw: Vec<u8>) -> Vec<u8> {
-    let from_utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units).into_bytes()
-    };
-    match raw.as_slice() {
-        [0xef, 0xbb, 0xbf, rest @ ..] => rest.to_vec(),
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        _ => raw,
     }
 }
 

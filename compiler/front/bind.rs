@@ -6,6 +6,7 @@ use std::fmt::Write;
 use super::groups::{Block, Choice, Group};
 use super::host::Host;
 use super::hypers::Bound;
+use super::limits;
 use super::recipe::Recipe;
 use super::spec::ParamSpec;
 use super::tables::Storage;
@@ -241,6 +242,7 @@ pub fn foreseen(recipe: &Recipe) -> Result<Vec<Class>> {
             if storage == Storage::Int8 {
                 Class { storage: Storage::F32, ..class }.position_in(&mut classes);
             }
+            limits::VARIANTS.check(classes.len(), groups.first().map_or(&block.1, |group| &group.header))?;
         }
     }
     Ok(classes)

@@ -1,13 +1,16 @@
 //! A recipe's TOML as a tree that remembers where each key and value was written.
 
+use std::collections::HashSet;
+
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use toml_parser::lexer::TokenKind;
 
-use super::ast::Expr;
+use super::ast::{Expr, Form};
 use super::globs::Globs;
 use super::source::Span;
-use super::{expr, parse, spelling};
-use crate::Result;
+use super::{expr, limits, parse, spelling};
+use crate::{Error, Result};
 
 /// A TOML value.
 #[derive(Clone, Debug)]
@@ -41,30 +44,17 @@ pub struct Table(pub Vec<Entry>);
 impl Table {
     /// Parses a whole file.
     pub fn parse(file: &Span) -> Result<Self> {
-        let table = DeTable::parse(file.text()).map_err(|error| {
-            let hint = "a recipe is TOML: `[table]` lines, then `key = value` lines, with words in quotes";
-            let at = error.span().map_or(0, |span| span.start);
-            let line = file.text()[..file.text().floor_char_boundary(at)].rsplit('\n').next().unwrap_or_default();
-            if let Some((key, value)) = line.split_once('=')
-                && value.trim().parse::<i64>().is_ok()
-                && file.text().get(at..).is_some_and(|rest| rest.starts_with(','))
-            {
-                let message = format!("`{}` has a comma in its number", key.trim());
-                return file
-                    .slice(at..at + 1)
-                    .error(message, "write a decimal point, as in 0.5, or group digits as in 1_000");
-            }
-            file.slice(error.span().unwrap_or(0..0)).error(error.message().trim_end(), hint)
-        })?;
+        check_size(file)?;
+        let table = DeTable::parse(file.text()).map_err(|error| syntax_error(file, &error))?;
         Self::convert(table.get_ref(), file)
     }
 
     fn convert(table: &DeTable<'_>, file: &Span) -> Result<Self> {
-        let mut converted = Self::default();
+        let (mut converted, mut seen) = (Self::default(), HashSet::new());
         for (key, value) in table {
             let (span, item) = (file.slice(key.span()), Item::convert(value, file)?);
-            for entry in (Entry { key: spelling::key(key.get_ref()), span, item }).expand() {
-                if converted.get(&entry.key).is_some() {
+            for entry in Entry::spelled(key.get_ref(), span, item)? {
+                if !seen.insert(entry.key.clone()) {
                     return Err(entry.span.error(format!("`{}` is given twice", entry.key), "remove one of the two"));
                 }
                 converted.0.push(entry);
@@ -85,18 +75,28 @@ impl Table {
 
     /// Refuses any key that is not one of these.
     pub fn allow<S: AsRef<str>>(&self, what: &str, keys: &[S]) -> Result<()> {
-        match self.0.iter().find(|entry| keys.iter().all(|key| key.as_ref() != entry.key)) {
-            Some(Entry { key, span, .. }) => {
-                Err(span.unknown(what, if spelling::key(span.text()) == *key { span.text() } else { key }, keys))
-            }
-            None => Ok(()),
-        }
+        let is_known = |key: &str| keys.iter().any(|known| known.as_ref() == key);
+        let Some(Entry { key, span, .. }) = self.0.iter().find(|entry| !is_known(&entry.key)) else { return Ok(()) };
+        let written = spelling::key(span.text().trim_matches(['"', '\'']));
+        let Some(stem) = written.strip_suffix('s').filter(|_| written != *key) else {
+            return Err(span.unknown(what, if written == *key { span.text() } else { key }, keys));
+        };
+        let given = self.0.iter().filter(|entry| entry.span.text() == span.text()).count();
+        let takes = match (1..).take_while(|n| is_known(&format!("{stem}{n}"))).count() {
+            0 if !is_known(&written) => return Err(span.unknown(what, &written, keys)),
+            count => count.max(1),
+        };
+        let hint = "a comma parts the entries of a list, so write a number with a decimal point, as in 0.9";
+        Err(span.error(format!("`{written}` has {given} values, and takes {takes}"), hint))
     }
 
     /// Sets a dotted key. The value is TOML, or else a string that needs no quotes.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let line = Span::file("an override", &format!("{key}={value}"));
         let text = line.slice(key.len() + 1..usize::MAX / 2);
+        if value.trim_start().starts_with(['[', '{']) {
+            check_size(&text)?;
+        }
         let item = match DeValue::parse(value) {
             Ok(parsed) if !parsed.get_ref().is_datetime() => Item::convert(&parsed, &text)?,
             _ => Item { value: Value::Text(value.to_owned()), span: text },
@@ -117,18 +117,18 @@ impl Table {
         let [span, rest @ ..] = path else { return Ok(()) };
         let key = spelling::key(span.text());
         let key = key.as_str();
-        let entry = |item| Entry { key: key.to_owned(), span: span.clone(), item };
         if rest.is_empty() {
             // A rule is chosen by one of these two keys, so either replaces the other.
             let chooses = |key: &str| matches!(key, "rule" | "source");
-            for new in entry(item).expand() {
+            for new in Entry::spelled(key, span.clone(), item)? {
                 self.0.retain(|old| old.key != new.key && !(chooses(&old.key) && chooses(&new.key)));
                 self.0.push(new);
             }
             return Ok(());
         }
         let position = self.0.iter().position(|entry| entry.key == key).unwrap_or_else(|| {
-            self.0.push(entry(Item { value: Value::Truth(true), span: span.clone() }));
+            let item = Item { value: Value::Truth(true), span: span.clone() };
+            self.0.push(Entry { key: key.to_owned(), span: span.clone(), item });
             self.0.len() - 1
         });
         let value = &mut self.0[position].item.value;
@@ -150,6 +150,52 @@ impl Table {
             _ => unreachable!("anything else was replaced by a table"),
         }
     }
+}
+
+/// Bounds the tree before it is built, because building and dropping it both recurse.
+fn check_size(text: &Span) -> Result<()> {
+    // The depth at each open bracket, and at the present token. A number's point counts as a level too.
+    let (mut open, mut depth, mut values) = (Vec::new(), 0, 0);
+    for token in toml_parser::Source::new(text.text()).lex() {
+        match token.kind() {
+            TokenKind::Dot => depth += 1,
+            TokenKind::LeftSquareBracket | TokenKind::LeftCurlyBracket => {
+                depth += 1;
+                open.push(depth);
+            }
+            TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket => depth = open.pop().map_or(0, |at| at - 1),
+            TokenKind::Comma | TokenKind::Newline => depth = open.last().copied().unwrap_or(0),
+            _ => {}
+        }
+        values +=
+            usize::from(matches!(token.kind(), TokenKind::Equals | TokenKind::Comma | TokenKind::LeftSquareBracket));
+        let place = text.slice(token.span().start()..token.span().end());
+        limits::NESTING.check(depth, &place)?;
+        limits::VALUES.check(values, &place)?;
+    }
+    Ok(())
+}
+
+fn syntax_error(file: &Span, error: &toml::de::Error) -> Error {
+    let span = error.span().unwrap_or(0..0);
+    let (before, after) = file.text().split_at(file.text().floor_char_boundary(span.start));
+    if let Some((key, value)) = before.rsplit('\n').next().and_then(|line| line.split_once('='))
+        && value.trim().parse::<i64>().is_ok()
+        && after.starts_with(',')
+    {
+        return comma_in_number(key.trim(), &file.slice(span.start..span.start + 1));
+    }
+    let hint = match after.chars().next().filter(|c| !c.is_ascii()) {
+        // A no-break space or a curly quote, pasted from a page, looks like the plain one.
+        Some(c) => format!("this is the character U+{:04X}; type a plain space, quote or letter", u32::from(c)),
+        None => "a recipe is TOML: `[table]` lines, then `key = value` lines, with words in quotes".to_owned(),
+    };
+    file.slice(span).error(error.message().trim_end(), hint)
+}
+
+fn comma_in_number(key: &str, place: &Span) -> Error {
+    let hint = "write a decimal point, as in 0.5, or group digits as in 1_000";
+    place.error(format!("`{key}` has a comma in its number"), hint)
 }
 
 impl Item {
@@ -174,15 +220,17 @@ impl Item {
 }
 
 impl Entry {
-    /// Spells `betas = [a, b]` as `beta1 = a` and `beta2 = b`, and likewise any other plural.
-    fn expand(self) -> Vec<Self> {
-        match (self.key.strip_suffix('s'), &self.item.value) {
+    /// A key in its usual spelling. `betas = [a, b]` is `beta1 = a` and `beta2 = b`, and likewise any other plural.
+    fn spelled(key: &str, span: Span, item: Item) -> Result<Vec<Self>> {
+        limits::KEY_BYTES.check(key.len(), &span)?;
+        let whole = Self { key: spelling::key(key), span, item };
+        Ok(match (whole.key.strip_suffix('s'), &whole.item.value) {
             (Some(stem), Value::List(items)) if items.len() > 1 && !matches!(items[0].value, Value::Table(_)) => {
-                let entry = |(item, n): (&Item, usize)| Self { key: format!("{stem}{n}"), ..self.with(item) };
+                let entry = |(item, n): (&Item, usize)| Self { key: format!("{stem}{n}"), ..whole.with(item) };
                 items.iter().zip(1..).map(entry).collect()
             }
-            _ => vec![self],
-        }
+            _ => vec![whole],
+        })
     }
 
     fn with(&self, item: &Item) -> Self {
@@ -190,7 +238,7 @@ impl Entry {
     }
 
     /// The error for a value that is not what the key takes.
-    pub fn expected(&self, what: &str) -> crate::Error {
+    pub fn expected(&self, what: &str) -> Error {
         self.item.span.error(format!("wrong value for `{}`", self.key), format!("it must be {what}"))
     }
 
@@ -204,11 +252,15 @@ impl Entry {
 
     /// A number, a truth value, or an expression in a string.
     pub fn formula(&self) -> Result<Expr> {
-        let number = |value| Expr { span: self.item.span.clone(), form: super::ast::Form::Number(value), depth: 1 };
+        let number = |value| Expr { span: self.item.span.clone(), form: Form::Number(value), depth: 1 };
         match &self.item.value {
             Value::Number(value) => Ok(number(*value)),
             Value::Truth(truth) => Ok(number(f64::from(*truth))),
-            Value::Text(text) => parse::formula(&self.item.span.content(text)),
+            Value::Text(text) => match text.trim().replace(',', "").parse() {
+                Ok(_) if text.contains(',') => Err(comma_in_number(&self.key, &self.item.span)),
+                Ok(value) => Ok(number(value)),
+                Err(_) => parse::formula(&self.item.span.content(text)),
+            },
             _ => Err(self.expected("a number")),
         }
     }

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use super::ast::{Expr, Form};
+use super::limits;
 use super::source::{Span, suggest};
 use crate::Result;
 use crate::compiler::ir::{Graph, Id, Level, Op, Prim, Reduction};
@@ -79,6 +80,7 @@ impl Scope {
 
     /// Checks an expression and adds it to the graph.
     pub fn lower(&self, graph: &mut Graph, expr: &Expr) -> Result<Value> {
+        limits::NODES.check(graph.ids().len(), &expr.span)?;
         match &expr.form {
             Form::Number(value) => Ok(self.broadcast(graph.number(*value))),
             Form::Name(name) => self.look_up(graph, name, &expr.span),

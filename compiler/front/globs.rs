@@ -2,6 +2,7 @@
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
+use super::limits;
 use super::source::Span;
 use crate::Result;
 
@@ -24,6 +25,7 @@ impl Globs {
         };
         let mut set = GlobSetBuilder::new();
         for (span, pattern) in &patterns {
+            limits::GLOB_BYTES.check(pattern.len(), span)?;
             let glob = GlobBuilder::new(pattern).case_insensitive(true).build();
             set.add(glob.map_err(|error| span.error(format!("bad glob: {}", error.kind()), hint))?);
         }

@@ -59,6 +59,7 @@ pub fn read_lr_scale(entry: &Entry) -> Result<f64> {
 /// One `[[group]]`.
 #[derive(Clone, Debug)]
 pub struct Group {
+    pub header: Span,
     pub globs: Option<Globs>,
     max_ndim: Option<u64>,
     rule: Option<Arc<Rule>>,
@@ -75,6 +76,7 @@ impl Group {
         let own = ["match", "max_ndim", "rule", "source", "lr_scale", "state", "block", "frozen"];
         let rules = rule.as_ref().map_or(rules.to_vec(), |rule| vec![rule]);
         let group = Self {
+            header: header.clone(),
             given: hypers::given(table, "key of [[group]]", &own, &rules)?,
             globs: table.read("match", Entry::globs)?,
             max_ndim: table.read("max_ndim", |entry| entry.integer(0))?,

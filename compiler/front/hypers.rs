@@ -8,8 +8,9 @@ use serde_json::{Map, Value, json};
 
 use super::ast::{Expr, Hyper, Kind, Rule};
 use super::document::{Entry, Table};
+use super::encoding::read_text;
 use super::expr::evaluate;
-use super::source::{Span, read_text};
+use super::source::Span;
 use super::{library, parse, spelling};
 use crate::Result;
 

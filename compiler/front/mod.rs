@@ -7,12 +7,14 @@
 mod ast;
 mod bind;
 mod document;
+pub mod encoding;
 mod expr;
 mod globs;
 mod groups;
 mod host;
 mod hypers;
 pub mod library;
+mod limits;
 pub mod lower;
 mod parse;
 mod recipe;

@@ -10,6 +10,7 @@ use pest::pratt_parser::{Assoc, Op, PrattParser};
 use self::grammar::{Grammar, Rule as Token};
 use super::ast::{Expr, Form, Hyper, Interval, Kind, NamedDefault, Rule, State, Statement};
 use super::globs::Globs;
+use super::limits;
 use super::source::Span;
 use crate::Result;
 
@@ -19,11 +20,7 @@ mod grammar {
     pub struct Grammar;
 }
 
-/// Bounds on a rule, which keep the recursion of the parser and the checker within a small stack.
-const MAX_BYTES: usize = 64 << 10;
-const MAX_PARENTHESES: usize = 32;
-const MAX_CHOICES: usize = 64;
-const MAX_DEPTH: usize = 128;
+const OPERANDS: [Token; 6] = [Token::number, Token::truth, Token::choice, Token::call, Token::name, Token::nested];
 
 static PRECEDENCE: LazyLock<PrattParser<Token>> = LazyLock::new(|| {
     let left = |token| Op::infix(token, Assoc::Left);
@@ -42,7 +39,9 @@ static PRECEDENCE: LazyLock<PrattParser<Token>> = LazyLock::new(|| {
 pub fn rule(text: &Span) -> Result<Rule> {
     let reader = Reader(text);
     let mut rule = Rule { kind: Kind::Optimizer, name: text.clone(), hypers: vec![], defaults: vec![], body: vec![] };
-    for pair in reader.tokens(Token::file)? {
+    let tokens = reader.tokens(Token::file)?;
+    reader.check_counts(&tokens)?;
+    for pair in tokens {
         match pair.as_rule() {
             Token::kind if pair.as_str() == "clip" => rule.kind = Kind::Clip,
             Token::kind if pair.as_str() == "schedule" => rule.kind = Kind::Schedule,
@@ -63,7 +62,9 @@ pub fn rule(text: &Span) -> Result<Rule> {
 /// Parses an expression that stands alone, such as `2^15` in a recipe.
 pub fn formula(text: &Span) -> Result<Expr> {
     let reader = Reader(text);
-    reader.expr(reader.tokens(Token::formula)?.next().expect("the grammar requires an expression"))
+    let mut tokens = reader.tokens(Token::formula)?;
+    reader.check_counts(&tokens)?;
+    reader.expr(tokens.next().expect("the grammar requires an expression"))
 }
 
 fn children<'a>(pair: &Pair<'a, Token>, token: Token) -> impl Iterator<Item = Pair<'a, Token>> + use<'a> {
@@ -101,11 +102,7 @@ impl<'a> Reader<'a> {
 
     fn check_size(&self) -> Result<()> {
         let text = self.0.text();
-        let too_large =
-            |message: String| Err(self.0.slice(0..0).error(message, "break it up with `let`, or shorten it"));
-        if text.len() > MAX_BYTES {
-            return too_large(format!("a rule may have {MAX_BYTES} bytes, and this has {}", text.len()));
-        }
+        limits::RULE_BYTES.check(text.len(), self.0)?;
         let (mut open, mut choices) = (0_usize, 0);
         // A `#` inside a glob starts no comment, so only whole lines of comment are passed over.
         for line in text.split(['\n', '\r']).filter(|line| !line.trim_start().starts_with('#')) {
@@ -115,12 +112,33 @@ impl<'a> Reader<'a> {
                 in_comment |= c == '#';
                 open =
                     (open + usize::from(c == '(')).saturating_sub(usize::from(!in_comment && matches!(c, ')' | ']')));
-                if open > MAX_PARENTHESES {
-                    return too_large(format!("parentheses may nest {MAX_PARENTHESES} deep"));
-                }
+                limits::PARENTHESES.check(open, self.0)?;
             }
         }
-        if choices > MAX_CHOICES { too_large(format!("a rule may have {MAX_CHOICES} `if`s")) } else { Ok(()) }
+        limits::CHOICES.check(choices, self.0)
+    }
+
+    /// Counts a state's start once for each of its names, as the syntax will hold it.
+    fn check_counts(&self, tokens: &Pairs<'_, Token>) -> Result<()> {
+        let mut declared = [
+            (Token::hyper, limits::HYPERS, 0),
+            (Token::state, limits::STATES, 0),
+            (Token::report, limits::REPORTS, 0),
+            (Token::default, limits::DEFAULTS, 0),
+        ];
+        let mut terms = 0;
+        for pair in tokens.clone() {
+            let copies = if pair.as_rule() == Token::state { children(&pair, Token::comma).count() + 1 } else { 1 };
+            if let Some((_, limit, count)) = declared.iter_mut().find(|entry| entry.0 == pair.as_rule()) {
+                *count += copies;
+                limit.check(*count, &self.span(&pair))?;
+            }
+            let expressions = Pairs::single(pair.clone()).flatten().filter(|inner| inner.as_rule() == Token::expr);
+            let parts = expressions.flat_map(Pair::into_inner).filter(|part| part.as_rule() != Token::nested);
+            terms += copies * parts.count();
+            limits::TERMS.check(terms, &self.span(&pair))?;
+        }
+        Ok(())
     }
 
     fn span(&self, pair: &Pair<'_, Token>) -> Span {
@@ -171,11 +189,12 @@ impl<'a> Reader<'a> {
 
     fn expr(&self, pair: Pair<'_, Token>) -> Result<Expr> {
         let parts: Vec<_> = pair.clone().into_inner().collect();
-        if parts.len() > 2 * MAX_DEPTH {
-            return Err(too_deep(&self.span(&pair)));
-        }
+        limits::DEPTH.check(parts.len().div_ceil(2), &self.span(&pair))?;
+        // The operands come first, so that the recursion into them does not add to that over the operators.
+        let operands = parts.iter().filter(|part| OPERANDS.contains(&part.as_rule()));
+        let mut operands = operands.map(|part| self.operand(part.clone())).collect::<Result<Vec<_>>>()?.into_iter();
         PRECEDENCE
-            .map_primary(|operand| self.operand(operand))
+            .map_primary(|_| Ok(operands.next().expect("the parser takes each operand once, in order")))
             .map_prefix(|op, operand| {
                 let (op, operand) = (self.span(&op), operand?);
                 call(op.to(&operand.span), op, vec![operand])
@@ -210,15 +229,8 @@ impl<'a> Reader<'a> {
 
 fn call(span: Span, function: Span, operands: Vec<Expr>) -> Result<Expr> {
     let depth = 1 + operands.iter().map(|operand| operand.depth).max().unwrap_or(0);
-    if depth > MAX_DEPTH {
-        Err(too_deep(&span))
-    } else {
-        Ok(Expr { span, form: Form::Call(function, operands), depth })
-    }
-}
-
-fn too_deep(span: &Span) -> crate::Error {
-    span.slice(0..1).error(format!("an expression may nest {MAX_DEPTH} operations deep"), "break it up with `let`")
+    limits::DEPTH.check(depth, &span)?;
+    Ok(Expr { span, form: Form::Call(function, operands), depth })
 }
 
 /// What an error calls a token that could have come next.

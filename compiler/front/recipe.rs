@@ -8,12 +8,13 @@ use serde_json::{Map, Value, json};
 
 use super::ast::Kind;
 use super::document::{Entry, Table};
+use super::encoding::read_text;
 use super::groups::{Base, Block, Group};
 use super::host::Host;
 use super::hypers::{self, Bound, Rules};
-use super::source::{MAX_TEXT, Span, read_text, suggest};
+use super::source::{Span, suggest};
 use super::tables::{Master, Precision, Reset, Scaler, Step};
-use super::{Fusion, bind, library, lower, spelling};
+use super::{Fusion, bind, library, limits, lower, spelling};
 use crate::Result;
 use crate::compiler::ir::DType;
 use crate::error::bail;
@@ -218,7 +219,7 @@ impl Recipe {
     }
 
     pub(crate) fn from_source(source: Source) -> Result<Self> {
-        if source.text.len() > MAX_TEXT {
+        if source.text.len() > limits::RECIPE_BYTES {
             bail!(Recipe, "{} is longer than 1 MiB, which is the limit", source.shown);
         }
         let file = Span::file(&source.shown, source.text.trim_start_matches('\u{feff}'));
@@ -281,6 +282,7 @@ impl Origin {
         let mut tables = Vec::new();
         for entry in self.document.get("group").map(Entry::each).unwrap_or_default() {
             if let Some(table) = entry.table()? {
+                limits::GROUPS.check(tables.len() + 1, &entry.item.span)?;
                 tables.push((self.rules.chosen(&table, Kind::Optimizer)?, table, entry.item.span));
             }
         }

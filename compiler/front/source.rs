@@ -8,6 +8,9 @@ use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, NamedSource, S
 
 use crate::{Error, ErrorKind};
 
+/// The most bytes in a line that an error shows, and in its message or its hint.
+const MAX_SHOWN: usize = 1000;
+
 /// A stretch of a named text.
 #[derive(Clone)]
 pub struct Span {
@@ -47,11 +50,17 @@ impl Span {
 
     /// An error that shows this place.
     pub fn error(&self, message: impl Into<String>, hint: impl Into<String>) -> Error {
-        let message = message.into();
-        let mut text = message.clone();
+        let (mut text, hint) = (shortened(message.into()), shortened(hint.into()));
+        let (before, after) = self.file.inner().split_at(self.file.inner().floor_char_boundary(self.range.start));
+        // The report has a line on either side. It cannot pad one to more than 65,535 columns.
+        if before.rsplit('\n').take(2).chain(after.split('\n').take(3)).any(|line| line.len() > MAX_SHOWN) {
+            let (line, column) = (before.split('\n').count(), before.chars().rev().take_while(|&c| c != '\n').count());
+            let place = format!("{}:{line}:{}", self.file.name(), column + 1);
+            return Error::new(ErrorKind::Recipe, format!("{text}\n  at {place}\n  help: {hint}"));
+        }
         let handler = GraphicalReportHandler::new_themed(GraphicalTheme::none()).with_wrap_lines(false);
         let mut shown = String::new();
-        if handler.render_report(&mut shown, &Shown { span: self.clone(), hint: hint.into() }).is_ok() {
+        if handler.render_report(&mut shown, &Shown { span: self.clone(), hint }).is_ok() {
             // The report's first line is a bullet for the message, which stands before it instead.
             let lines = shown.lines().skip_while(|line| !line.trim_start().starts_with(",-"));
             lines.for_each(|line| text.extend(["\n", line.trim_end()]));
@@ -71,11 +80,24 @@ impl fmt::Debug for Span {
     }
 }
 
+/// Leaves out the middle of a long text.
+fn shortened(mut text: String) -> String {
+    if text.len() > MAX_SHOWN {
+        let [start, end] = [MAX_SHOWN / 2, text.len() - MAX_SHOWN / 2].map(|at| text.floor_char_boundary(at));
+        text.replace_range(start..end, " ... ");
+    }
+    text
+}
+
 /// A hint that names the nearest of the known words, or else all of them.
 pub fn suggest<S: AsRef<str>>(word: &str, known: &[S]) -> String {
     let known: Vec<&str> = known.iter().map(AsRef::as_ref).collect();
     let lower = word.to_lowercase();
-    let distance = |name: &&str| strsim::damerau_levenshtein(&lower, name);
+    // A distance takes time and memory for each pair of letters.
+    let distance = |name: &&str| match lower.len().max(name.len()) {
+        ..=MAX_SHOWN => strsim::damerau_levenshtein(&lower, name),
+        longer => longer,
+    };
     match known.iter().map(distance).min() {
         // Of two that are as near, one alone could mislead: `f16` is not meant as `bf16`.
         Some(least) if least <= word.len().div_ceil(3) => {
@@ -115,18 +137,4 @@ impl miette::Diagnostic for Shown {
         let length = self.span.text().lines().next().map_or(0, str::len);
         Some(Box::new(std::iter::once(LabeledSpan::underline(start..start + length))))
     }
-}
-
-/// The most bytes in a recipe.
-pub const MAX_TEXT: usize = 1 << 20;
-
-/// Reads a recipe or a rule, and stops at the limit however long the file is.
-pub fn read_text(path: &std::path::Path) -> std::io::Result<String> {
-    use std::io::{Error, Read};
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_TEXT as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > MAX_TEXT {
-        return Err(Error::other("it is longer than 1 MiB, which is the limit"));
-    }
-    String::from_utf8(bytes).map_err(|_| Error::other("it is not UTF-8 text"))
 }

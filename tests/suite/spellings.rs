@@ -34,6 +34,7 @@ fn other_spellings_give_the_same_recipe() {
         ("lr =", "Learning-Rate ="),
         ("weight_decay = 1.0", "WEIGHT-DECAY = 1"),
         ("1e-3", "\"1e-3\""),
+        ("1e-3", "\" +1E-3 \""),
         ("32768", "\"2**15\""),
         ("fp16", "float16"),
         ("fp16", "Half"),
@@ -54,6 +55,12 @@ fn other_spellings_give_the_same_recipe() {
 fn what_is_ambiguous_is_refused_by_name() {
     let cases = [
         ("lr = 0.5", "lr = 0,5", "`lr` has a comma"),
+        ("lr = 0.5", "lr = '0,5'", "`lr` has a comma"),
+        ("lr = 0.5", "lr = 'NaN'", "`lr` is not a number"),
+        ("lr = 0.5", "lr =\u{a0}0.5", "U+00A0"),
+        ("lr = 0.5", "Betas = [0,9, 0,95]", "`betas` has 4 values, and takes 2"),
+        ("lr = 0.5", "eps = [1,5]", "`eps` has 2 values, and takes 1"),
+        ("lr = 0.5", "matches = ['a', 'b']", "`matches`"),
         ("lr = 1e-3", "lr = 1e-3\nLearning_Rate = 1", "`lr` is given twice"),
         ("[optimizer]", "name = 'mine'\n[optimizer]", "unknown table `name`"),
         ("rule = \"adam_mini\"", "source = 'optimizer x(lr = 1, K = 2) { param = param }'", "`K` has a capital"),
@@ -61,6 +68,19 @@ fn what_is_ambiguous_is_refused_by_name() {
     for (old, new, message) in cases {
         refused(Recipe::parse(&CLEAN.replace(old, new)), ErrorKind::Recipe, &[message]);
     }
+}
+
+/// Windows PowerShell saves `recipe show adam_fp16 > mine.toml` as UTF-16.
+#[test]
+fn a_recipe_and_its_rule_may_be_utf16() {
+    let folder = tempfile::tempdir().unwrap();
+    let rule = include_str!("../../recipes/rules/adam_mini.rule");
+    for (name, text) in [("à moi.toml", &*CLEAN.replace("adam_mini", "ma règle.rule")), ("ma règle.rule", rule)] {
+        let bytes: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    let recipe = Recipe::load(folder.path().join("à moi.toml")).unwrap();
+    assert_eq!(resolved(&recipe), resolved(&Recipe::parse(CLEAN).unwrap()));
 }
 
 #[test]
