@@ -5,10 +5,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorView};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -21,6 +23,8 @@ use crate::{Error, ErrorKind, Result};
 /// The version of the format that this code writes. It reads this and all earlier ones.
 const FORMAT: u32 = 1;
 const HEADER_KEY: &str = "recipe";
+/// The most bytes in the table of tensors and the metadata together. safetensors writes no more.
+const MAX_HEADER: u64 = 100_000_000;
 
 /// Named tensors and strings: an optimizer's state, and whatever else a run must keep.
 ///
@@ -113,25 +117,45 @@ impl Checkpoint {
 
     /// Reads one, and refuses it if a single bit has changed.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let (bytes, shown) =
-            (std::fs::read(&path).map_err(|cause| Error::io(path.as_ref(), cause))?, path.as_ref().display());
+        let (path, shown) = (path.as_ref(), path.as_ref().display());
         let damaged = |cause: &dyn fmt::Display| {
             Error::new(ErrorKind::Checkpoint, format!("{shown} is damaged, or is no checkpoint: {cause}"))
         };
-        let (_, table) = SafeTensors::read_metadata(&bytes).map_err(|cause| damaged(&cause))?;
+        let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
+        let length = file.metadata().map_or(0, |metadata| metadata.len());
+        // Each part is checked before the next is read, and no count that the file gives is trusted with memory.
+        let read = |count: u64| {
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(count.min(length) as usize).map_err(|cause| Error::io(path, cause.into()))?;
+            (&file).take(count).read_to_end(&mut bytes).map_err(|cause| Error::io(path, cause))?;
+            Ok(bytes)
+        };
+        let part = |count| match read(count)? {
+            bytes if bytes.len() as u64 == count => Ok(bytes),
+            _ => Err(damaged(&"it ends too soon")),
+        };
+        let size = u64::from_le(bytemuck::pod_read_unaligned(&part(8)?));
+        if size > MAX_HEADER {
+            return Err(damaged(&format!("its header would have {size} bytes, and the limit is {MAX_HEADER}")));
+        }
+        let table: Metadata = serde_json::from_slice(&part(size)?).map_err(|cause| damaged(&cause))?;
         let header = table.metadata().as_ref().and_then(|strings| strings.get(HEADER_KEY));
         let header = header.ok_or_else(|| damaged(&"it is a safetensors file without a `recipe` header"))?;
         let header: Header = serde_json::from_str(header).map_err(|cause| damaged(&cause))?;
         if !(1..=FORMAT).contains(&header.format) {
             bail!(Checkpoint, "{shown} has format {}, and this release of recipe reads up to {FORMAT}", header.format);
         }
-        let file = SafeTensors::deserialize(&bytes).map_err(|cause| damaged(&cause))?;
-        let entry = |view: TensorView<'_>| Entry {
-            dtype: view.dtype(),
-            shape: view.shape().to_vec(),
-            bytes: view.data().to_vec(),
-        };
-        let tensors = file.iter().map(|(name, view)| (name.to_owned(), entry(view))).collect();
+        let mut stored: Vec<_> = table.tensors().into_iter().collect();
+        stored.sort_by_key(|(_, info)| info.data_offsets);
+        let mut tensors = BTreeMap::new();
+        for (name, info) in stored {
+            // The table has checked that the tensors follow one another, each with the size of its shape.
+            let bytes = part((info.data_offsets.1 - info.data_offsets.0) as u64)?;
+            tensors.insert(name, Entry { dtype: info.dtype, shape: info.shape.clone(), bytes });
+        }
+        if !read(1)?.is_empty() {
+            return Err(damaged(&"it goes on after its last tensor"));
+        }
         let checkpoint = Self { tensors, metadata: header.metadata };
         if checkpoint.hash() == header.sha256 { Ok(checkpoint) } else { Err(damaged(&"its checksum does not match")) }
     }

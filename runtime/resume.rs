@@ -61,6 +61,7 @@ impl Optimizer {
         self.check_parameters(&saved)?;
         let slots = self.slots();
         let entries = self.entries(checkpoint, &slots)?;
+        check_counts(&entries)?;
         let (adopted, warnings) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
 
         self.warnings.extend(warnings);
@@ -164,6 +165,25 @@ impl Optimizer {
             None => Ok(entries),
         }
     }
+}
+
+/// A checksum shows that a file is as it was written, but another program may have written it.
+fn check_counts(entries: &[(&Slot, &Entry)]) -> Result<()> {
+    use Var::{Applied, Calls, Growth, Overflows, Settled, Skipped, Stalls, Step, Streak};
+    let counts = [Applied, Calls, Growth, Overflows, Settled, Skipped, Stalls, Step, Streak];
+    for (slot, entry) in entries {
+        let value: f64 = match slot.dtype {
+            Dtype::I64 => bytemuck::pod_read_unaligned::<i64>(&entry.bytes) as f64,
+            _ if slot.is_variable && counts.iter().any(|&var| slot.bytes.start == 8 * var as usize) => {
+                bytemuck::pod_read_unaligned(&entry.bytes)
+            }
+            _ => continue,
+        };
+        if value.fract() != 0.0 || !(0.0..=2_f64.powi(53)).contains(&value) {
+            bail!(Checkpoint, "the checkpoint's `{}` is {value:?}, which is no count", slot.name);
+        }
+    }
+    Ok(())
 }
 
 /// The recipe with the checkpoint's numbers, if they differ and `bind` takes them, and a warning

@@ -65,16 +65,30 @@ fn no_damage_gives_other_values() {
     let file = saved(&sample());
     for at in 0..file.len() {
         refused(loaded(&file[..at]), ErrorKind::Checkpoint, &["damaged"]);
-        let mut flipped = file.clone();
-        flipped[at] ^= 1;
-        refused(loaded(&flipped), ErrorKind::Checkpoint, &[]);
+        for bit in [0, 1 + at % 7] {
+            let mut flipped = file.clone();
+            flipped[at] ^= 1 << bit;
+            refused(loaded(&flipped), ErrorKind::Checkpoint, &[]);
+        }
     }
+    refused(loaded(&[&file[..], &[0]].concat()), ErrorKind::Checkpoint, &["after its last tensor"]);
 }
 
 #[test]
 fn a_later_format_is_refused() {
     assert_eq!(loaded(&rewritten(&sample(), 1, &[])).unwrap(), sample());
     refused(loaded(&rewritten(&sample(), 999, &[])), ErrorKind::Checkpoint, &["format 999"]);
+}
+
+#[test]
+fn a_count_that_is_none_is_refused() {
+    let mut model = Backend::Cpu.model(&rule("adam", ""), &vectors(&[2]));
+    let good = model.checkpoint();
+    for (name, value) in [("run/step", 1e29), ("run/calls", f64::NAN), ("run/applied", 0.5), ("state/a/step", -1.0)] {
+        let bad = with_number(&good, &format!("optimizer/{name}"), value);
+        refused(model.optimizer().restore(&bad), ErrorKind::Checkpoint, &[name, "no count"]);
+        assert_eq!(model.checkpoint(), good);
+    }
 }
 
 #[test]
