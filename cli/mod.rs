@@ -3,6 +3,8 @@
 mod bench;
 mod build;
 mod check;
+#[cfg(feature = "trainer")]
+mod interrupt;
 mod library;
 #[cfg(feature = "trainer")]
 mod run;
@@ -142,13 +144,23 @@ enum Process<'a> {
 /// Runs a command line as the whole job of a process that has started no thread, and gives its exit code.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments: Vec<OsString> = arguments.into_iter().collect();
-    execute(&arguments, Process::Own(&arguments))
+    let code = execute(&arguments, Process::Own(&arguments));
+    #[cfg(feature = "trainer")]
+    if code == 0 {
+        interrupt::deliver();
+    }
+    code
 }
 
 /// Runs a command line inside Python, and gives its exit code. It leaves the environment's variables alone.
+///
+/// A code above 128 stands for a signal, which the caller raises once it has told the other ranks.
 #[cfg(feature = "trainer")]
 pub fn main_in_python(arguments: &[OsString], host: &dyn crate::trainer::Host) -> u8 {
-    execute(arguments, Process::Python(host))
+    match execute(arguments, Process::Python(host)) {
+        0 => interrupt::exit_code().unwrap_or(0),
+        code => code,
+    }
 }
 
 fn execute(arguments: &[OsString], #[cfg_attr(not(feature = "trainer"), expect(unused))] process: Process<'_>) -> u8 {

@@ -8,7 +8,7 @@ use clap::{ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::{Common, DeviceChoice, Process, tell, warn};
+use super::{Common, DeviceChoice, Process, interrupt, tell, warn};
 use crate::Result;
 use crate::error::bail;
 use crate::trainer::{
@@ -104,7 +104,11 @@ pub fn run(args: &Args, common: &Common, process: Process<'_>) -> Result<()> {
             let device = args.device.to_possible_value().unwrap_or_default();
             match Runner::new(host).join(device.get_name(), args.shard)? {
                 place if place.rank == 0 => place.ranks,
-                _ => return Ok(()),
+                _ => {
+                    // Rank 0 cannot save without the others, so they wait for it to end the run.
+                    interrupt::defer();
+                    return Ok(());
+                }
             }
         }
     };
@@ -213,6 +217,7 @@ impl Observer for Progress {
     }
 
     fn started(&mut self, setup: &Setup, step: u64) {
+        interrupt::defer();
         tell(&format!("Training {} with {} on {}.", setup.describe_model(), setup.recipe, setup.device));
         let bytes = grouped(setup.data_bytes as u64);
         tell(&match &setup.data {
@@ -228,6 +233,14 @@ impl Observer for Progress {
             .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
             .with_position(step);
         self.bar.reset_eta();
+    }
+
+    fn asks_to_stop(&mut self) -> bool {
+        let is_interrupted = interrupt::exit_code().is_some();
+        if is_interrupted {
+            self.bar.suspend(|| tell("Interrupted: saving the run. Another Ctrl-C ends it at once."));
+        }
+        is_interrupted
     }
 
     fn attempted(&mut self, Line { loss, stats, .. }: &Line) {

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use super::Files;
 use crate::error::bail;
+use crate::runtime::files::{partial_prefix, partials};
 use crate::{Error, Recipe, Result};
 
 /// The resolved recipe, which also marks the folder as a run's.
@@ -51,6 +52,12 @@ pub fn remove(files: &Files) -> Result<()> {
     Ok(())
 }
 
+/// Removes what a killed run left of a model that it was writing. The caller holds the folder's lock.
+pub fn remove_unfinished(files: &Files) {
+    partials(&files.model).into_iter().for_each(|folder| _ = fs::remove_dir_all(folder));
+}
+
 fn scratch(files: &Files) -> Result<TempDir> {
-    TempDir::with_prefix_in(".partial-", &files.folder).map_err(|cause| Error::io(&files.folder, cause))
+    TempDir::with_prefix_in(partial_prefix(&files.model), &files.folder)
+        .map_err(|cause| Error::io(&files.folder, cause))
 }

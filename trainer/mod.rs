@@ -92,6 +92,8 @@ pub trait Observer {
     /// Training is about to begin, with the clock at `step`.
     fn started(&mut self, setup: &Setup, step: u64);
     fn attempted(&mut self, line: &Line);
+    /// Asked before each attempt: whether to save and stop instead.
+    fn asks_to_stop(&mut self) -> bool;
 }
 
 /// What is being trained, on what, and for how long.

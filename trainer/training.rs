@@ -152,7 +152,7 @@ impl Training<'_> {
 
     fn train(&mut self) -> Result<()> {
         let stop = self.step.saturating_add(self.request.stop_after.unwrap_or(u64::MAX));
-        while self.step < self.record.steps.min(stop) {
+        while self.step < self.record.steps.min(stop) && !self.observer.asks_to_stop() {
             self.attempt()?;
             if self.record.attempts.is_multiple_of(self.request.checkpoint_every) {
                 self.save()?;
@@ -185,7 +185,7 @@ impl Training<'_> {
         Ok(())
     }
 
-    /// Removes what the checkpoint does not account for: later metrics, and another run's report and model.
+    /// Removes what the checkpoint does not account for: later metrics, half a model, and another run's report and model.
     fn drop_stale_files(&mut self) -> Result<()> {
         let (files, attempts) = (&self.request.files, self.record.attempts);
         if attempts == 0 && files.report.exists() {
@@ -194,6 +194,7 @@ impl Training<'_> {
         if attempts == 0 {
             export::remove(files)?;
         }
+        export::remove_unfinished(files);
         let kept = self.metrics.cut_after(attempts)?;
         if kept != attempts {
             self.observer.warning(&format!(

@@ -7,6 +7,9 @@ import sys
 from . import _native
 from ._runner import Runner
 
+#: The exit code for a signal is this plus its number.
+_SIGNALLED = 128
+
 
 def main() -> int:
     # Python's own handler would wait for the native code to return.
@@ -17,7 +20,12 @@ def main() -> int:
     if not any(argument.startswith("--model") for argument in sys.argv):
         os.environ["RAYON_NUM_THREADS"] = "1"
     runner = Runner()
-    return runner.finish(_native.main(["recipe", *sys.argv[1:]], runner.answer))
+    code = runner.finish(_native.main(["recipe", *sys.argv[1:]], runner.answer))
+    if code > _SIGNALLED:
+        # The run is saved. A shell stops its script only for a command that the signal itself ends.
+        signal.signal(code - _SIGNALLED, signal.SIG_DFL)
+        signal.raise_signal(code - _SIGNALLED)
+    return code
 
 
 if __name__ == "__main__":
