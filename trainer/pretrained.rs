@@ -31,6 +31,9 @@ pub struct Pretrained<'a> {
     corpus: Corpus<u32>,
     seed: u64,
     windows_per_step: usize,
+    /// The recipe in force and the clock, which together say when adapters restart.
+    recipe: Recipe,
+    step: u64,
 }
 
 #[derive(Deserialize)]
@@ -141,7 +144,7 @@ impl<'a> Pretrained<'a> {
         let windows_per_step = choice.windows_per_step(record.accumulate) as usize;
         let tokens_per_step = windows_per_step * context as usize;
         let facts = Facts { device, parameters: loaded.parameters, trained_parameters, tokens_per_step };
-        Ok(Self { runner, facts, corpus, seed, windows_per_step })
+        Ok(Self { runner, facts, corpus, seed, windows_per_step, recipe: recipe.clone(), step: 0 })
     }
 }
 
@@ -152,9 +155,12 @@ impl Learner for Pretrained<'_> {
 
     fn attempt(&mut self, attempt: u64) -> Result<Attempt> {
         let windows = self.corpus.batch(self.seed, attempt, self.windows_per_step).concat();
-        let arguments = json!({ "seed": Random::new(self.seed, Purpose::Dropout, attempt).bits() });
+        let is_reset = self.recipe.reset.as_ref().is_some_and(|reset| reset.falls_on(self.step));
+        let arguments =
+            json!({ "seed": Random::new(self.seed, Purpose::Dropout, attempt).bits(), "is_reset": is_reset });
         let (loss, stats, stall): (Real, ReportedStats, Option<String>) =
             self.runner.call("attempt", arguments, bytemuck::cast_slice(&windows))?;
+        self.step = stats.step;
         let stall = stall.map(|message| Error::new(ErrorKind::Stalled, message));
         Ok(Attempt { loss: real(loss), stats: stats.into(), stall })
     }
@@ -204,7 +210,9 @@ impl Learner for Pretrained<'_> {
             };
             self.runner.call::<()>("take", json!(stored), &bytes(checkpoint, &stored.name)?)?;
         }
-        self.runner.call("restore", json!({ "rest": rest }), &[])
+        self.runner.call::<()>("restore", json!({ "rest": rest }), &[])?;
+        (self.recipe, self.step) = (self.recipe()?, self.stats()?.step);
+        Ok(())
     }
 
     fn validate(&mut self) -> Result<f64> {

@@ -64,10 +64,11 @@ class Learner:
         groups = self._opt.param_groups
         return {"device": device, "trained_parameters": sum(p.numel() for group in groups for p in group["params"])}
 
-    def attempt(self, windows: bytes, seed: int) -> tuple[float, dict[str, Any], str | None]:
+    def attempt(self, windows: bytes, seed: int, is_reset: bool) -> tuple[float, dict[str, Any], str | None]:
         """The loss, the statistics, and a stall's message. `windows` are those of all ranks."""
         opt, team = self._opt, self._team
-        self._restart_adapters()
+        if is_reset:
+            self._restart_adapters()
         self._model.train()
         own = list(enumerate(self._batches(windows)))[team.rank :: team.size]
         total = torch.zeros((), dtype=torch.float64, device=team.device)
@@ -92,11 +93,8 @@ class Learner:
     def _restart_adapters(self) -> None:
         """Comes before the forward pass of a reset's step, so that the fresh state only ever sees the fresh adapters."""
         if self._adapters is not None:
-            from .lora import is_reset
-
-            if is_reset(self._opt.recipe["reset"], step := self._opt.stats().step):
-                seed = (self._seed * 1_000_003 + step) % 2**64
-                self._storage.changed.update(self._adapters.restart(self._tensors, seed))
+            seed = (self._seed * 1_000_003 + self._opt.stats().step) % 2**64
+            self._storage.changed.update(self._adapters.restart(self._tensors, seed))
 
     def _batches(self, windows: bytes) -> tuple[Tensor, ...]:
         return tuple(_tokens(windows).view(-1, self._context + 1).split(self._batch))

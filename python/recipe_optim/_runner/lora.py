@@ -64,10 +64,3 @@ class Adapters:
             return None
         layer, is_weight = name.removesuffix(".base_layer.weight"), name.endswith(".base_layer.weight")
         return name.replace(".base_layer.", "."), self._merged(layer, tensors) if is_weight else tensors[name]
-
-
-def is_reset(reset: Mapping[str, Any] | bool, step: int) -> bool:
-    """Whether a recipe's [reset] table puts a reset at this step, before its update."""
-    if not isinstance(reset, Mapping) or step == 0:
-        return False
-    return step in reset.get("at", ()) or (bool(reset.get("every")) and step % reset["every"] == 0)
