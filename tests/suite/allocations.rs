@@ -2,13 +2,14 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::process::Command;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering::Relaxed};
 
 use recipe::{Device, Param, ParamSpec};
 
 use crate::harness::*;
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
 
 struct Counting;
 
@@ -16,11 +17,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        LIVE_BYTES.fetch_add(layout.size() as isize, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size() as isize, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(address, layout) }
     }
@@ -35,16 +38,27 @@ fn allocations_in(work: impl FnOnce()) -> u64 {
     ALLOCATIONS.load(Relaxed) - before
 }
 
-/// The count is the whole process's, so the test runs itself again, alone.
+pub fn live_bytes() -> isize {
+    LIVE_BYTES.load(Relaxed)
+}
+
+/// The counts are the whole process's. Unless this test is alone in it, runs the test again in one where it is.
+pub fn is_alone(test: &str) -> bool {
+    const ALONE: &str = "RECIPE_TEST_ALONE";
+    if std::env::var_os(ALONE).is_some() {
+        return true;
+    }
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = command.args(["--exact", test, "--show-output"]).env(ALONE, "1").output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    print!("{text}");
+    false
+}
+
 #[test]
 fn a_step_allocates_nothing() {
-    const ALONE: &str = "RECIPE_TEST_ALONE";
-    if std::env::var_os(ALONE).is_none() {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        let output =
-            command.args(["--exact", "allocations::a_step_allocates_nothing"]).env(ALONE, "1").output().unwrap();
-        let text = String::from_utf8_lossy(&output.stdout);
-        assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    if !is_alone("allocations::a_step_allocates_nothing") {
         return;
     }
     assert!(allocations_in(|| drop(std::hint::black_box(vec![1]))) > 0);

@@ -1,5 +1,9 @@
 //! The commands other than `run`, through the binary.
 
+mod cache;
+#[cfg(target_os = "linux")]
+mod limits;
+
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
@@ -9,7 +13,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::every_recipe;
+use crate::harness::*;
 
 /// An empty working directory, and an environment.
 pub struct Desk {
@@ -21,7 +25,7 @@ pub struct Desk {
 pub struct Outcome {
     code: Option<i32>,
     stdout: String,
-    stderr: String,
+    pub stderr: String,
 }
 
 impl Desk {
@@ -39,7 +43,7 @@ impl Desk {
         Self::new().env("SIM_CUDA_DEVICES", "0").env("CUDA_VISIBLE_DEVICES", "")
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
@@ -55,12 +59,14 @@ impl Desk {
         names
     }
 
-    pub fn run(&self, line: &str) -> Outcome {
+    fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_recipe"));
         command.current_dir(&self.folder).envs(self.variables.clone()).args(line.split_whitespace());
-        let output = command.output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Outcome { code: output.status.code(), stdout, stderr }
+        command
+    }
+
+    pub fn run(&self, line: &str) -> Outcome {
+        Outcome::of(&mut self.command(line))
     }
 
     /// The result of a command that must succeed.
@@ -71,6 +77,12 @@ impl Desk {
 }
 
 impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: output.status.code(), stdout, stderr }
+    }
+
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
         assert_eq!(self.code, Some(code), "{self:#?}");
@@ -284,33 +296,6 @@ fn verify_names_the_device_the_driver_and_nvrtc() {
     let device = found["device"].as_str().unwrap();
     assert!(["cuda:0", "sm_", "driver for CUDA", "NVRTC"].iter().all(|word| device.contains(word)), "{device}");
     assert_eq!(column(&found["results"], "passed"), [true]);
-}
-
-#[test]
-#[ignore = "needs CUDA: run scripts/test"]
-fn the_kernel_cache_is_only_an_optimisation() {
-    let desk = Desk::new().env("RECIPE_CACHE_DIR", "cache");
-    desk.write("small.toml", "optimizer.rule = \"sgd\"\nreset.every = 9");
-    let verify = |settings: &str| desk.run(&format!("verify small.toml --device cuda {settings}")).exits(0);
-    verify("");
-    let [name] = &desk.files("cache")[..] else { panic!("{:?}", desk.files("cache")) };
-    let entry = desk.path("cache").join(name);
-    let (bytes, long_ago) = (fs::read(&entry).unwrap(), std::time::UNIX_EPOCH);
-
-    fs::File::open(&entry).unwrap().set_modified(long_ago).unwrap();
-    verify("--set optimizer.lr=0.5");
-    assert_eq!((desk.files("cache").len(), entry.metadata().unwrap().modified().unwrap()), (1, long_ago));
-
-    let mut damaged = bytes.clone();
-    damaged[1000] ^= 1;
-    fs::write(&entry, damaged).unwrap();
-    verify("");
-    assert!(fs::read(&entry).unwrap() == bytes);
-
-    // Not even root can make a folder where a file is.
-    fs::remove_dir_all(desk.path("cache")).unwrap();
-    desk.write("cache", "");
-    verify("");
 }
 
 #[cfg(feature = "trainer")]

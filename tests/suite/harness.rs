@@ -1,6 +1,7 @@
 //! What the tests share: the back ends, a model to step, and comparisons that NaN cannot pass.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 
 use recipe::internal::front::{Fusion, foreseen, library, lower};
 use recipe::internal::plan::Plan;
@@ -99,6 +100,13 @@ pub fn library_model(recipe: &Recipe, length: usize) -> [ParamSpec; 5] {
 pub struct Bits(BTreeMap<String, Vec<u8>>);
 
 impl Bits {
+    /// A checkpoint's tensors.
+    pub fn of(checkpoint: &Checkpoint) -> Self {
+        let file = saved(checkpoint);
+        let file = SafeTensors::deserialize(&file).unwrap();
+        Self(file.iter().map(|(name, view)| (name.to_owned(), view.data().to_vec())).collect())
+    }
+
     /// The names whose bytes differ, or that only one side has.
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let extra = other.0.keys().filter(|name| !self.0.contains_key(*name));
@@ -213,18 +221,29 @@ impl Model {
 
     /// The weights, and all that a checkpoint holds.
     pub fn everything(&self) -> Bits {
-        let file = saved(&self.checkpoint());
-        let file = SafeTensors::deserialize(&file).unwrap();
-        let state = file.iter().map(|(name, view)| (name.to_owned(), view.data().to_vec()));
         let weights =
             (0..self.0.count()).map(|n| (format!("weights/{n}"), bytemuck::cast_slice(&self.weights(n)).into()));
-        Bits(state.chain(weights).collect())
+        Bits(Bits::of(&self.checkpoint()).0.into_iter().chain(weights).collect())
     }
 
     /// What a skipped step must keep: all but the scaler, the clock and the statistics.
     pub fn learned(&self) -> Bits {
         self.everything().only(|name| !name.starts_with("optimizer/run/") || name.starts_with("optimizer/run/clip."))
     }
+}
+
+/// How much of something a test does. A script asks for more through this variable.
+pub fn count_from(variable: &str, usual: usize) -> usize {
+    std::env::var(variable).map_or(usual, |text| text.parse().expect(variable))
+}
+
+/// The same command, run by a shell that has first set its limits.
+pub fn after_shell(limits: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", &format!("{limits}; exec \"$@\""), "sh"]).arg(command.get_program()).args(command.get_args());
+    shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    shell.current_dir(command.get_current_dir().unwrap());
+    shell
 }
 
 /// Checks a value to two parts in a million.

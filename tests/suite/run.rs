@@ -1,5 +1,8 @@
 //! `recipe run`, through the binary.
 
+#[cfg(unix)]
+mod crashes;
+
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};

@@ -1,0 +1,163 @@
+//! However a run ends, `--resume` takes it to the unbroken run's bits. `scripts/test-kills` kills many more.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::Child;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use recipe::internal::trial::random;
+use signal_hook::consts::{SIGINT, SIGKILL, SIGTERM};
+
+use super::*;
+use crate::harness::{after_shell, count_from};
+
+/// It has skips, a reset and a growing scale, and saves at every second attempt.
+const RUN: &str = "adam_fp16 --steps 6 --checkpoint-every 2 --resume --set reset.every=4 \
+    --set scaler.init=2^21 --set scaler.cap=2^21 --set scaler.growth_interval=4";
+
+struct Unbroken {
+    state: [Vec<u8>; 2],
+    attempts: usize,
+    took: Duration,
+}
+
+/// One text for every run, because a checkpoint holds its path.
+static TEXT: LazyLock<PathBuf> =
+    LazyLock::new(|| [env!("CARGO_MANIFEST_DIR"), "tests/format1/lora/text.txt"].iter().collect());
+
+static UNBROKEN: LazyLock<Unbroken> = LazyLock::new(|| {
+    let (desk, start) = (Desk::new(), Instant::now());
+    succeed(&mut command(&desk, ""));
+    let lines = desk.metrics("a");
+    assert!(["skipped", "reset"].iter().all(|key| lines.iter().any(|line| line[key] == true)));
+    Unbroken { state: desk.state("a"), attempts: lines.len(), took: start.elapsed() }
+});
+
+fn command(desk: &Desk, more: &str) -> Command {
+    let mut command = desk.command(&format!("{RUN} --out a {more}"));
+    command.arg("--data").arg(&*TEXT).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn names(desk: &Desk) -> Vec<String> {
+    let entries = fs::read_dir(desk.path("a")).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+fn is_saving(desk: &Desk) -> bool {
+    names(desk).iter().any(|name| name.starts_with(".partial-"))
+}
+
+fn lines(desk: &Desk) -> usize {
+    fs::read_to_string(desk.path("a").join(METRICS)).unwrap_or_default().matches('\n').count()
+}
+
+/// Returns when the condition holds, or the process has ended.
+fn wait_until(child: &mut Child, condition: impl Fn() -> bool) {
+    while !condition() && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_micros(500));
+    }
+}
+
+fn send(child: &Child, signal: i32) {
+    succeed(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]));
+}
+
+#[track_caller]
+fn resumes_to_the_same_bits(desk: &Desk, after: &str) {
+    let (_, stderr) = succeed(&mut command(desk, ""));
+    assert!(desk.state("a") == UNBROKEN.state, "after {after}: {stderr}");
+    assert_eq!(names(desk), [CHECKPOINT, METRICS, REPORT], "after {after}");
+}
+
+#[test]
+fn after_a_kill_at_any_moment() {
+    let Unbroken { attempts, took, .. } = *UNBROKEN;
+    let (wanted, mut kills, mut in_saves) = (count_from("RECIPE_TEST_KILLS", 3), 0, 0);
+    for seed in 0.. {
+        let (desk, dice) = (Desk::new(), random(seed, 2, 1.0));
+        let (line, delay) = ((dice[0].abs() * (attempts + 1) as f32) as usize, took.mul_f32(dice[1].abs()));
+        let mut child = command(&desk, "").spawn().unwrap();
+        // By turns in a save, in an attempt, and anywhere: the first two are a small part of so short a run.
+        match seed % 3 {
+            0 => wait_until(&mut child, || lines(&desk) >= line && is_saving(&desk)),
+            1 => {
+                wait_until(&mut child, || lines(&desk) >= line);
+                std::thread::sleep(delay / attempts as u32);
+            }
+            _ => std::thread::sleep(delay),
+        }
+        child.kill().unwrap();
+        let status = child.wait().unwrap();
+        assert!(status.success() || status.signal() == Some(SIGKILL), "{status}");
+        kills += usize::from(!status.success());
+        in_saves += usize::from(is_saving(&desk));
+        resumes_to_the_same_bits(&desk, &format!("kill {seed}, which left {} lines", lines(&desk)));
+        if kills >= wanted {
+            break;
+        }
+    }
+    println!("{kills} kills, of which {in_saves} left half a file");
+}
+
+#[test]
+fn after_ctrl_c_or_sigterm_which_save_every_attempt() {
+    let desk = Desk::new();
+    for signal in [SIGINT, SIGTERM] {
+        let mut endless = desk.command("adam_fp16 --out a --steps 1000000 --checkpoint-every 1000000 --resume --json");
+        endless.args(["--data", "text.txt"]).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let (before, mut child) = (lines(&desk), endless.spawn().unwrap());
+        wait_until(&mut child, || lines(&desk) > before);
+        send(&child, signal);
+        if signal == SIGTERM {
+            // As a scheduler and a launcher may each send one.
+            send(&child, signal);
+        }
+        let Output { status, stdout, stderr } = child.wait_with_output().unwrap();
+        assert_eq!(status.signal(), Some(signal), "{}", String::from_utf8_lossy(&stderr));
+        let summary: Value = serde_json::from_slice(&stdout).unwrap();
+        assert_eq!((&summary["finished"], &summary["attempts"]), (&false.into(), &lines(&desk).into()));
+    }
+    desk.run(&format!("adam_fp16 --data text.txt --out whole --steps 1000000 --stop-after {}", lines(&desk)));
+    assert!(desk.state("a") == desk.state("whole"));
+}
+
+#[test]
+fn ctrl_c_again_ends_an_attempt_that_takes_too_long() {
+    let desk = Desk::new();
+    let mut slow = desk.command("adam_fp16 --data text.txt --out a --accumulate 65536");
+    let mut child = slow.stderr(Stdio::null()).spawn().unwrap();
+    wait_until(&mut child, || desk.path("a").join(CHECKPOINT).exists());
+    while child.try_wait().unwrap().is_none() {
+        send(&child, SIGINT);
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    assert_eq!((child.wait().unwrap().signal(), lines(&desk)), (Some(SIGINT), 0));
+}
+
+/// A limit on the size of files stands in for the disk: a write stops part of the way, and fails.
+#[test]
+fn after_a_full_disk() {
+    let desk = Desk::new();
+    let fails = |blocks: u32, file: &str| {
+        let limited = format!("trap '' XFSZ; ulimit -f {blocks}");
+        let Output { status, stderr, .. } = after_shell(&limited, &command(&desk, "")).output().unwrap();
+        let stderr = String::from_utf8(stderr).unwrap();
+        assert!(status.code() == Some(1) && stderr.contains(&format!("{file}: File too large")), "{stderr}");
+        assert!(!is_saving(&desk));
+        stderr
+    };
+    fails(100, CHECKPOINT);
+    succeed(&mut command(&desk, "--stop-after 0"));
+    let saved = desk.read("a", CHECKPOINT);
+    assert!(fails(100, CHECKPOINT).contains("saved at step 0"));
+    assert!(desk.read("a", CHECKPOINT) == saved);
+
+    succeed(&mut command(&desk, "--stop-after 3"));
+    let saved = desk.read("a", CHECKPOINT);
+    assert!(fails(1, METRICS).contains("saved at step 3"));
+    assert!(desk.read("a", CHECKPOINT) == saved);
+    resumes_to_the_same_bits(&desk, "a full disk");
+}
