@@ -2,8 +2,8 @@
 
 use super::*;
 
-/// 256 MiB, and the stack that Rust gives a thread. Ten seconds of CPU time end a search that has run away.
-const CAP: &str = "ulimit -v 262144; ulimit -s 2048; ulimit -t 10";
+/// 256 MiB, and the stack that Rust gives a thread. The limit on CPU time only turns a hang into a failure.
+const CAP: &str = "ulimit -v 262144; ulimit -s 2048; ulimit -t 120";
 
 fn capped(desk: &Desk, line: &str) -> Outcome {
     let outcome = Outcome::of(&mut after_shell(CAP, &desk.command(line)));

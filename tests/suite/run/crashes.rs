@@ -5,6 +5,7 @@ use std::process::Child;
 use std::sync::LazyLock;
 use std::time::Instant;
 
+use recipe::internal::files::partial_prefix;
 use recipe::internal::trial::random;
 use signal_hook::consts::{SIGINT, SIGKILL, SIGTERM};
 
@@ -94,6 +95,8 @@ fn after_a_kill_at_any_moment() {
         assert!(status.success() || status.signal() == Some(SIGKILL), "{status}");
         kills += usize::from(!status.success());
         in_saves += usize::from(is_saving(&desk));
+        // What a `--model` would leave, had it been writing its folder.
+        fs::create_dir_all(desk.path("a").join(partial_prefix("model".as_ref()) + "killed/new")).unwrap();
         resumes_to_the_same_bits(&desk, &format!("kill {seed}, which left {} lines", lines(&desk)));
         if kills >= wanted {
             break;
