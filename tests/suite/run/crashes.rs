@@ -131,13 +131,15 @@ fn after_ctrl_c_or_sigterm_which_save_every_attempt() {
 fn ctrl_c_again_ends_an_attempt_that_takes_too_long() {
     let desk = Desk::new();
     let mut slow = desk.command("adam_fp16 --data text.txt --out a --accumulate 65536");
-    let mut child = slow.stderr(Stdio::null()).spawn().unwrap();
-    wait_until(&mut child, || desk.path("a").join(CHECKPOINT).exists());
+    let mut child = slow.stderr(fs::File::create(desk.path("log")).unwrap()).spawn().unwrap();
+    wait_until(&mut child, || fs::read_to_string(desk.path("log")).unwrap().contains("Training"));
+    let mut presses = 0;
     while child.try_wait().unwrap().is_none() {
         send(&child, SIGINT);
+        presses += 1;
         std::thread::sleep(Duration::from_millis(100));
     }
-    assert_eq!((child.wait().unwrap().signal(), lines(&desk)), (Some(SIGINT), 0));
+    assert_eq!((child.wait().unwrap().signal(), lines(&desk), presses > 1), (Some(SIGINT), 0, true));
 }
 
 /// A limit on the size of files stands in for the disk: a write stops part of the way, and fails.
