@@ -155,14 +155,11 @@ fn after_a_full_disk() {
         stderr
     };
     fails(100, CHECKPOINT);
-    succeed(&mut command(&desk, "--stop-after 0"));
-    let saved = desk.read("a", CHECKPOINT);
-    assert!(fails(100, CHECKPOINT).contains("saved at step 0"));
-    assert!(desk.read("a", CHECKPOINT) == saved);
-
     succeed(&mut command(&desk, "--stop-after 3"));
     let saved = desk.read("a", CHECKPOINT);
-    assert!(fails(1, METRICS).contains("saved at step 3"));
-    assert!(desk.read("a", CHECKPOINT) == saved);
+    for (blocks, file) in [(100, CHECKPOINT), (1, METRICS)] {
+        assert!(fails(blocks, file).contains("saved at step 3"));
+        assert!(desk.read("a", CHECKPOINT) == saved);
+    }
     resumes_to_the_same_bits(&desk, "a full disk");
 }
