@@ -27,8 +27,8 @@ pub enum Engine {
     /// The device's back end.
     #[default]
     Native,
-    /// The CPU back end, without the instruction sets that it chooses at run time.
-    Portable,
+    /// The CPU back end, with this instruction set.
+    Cpu(Isa),
     /// The reference evaluator, with elements in f32.
     Reference32,
     /// The reference evaluator, with elements in f64.
@@ -144,7 +144,7 @@ impl OptimizerBuilder {
             Ok(match (options.engine, device.context()) {
                 (Engine::Native, Some(context)) => Box::new(Kernel::new(&device, context, plan, &geometry, &options)?),
                 (Engine::Native, None) => Box::new(Cpu::new(plan, threads, Isa::best())),
-                (Engine::Portable, None) => Box::new(Cpu::new(plan, threads, Isa::PORTABLE)),
+                (Engine::Cpu(isa), None) => Box::new(Cpu::new(plan, threads, isa)),
                 (engine, None) if program.fused && count.is_none() => {
                     Box::new(Reference::new(program, &binding.tensors, engine == Engine::Reference32))
                 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::builder::OptimizerBuilder;
-use super::cpu::codec;
+use super::cpu::{self, Isa};
 use super::optimizer::Optimizer;
 use super::param::RawParam;
 use super::resume;
@@ -196,8 +196,8 @@ pub unsafe fn convert(
         unsafe {
             let values = std::slice::from_raw_parts_mut(values as *mut f32, elements);
             match encode {
-                true => codec::encode_all(format, parts, values, rows, 0),
-                false => values.copy_from_slice(&codec::decode_all(format, parts, elements, rows)),
+                true => cpu::encode_all(Isa::best(), format, parts, values, rows, 0),
+                false => values.copy_from_slice(&cpu::decode_all(Isa::best(), format, parts, elements, rows)),
             }
         }
     }

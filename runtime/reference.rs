@@ -3,7 +3,7 @@
 //! It evaluates the checked program node by node, on whole tensors. It knows nothing of the planner,
 //! of pieces or of tiles, so it can judge all of them.
 
-use super::cpu::codec;
+use super::cpu::{self, Isa};
 use super::view::View;
 use super::workspace::Frame;
 use super::{Exchange, Executor, Stream};
@@ -62,7 +62,8 @@ impl Values<'_> {
             Op::Read(Place::Array(array)) if node.level == Level::Element => {
                 let (format, parts) = (self.reference.array(tensor, *array).format, self.view.parts(tensor, *array));
                 // SAFETY: these are the array's parts, with the tensor's own shape.
-                let values = unsafe { codec::decode_all(format, parts, count, tensors[tensor].items(Level::Row)) };
+                let values =
+                    unsafe { cpu::decode_all(Isa::PORTABLE, format, parts, count, tensors[tensor].items(Level::Row)) };
                 values.into_iter().map(f64::from).collect()
             }
             // SAFETY: the item exists, and there is one thread.
@@ -135,7 +136,7 @@ impl Executor for Reference {
                 let key = store.key.map_or(0, |key| values.at(key, n, 0, 1) as u32);
                 let (format, parts) = (self.array(n, store.array).format, view.parts(n, store.array));
                 // SAFETY: these are the array's parts, with the tensor's own shape.
-                unsafe { codec::encode_all(format, parts, &new, tensor.items(Level::Row), key) };
+                unsafe { cpu::encode_all(Isa::PORTABLE, format, parts, &new, tensor.items(Level::Row), key) };
             }
         }
         Ok(view.stalls())

@@ -1,6 +1,6 @@
 //! Reading and resetting one parameter's state.
 
-use super::cpu::codec;
+use super::cpu::{self, Isa};
 use super::device::Element;
 use super::optimizer::Optimizer;
 use super::workspace::Part;
@@ -97,6 +97,6 @@ impl Optimizer {
         let rows = if *level == Level::Element { tensor.spec.own_rows() } else { 1 };
         let parts = [main.unwrap_or(first.as_ptr() as u64), second.as_ptr() as u64];
         // SAFETY: the parts are copies of the array's own.
-        Ok(unsafe { codec::decode_all(*format, parts, tensor.items(*level), rows) })
+        Ok(unsafe { cpu::decode_all(Isa::best(), *format, parts, tensor.items(*level), rows) })
     }
 }

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::builder::{OptimizerBuilder, Options};
-use super::cpu::codec::fraction;
+use super::cpu::fraction;
 use super::device::{Buffer, Device};
 use super::optimizer::Optimizer;
 use super::param::RawParam;

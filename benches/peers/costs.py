@@ -51,20 +51,25 @@ def scratch_share(device: str) -> float:
     return peak / state - 1
 
 
-def first_step(device: str) -> dict[str, float]:
-    """Milliseconds of a new process's first step beyond an ordinary one, with an empty kernel cache and a full one."""
+def first_step(device: str) -> dict[str, dict[str, float]]:
+    """Milliseconds of a new process's first step beyond an ordinary one, with an empty kernel cache and a full one.
+
+    `zeros` is how much of that any optimizer pays: what torch takes to make as much state again.
+    """
     with tempfile.TemporaryDirectory() as cache:
         command, env = [sys.executable, __file__, device], os.environ | {"RECIPE_CACHE_DIR": cache}
         return {name: json.loads(subprocess.check_output(command, env=env)) for name in ("cold", "warm")}
 
 
-def _first_step(device: str) -> float:
+def _first_step(device: str) -> dict[str, float]:
     own, times = ours(named("lora", device), device), []
     # torch's own first calls load its kernels.
     torch.zeros(8, dtype=torch.float64, device=device).clone()
     for _ in range(2):
         times += medians(device, {"step": (own.restore, own.step)}, 1).values()
-    return times[0] - times[1]
+    state, held = [value for values in own.optimizer.state.values() for value in values.values()], []
+    zeros = medians(device, {"zeros": (lambda: None, lambda: held.extend(map(torch.zeros_like, state)))}, 1)
+    return {"set-up": times[0] - times[1], **zeros}
 
 
 def all_costs(device: str, rounds: int) -> dict[str, Any]:
@@ -77,4 +82,4 @@ def all_costs(device: str, rounds: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(_first_step(sys.argv[1]))
+    print(json.dumps(_first_step(sys.argv[1])))

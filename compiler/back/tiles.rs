@@ -2,10 +2,9 @@
 //!
 //! An interpreter pays for each operation with a trip through the first-level cache, so the shape that
 //! nearly every update has, `base * a + addend`, is a single one. It rounds exactly as its parts would.
-//! Master weights are also decoded and encoded within it, where that work hides behind the divisions.
-//! The other codecs stay apart: their chains of instructions are too long to overlap from vector to vector.
+//! Master weights and bf16 state are also decoded and encoded within it, where that work hides behind the divisions.
 
-use crate::compiler::ir::{Array, Format, Prim, Reduction};
+use crate::compiler::ir::{Array, DType, Format, Prim, Reduction};
 use crate::compiler::plan::{Arg, Instr, Location, Loop, Need, Source, assign};
 
 /// A register times one of the uniforms, which may be 1.
@@ -65,8 +64,8 @@ pub enum Base {
     Term(Term),
     /// The register that is being set, times a uniform.
     Own(usize),
-    /// An array of [`Format::Split16`] times a uniform. The sum also replaces the array.
-    Master(Access, usize),
+    /// An array with remainders or of stochastic bf16, times a uniform. The sum also replaces the array.
+    Stored(Access, usize),
 }
 
 /// One operation on a tile. The first number is the register that it sets, which is none of its operands.
@@ -211,19 +210,20 @@ impl Matcher<'_> {
     fn replaced(&self, op: TileOp) -> Option<Access> {
         let TileOp::Blend(at, Base::Term(base), addend) = op else { return None };
         let Instr::Load(array) = self.code.instrs[base.x].op else { return None };
-        let is_stored = self.code.puts.iter().any(|put| (put.value, put.array) == (at, array));
-        (is_stored && addend.a.x != base.x && addend.b.x != base.x).then(|| self.access(array, None))
+        let put = self.code.puts.iter().find(|put| (put.value, put.array) == (at, array))?;
+        (addend.a.x != base.x && addend.b.x != base.x).then(|| self.access(array, put.key))
     }
 
     fn own_array(&self, op: TileOp) -> Option<usize> {
         self.replaced(op).filter(|access| access.format == Format::F32).map(|access| access.array)
     }
 
-    /// Master weights can be replaced at once, because their other users have a decoded copy.
-    fn with_master(&self, op: TileOp) -> TileOp {
+    /// An encoded array can be replaced at once, because its other users have a decoded copy.
+    fn with_codec(&self, op: TileOp) -> TileOp {
+        let fuses = |format| matches!(format, Format::Split16(_) | Format::Split8(_) | Format::Stochastic(DType::BF16));
         match (op, self.replaced(op)) {
-            (TileOp::Blend(at, Base::Term(base), addend), Some(access @ Access { format: Format::Split16(_), .. })) => {
-                TileOp::Blend(at, Base::Master(access, base.by), addend)
+            (TileOp::Blend(at, Base::Term(base), addend), Some(access)) if fuses(access.format) => {
+                TileOp::Blend(at, Base::Stored(access, base.by), addend)
             }
             _ => op,
         }
@@ -257,7 +257,7 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
     let mut wanted: Vec<bool> = (0..count).map(|at| results.contains(&at)).collect();
     for at in (0..count).rev() {
         if wanted[at] {
-            let op = matcher.with_master(matcher.op(at));
+            let op = matcher.with_codec(matcher.op(at));
             needs[at] = matcher.need(at, op, results.contains(&at));
             needs[at].operands.iter().for_each(|&operand| wanted[operand] = true);
             chosen.extend(needs[at].loads.is_none().then_some((at, op)));
@@ -286,7 +286,7 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
         partials.push(partial);
     }
     for put in code.puts.iter().filter(|put| locations[put.value] != Location::Array(put.array)) {
-        if !ops.iter().any(|op| matches!(op, TileOp::Blend(_, Base::Master(access, _), _) if access.array == put.array))
+        if !ops.iter().any(|op| matches!(op, TileOp::Blend(_, Base::Stored(access, _), _) if access.array == put.array))
         {
             ops.push(TileOp::Store(put.value, matcher.access(put.array, put.key)));
         }

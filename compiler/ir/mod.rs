@@ -21,7 +21,7 @@ mod program;
 
 pub use build::Graph;
 pub use format::{DType, Format, GROUP};
-pub use prim::{Prim, Reduction, hash, mix, noise};
+pub use prim::{GOLDEN, Prim, Reduction, SCRAMBLE, hash, mix, noise};
 pub use program::{Array, Column, HISTORY, Outcome, Program, Store, Turn, Update, Var, Variant};
 
 /// How many values a node has. Each level's items are contiguous runs of the next one's.

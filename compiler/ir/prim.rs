@@ -97,17 +97,22 @@ impl Reduction {
     }
 }
 
+/// The multipliers of `scramble`.
+pub const SCRAMBLE: [u32; 2] = [0x7feb_352d, 0x846c_a68b];
+/// 2^32 over the golden ratio, whose multiples spread evenly.
+pub const GOLDEN: u32 = 0x9e37_79b9;
+
 /// A bijection in which every input bit flips about half of the output (Wellons's `lowbias32`).
 #[inline(always)]
 fn scramble(mut x: u32) -> u32 {
-    x = (x ^ (x >> 16)).wrapping_mul(0x7feb_352d);
-    x = (x ^ (x >> 15)).wrapping_mul(0x846c_a68b);
+    x = (x ^ (x >> 16)).wrapping_mul(SCRAMBLE[0]);
+    x = (x ^ (x >> 15)).wrapping_mul(SCRAMBLE[1]);
     x ^ (x >> 16)
 }
 
 /// Derives a key from another and a number.
 pub fn mix(key: u32, value: u32) -> u32 {
-    scramble(scramble(key).wrapping_add(0x9e37_79b9) ^ value)
+    scramble(scramble(key).wrapping_add(GOLDEN) ^ value)
 }
 
 /// A key from a name.
@@ -118,5 +123,5 @@ pub fn hash(name: &str) -> u32 {
 /// 24 random bits for an element. The index is taken modulo 2^32.
 #[inline(always)]
 pub fn noise(key: u32, index: u32) -> u32 {
-    scramble(index.wrapping_mul(0x9e37_79b9) ^ key) >> 8
+    scramble(index.wrapping_mul(GOLDEN) ^ key) >> 8
 }

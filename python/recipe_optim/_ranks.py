@@ -17,8 +17,12 @@ from .errors import ParameterError, RecipeError
 #: A parameter as the native module reads it.
 Spec: TypeAlias = dict[str, Any]
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def is_dtensor(tensor: object) -> bool:
+    if type(tensor) in _PLAIN:
+        return False
     # The module is slow to import, and whoever has a DTensor has done so.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

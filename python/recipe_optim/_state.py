@@ -106,7 +106,7 @@ def numbers_of(slot: Slot, state: Mapping[str, Any], searches: bool) -> dict[str
     """A state's count and threshold, as tensors of one element. A tensor that already is one stays."""
     numbers = {}
     for name, dtype in [(COUNT, torch.int64), (THRESHOLD, torch.float64)][: 1 + searches]:
-        value = state.get(name, 0)
+        value = state[name] if name in state else torch.zeros((), dtype=dtype, device="cpu")
         value = local(value) if isinstance(value, Tensor) else value
         if not (isinstance(value, Tensor) and value.shape == () and value.dtype == dtype and not value.is_meta):
             try:
@@ -176,9 +176,9 @@ def conform(found: Survey, states: dict[Tensor, State], given: list[Mapping[str,
             home, value = homes[n].get(part.name), values[n].pop(part.name, None)
             if home is None or (n, part.name) in shared or not _serves(slot, part, home, found.device):
                 home = allocate(slot, part, found.device)
-            if value is None:
+            elif value is None:
                 home.zero_()
-            elif value is not home:
+            if value is not None and value is not home:
                 home.copy_(value.detach())
             is_spread = part.per in ("element", "group")
             old = state.get(part.name)

@@ -90,12 +90,14 @@ def _axes(tensor: Tensor) -> list[tuple[int, int]]:
 
 def extent(tensor: Tensor) -> int:
     """How many elements lie from its first to its last."""
-    return 1 + sum(stride * (length - 1) for stride, length in _axes(tensor)) if tensor.numel() else 0
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum(stride * (length - 1) for stride, length in _axes(tensor))
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
     reach = 1
-    for stride, length in _axes(tensor) if tensor.numel() else ():
+    for stride, length in () if tensor.is_contiguous() else _axes(tensor):
         if stride < reach:
             return True
         reach += stride * (length - 1)

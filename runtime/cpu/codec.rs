@@ -1,25 +1,11 @@
 //! The formats that store each element by itself. `templates/formats.cuh` has the same ones, bit for bit.
-//!
-//! All of it is free of branches, so that it vectorises.
 
 use std::marker::PhantomData;
 
-pub use super::run::{decode_all, encode_all};
-use super::simd::{LANES, Simd};
+use super::lanes::{Entry, Lanes, One, pick};
 
-const SIGN: u32 = 1 << 31;
+pub(super) const SIGN: u32 = 1 << 31;
 const INFINITY: u32 = 0x7f80_0000;
-
-#[inline(always)]
-pub(super) fn pick<T>(condition: bool, yes: T, no: T) -> T {
-    std::hint::select_unpredictable(condition, yes, no)
-}
-
-/// Random bits as a number in `[0, 1)`.
-#[inline(always)]
-pub fn fraction(noise: u32) -> f32 {
-    noise as i32 as f32 * (1.0 / 16_777_216.0)
-}
 
 /// A 16-bit float.
 ///
@@ -30,22 +16,33 @@ pub trait Half {
     const SHIFT: u32;
     /// The bits of infinity.
     const INFINITE: u32;
+    /// The magnitudes between which the fixed form is an f32's own bits, but for the exponent's bias.
+    /// Vectors within them take a shortcut of a third of the instructions, and few vectors are not.
+    const EVEN: [f32; 2];
     /// The same value as an f32.
     fn widen(bits: u16) -> f32;
     /// The nearest value, with ties to even.
     fn narrow(value: f32) -> u16;
     /// The fixed form of a magnitude.
-    fn to_fixed(magnitude: f32) -> u32;
+    fn to_fixed<V: Lanes>(magnitude: V) -> V;
     /// The magnitude with this fixed form.
-    fn from_fixed(fixed: u32) -> f32;
+    fn from_fixed<V: Lanes>(fixed: V) -> V;
 }
 
 /// bfloat16.
 pub struct BF16;
 
+impl BF16 {
+    #[inline(always)]
+    fn round<V: Lanes>(value: V) -> V {
+        V::int(INFINITY).if_below(value.abs(), 0x7fff, value.plus(0x7fff).plus(value.shr(16).and(1)).shr(16))
+    }
+}
+
 impl Half for BF16 {
     const SHIFT: u32 = 16;
     const INFINITE: u32 = 0x7f80;
+    const EVEN: [f32; 2] = [0.0, f32::from_bits(0x7f7f_0000)];
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -54,18 +51,17 @@ impl Half for BF16 {
 
     #[inline(always)]
     fn narrow(value: f32) -> u16 {
-        let bits = value.to_bits();
-        pick(value.is_nan(), 0x7fff, bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16
+        Self::round(One::float(value)).0 as u16
     }
 
     #[inline(always)]
-    fn to_fixed(magnitude: f32) -> u32 {
-        magnitude.to_bits()
+    fn to_fixed<V: Lanes>(magnitude: V) -> V {
+        magnitude
     }
 
     #[inline(always)]
-    fn from_fixed(fixed: u32) -> f32 {
-        f32::from_bits(fixed)
+    fn from_fixed<V: Lanes>(fixed: V) -> V {
+        fixed
     }
 }
 
@@ -83,11 +79,12 @@ impl F16 {
 impl Half for F16 {
     const SHIFT: u32 = 13;
     const INFINITE: u32 = 0x7c00;
+    const EVEN: [f32; 2] = [Self::NORMAL, 65504.0];
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
         let (sign, fixed) = ((u32::from(bits) << 16) & SIGN, u32::from(bits & 0x7fff) << 13);
-        f32::from_bits(sign | pick(fixed >= Self::INFINITE << 13, fixed | INFINITY, Self::from_fixed(fixed).to_bits()))
+        f32::from_bits(sign | pick(fixed >= Self::INFINITE << 13, fixed | INFINITY, Self::from_fixed(One(fixed)).0))
     }
 
     #[inline(always)]
@@ -101,167 +98,188 @@ impl Half for F16 {
     }
 
     #[inline(always)]
-    fn to_fixed(magnitude: f32) -> u32 {
-        let mapped = magnitude.mul_add(0.5, Self::NORMAL / 2.0);
-        pick(magnitude < mapped, mapped, magnitude).to_bits().wrapping_sub(Self::REBIAS)
+    fn to_fixed<V: Lanes>(magnitude: V) -> V {
+        magnitude.mul_add(0.5, Self::NORMAL / 2.0).max(magnitude).minus(Self::REBIAS)
     }
 
     #[inline(always)]
-    fn from_fixed(fixed: u32) -> f32 {
-        let mapped = f32::from_bits(fixed.wrapping_add(Self::REBIAS));
-        let subnormal = mapped.mul_add(2.0, -Self::NORMAL);
-        pick(subnormal < mapped, subnormal, mapped)
+    fn from_fixed<V: Lanes>(fixed: V) -> V {
+        let mapped = fixed.plus(Self::REBIAS);
+        mapped.mul_add(2.0, -Self::NORMAL).min(mapped)
     }
+}
+
+/// Whether all magnitudes are within [`Half::EVEN`], and at least `margin` f32s above its start.
+#[inline(always)]
+fn is_even<V: Lanes, T: Half>(values: V, margin: u32) -> bool {
+    // Doubling drops the sign.
+    let (low, high) = (2 * (T::EVEN[0].to_bits() + margin), 2 * T::EVEN[1].to_bits());
+    values.plus(values).minus(low).surely_at_most(high - low)
+}
+
+// In what follows, each pointer must have an entry for each lane.
+
+#[inline(always)]
+unsafe fn load_half<V: Lanes, T: Half>(from: *const u16) -> V {
+    // SAFETY: the caller's promise.
+    unsafe { if T::SHIFT == F16::SHIFT { V::load_f16(from) } else { V::load(from).shl(16) } }
+}
+
+#[inline(always)]
+unsafe fn join_lanes<V: Lanes, T: Half>(nearest: *const u16, remainder: V, bits: u32) -> V {
+    // SAFETY: the caller's promise.
+    let (wide, offset) = (unsafe { load_half::<V, T>(nearest) }, remainder.shl(T::SHIFT - bits));
+    if is_even::<V, T>(wide, 1 << T::SHIFT) {
+        return wide.plus(offset);
+    }
+    std::hint::cold_path();
+    // SAFETY: the caller's promise.
+    let nearest = unsafe { V::load(nearest) };
+    let (sign, fixed) = (nearest.shl(16).and(SIGN), nearest.and(0x7fff).shl(T::SHIFT));
+    let joined = T::from_fixed(fixed.plus(offset).max_signed(0));
+    sign.or(fixed.if_below(T::INFINITE << T::SHIFT, joined, fixed.or(INFINITY)))
+}
+
+/// The largest remainder.
+const fn most(bits: u32) -> u32 {
+    ((1_u32 << bits) / 2).saturating_sub(1)
+}
+
+/// The nearest multiple of `2^bits`, in those units, and the remainder.
+#[inline(always)]
+fn divide<V: Lanes>(kept: V, noise: V, bits: u32) -> (V, V) {
+    // No remainder holds a tie. Were it always moved up, as below, a slowly falling weight would never pass it.
+    let kept = if bits == 8 { kept.and(0xff).if_equal(0x80, kept.minus(noise.shr(23).and(1)), kept) } else { kept };
+    let nearest = kept.plus((1 << bits) / 2_u32).shr(bits);
+    (nearest, kept.minus(nearest.shl(bits)).max_signed(most(bits).wrapping_neg()))
+}
+
+/// Stores the nearest values, and gives the remainders.
+#[inline(always)]
+unsafe fn split_lanes<V: Lanes, T: Half>(value: V, noise: V, bits: u32, to: *mut u16) -> V {
+    let lost = T::SHIFT - bits;
+    let nudge = noise.and((1_u32 << lost) - 1);
+    if is_even::<V, T>(value, 0) {
+        let (nearest, remainder) = divide(value.plus(nudge).shr(lost), noise, bits);
+        // SAFETY: the caller's promise.
+        unsafe { if T::SHIFT == F16::SHIFT { nearest.shl(T::SHIFT).store_f16(to) } else { nearest.store(to) } };
+        return remainder;
+    }
+    std::hint::cold_path();
+    let (sign, magnitude) = (value.shr(16).and(0x8000), value.abs());
+    let kept = T::to_fixed(magnitude).plus(nudge).shr(lost).min_unsigned(((T::INFINITE - 1) << bits) + most(bits));
+    let (nearest, remainder) = divide(kept, noise, bits);
+    let special = magnitude.if_equal(INFINITY, sign.or(T::INFINITE), 0x7fff);
+    // SAFETY: the caller's promise.
+    unsafe { magnitude.if_below(INFINITY, sign.or(nearest), special).store(to) };
+    magnitude.if_below(INFINITY, remainder, 0)
 }
 
 /// A 16-bit value plus a remainder of `bits` bits, which counts away from zero. A value from outside
 /// keeps its sign, and stays infinite or NaN if it is.
-#[inline(always)]
 pub fn join<T: Half>(nearest: u16, remainder: i32, bits: u32) -> f32 {
-    let (sign, fixed) = ((u32::from(nearest) << 16) & SIGN, i32::from(nearest & 0x7fff) << T::SHIFT);
-    let joined = T::from_fixed(fixed.wrapping_add(remainder << (T::SHIFT - bits)).max(0) as u32).to_bits();
-    f32::from_bits(sign | pick(fixed >= (T::INFINITE << T::SHIFT) as i32, fixed as u32 | INFINITY, joined))
+    // SAFETY: there is one lane.
+    unsafe { join_lanes::<One, T>(&nearest, One(remainder as u32), bits) }.value()
 }
 
 /// The nearest 16-bit value and a remainder of `bits` bits; what those cannot hold is rounded by the
 /// noise. A finite value stays finite. The remainder is less than half a gap, so a sum of any 16-bit
 /// value and any remainder splits into that value again.
-#[inline(always)]
 pub fn split<T: Half>(value: f32, noise: u32, bits: u32) -> (u16, i32) {
-    let (lost, half) = (T::SHIFT - bits, (1 << bits) / 2);
-    let most = (half - 1).max(0);
-    let (sign, magnitude) = ((value.to_bits() >> 16) & 0x8000, value.abs());
-    let rounded = T::to_fixed(magnitude).wrapping_add(noise & ((1 << lost) - 1)) >> lost;
-    let kept = rounded.min(((T::INFINITE - 1) << bits) + most as u32) as i32;
-    // No remainder holds a tie. Were it always moved up, as below, a slowly falling weight would never pass it.
-    let kept = kept - pick(bits == 8 && kept & 0xff == 0x80, (noise >> 23) as i32 & 1, 0);
-    let nearest = (kept + half) >> bits;
-    let remainder = (kept - (nearest << bits)).max(-most);
-    let (finite, special) = (magnitude < f32::INFINITY, pick(value.is_nan(), 0x7fff, sign | T::INFINITE));
-    (pick(finite, sign | nearest as u32, special) as u16, pick(finite, remainder, 0))
+    let mut nearest = 0;
+    // SAFETY: there is one lane.
+    let remainder = unsafe { split_lanes::<One, T>(One::float(value), One(noise), bits, &mut nearest) };
+    (nearest, remainder.0 as i32)
 }
 
-/// A vector's two parts.
-type Encoded<C> = ([<C as Codec>::Main; LANES], [<C as Codec>::Extra; LANES]);
+/// The addresses of an array's main and extra part.
+#[derive(Clone, Copy)]
+pub(super) struct Parts(pub [u64; 2]);
+
+impl Parts {
+    #[inline(always)]
+    pub fn entry<T>(self, part: usize, at: usize) -> *mut T {
+        (self.0[part] as *mut T).wrapping_add(at)
+    }
+}
 
 /// A format, as a type.
 pub(super) trait Codec {
-    type Main: Copy;
-    type Extra: Copy;
-    fn decode(main: Self::Main, extra: Self::Extra) -> f32;
-    fn encode(value: f32, noise: u32) -> (Self::Main, Self::Extra);
-
-    /// Whether an instruction set may have shortcuts for whole vectors. They take no random bits.
-    const SHORTCUTS: bool = false;
+    /// # Safety
+    ///
+    /// The parts must have these elements in this format, and nothing may be writing them.
+    unsafe fn load<V: Lanes>(parts: Parts, at: usize) -> V;
 
     /// # Safety
     ///
-    /// Here and below, the CPU must have `S`.
-    #[inline(always)]
-    unsafe fn shortcut_decode<S: Simd>(_: [Self::Main; LANES], _: [Self::Extra; LANES]) -> Option<[f32; LANES]> {
-        None
-    }
-
-    #[inline(always)]
-    unsafe fn shortcut_encode<S: Simd>(_: [f32; LANES]) -> Option<Encoded<Self>> {
-        None
-    }
+    /// As for `load`, and nothing else may be using them.
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V);
 }
 
 pub(super) struct Single;
 pub(super) struct Nearest<T>(PhantomData<T>);
 pub(super) struct Stochastic<T>(PhantomData<T>);
-pub(super) struct Split16<T>(PhantomData<T>);
-pub(super) struct Split8<T>(PhantomData<T>);
+/// With a remainder of the type `R`.
+pub(super) struct Split<T, R>(PhantomData<(T, R)>);
 
 impl Codec for Single {
-    type Main = f32;
-    type Extra = ();
-
     #[inline(always)]
-    fn decode(main: f32, (): ()) -> f32 {
-        main
+    unsafe fn load<V: Lanes>(parts: Parts, at: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { V::load::<u32>(parts.entry(0, at)) }
     }
 
     #[inline(always)]
-    fn encode(value: f32, _: u32) -> (f32, ()) {
-        (value, ())
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, _: V) {
+        // SAFETY: the caller's promise.
+        unsafe { value.store::<u32>(parts.entry(0, at)) }
     }
 }
 
 impl<T: Half> Codec for Nearest<T> {
-    type Main = u16;
-    type Extra = ();
-
     #[inline(always)]
-    fn decode(main: u16, (): ()) -> f32 {
-        T::widen(main)
+    unsafe fn load<V: Lanes>(parts: Parts, at: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { load_half::<V, T>(parts.entry(0, at)) }
     }
 
     #[inline(always)]
-    fn encode(value: f32, _: u32) -> (u16, ()) {
-        (T::narrow(value), ())
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, _: V) {
+        let to = parts.entry(0, at);
+        // SAFETY: the caller's promise.
+        unsafe { if T::SHIFT == F16::SHIFT { value.store_f16(to) } else { BF16::round(value).store(to) } }
     }
 }
 
 impl<T: Half> Codec for Stochastic<T> {
-    type Main = u16;
-    type Extra = ();
-
     #[inline(always)]
-    fn decode(main: u16, (): ()) -> f32 {
-        T::widen(main)
+    unsafe fn load<V: Lanes>(parts: Parts, at: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { load_half::<V, T>(parts.entry(0, at)) }
     }
 
     #[inline(always)]
-    fn encode(value: f32, noise: u32) -> (u16, ()) {
-        (split::<T>(value, noise, 0).0, ())
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V) {
+        // SAFETY: the caller's promise.
+        unsafe { split_lanes::<V, T>(value, noise, 0, parts.entry(0, at)) };
     }
 }
 
-impl<T: Half> Codec for Split16<T> {
-    type Main = u16;
-    type Extra = i16;
-
-    #[inline(always)]
-    fn decode(main: u16, extra: i16) -> f32 {
-        join::<T>(main, extra.into(), T::SHIFT)
-    }
-
-    #[inline(always)]
-    fn encode(value: f32, _: u32) -> (u16, i16) {
-        let (nearest, remainder) = split::<T>(value, 0, T::SHIFT);
-        (nearest, remainder as i16)
-    }
-
-    const SHORTCUTS: bool = true;
-
-    #[inline(always)]
-    unsafe fn shortcut_decode<S: Simd>(main: [u16; LANES], extra: [i16; LANES]) -> Option<[f32; LANES]> {
-        // SAFETY: the caller's promise.
-        unsafe { S::join::<T>(main, extra) }
-    }
-
-    #[inline(always)]
-    unsafe fn shortcut_encode<S: Simd>(values: [f32; LANES]) -> Option<([u16; LANES], [i16; LANES])> {
-        // SAFETY: the caller's promise.
-        unsafe { S::split::<T>(values) }
-    }
+impl<T: Half, R: Entry> Split<T, R> {
+    const BITS: u32 = if size_of::<R>() == 1 { 8 } else { T::SHIFT };
 }
 
-impl<T: Half> Codec for Split8<T> {
-    type Main = u16;
-    type Extra = i8;
-
+impl<T: Half, R: Entry> Codec for Split<T, R> {
     #[inline(always)]
-    fn decode(main: u16, extra: i8) -> f32 {
-        join::<T>(main, extra.into(), 8)
+    unsafe fn load<V: Lanes>(parts: Parts, at: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { join_lanes::<V, T>(parts.entry(0, at), V::load::<R>(parts.entry(1, at)), Self::BITS) }
     }
 
     #[inline(always)]
-    fn encode(value: f32, noise: u32) -> (u16, i8) {
-        let (nearest, remainder) = split::<T>(value, noise, 8);
-        (nearest, remainder as i8)
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V) {
+        // SAFETY: the caller's promise.
+        unsafe { split_lanes::<V, T>(value, noise, Self::BITS, parts.entry(0, at)).store::<R>(parts.entry(1, at)) }
     }
 }
 
@@ -269,17 +287,17 @@ impl<T: Half> Codec for Split8<T> {
 macro_rules! with_codec {
     ($format:expr, $codec:ident => $each:expr, else $grouped:expr) => {{
         use $crate::compiler::ir::{DType, Format};
-        use $crate::runtime::cpu::codec::{BF16, F16, Nearest, Single, Split8, Split16, Stochastic};
+        use $crate::runtime::cpu::codec::{BF16, F16, Nearest, Single, Split, Stochastic};
         with_codec!(@ $format, $codec, $each, $grouped,
             Format::Plain(DType::F32) | Format::Stochastic(DType::F32) => Single,
             Format::Plain(DType::F16) => Nearest<F16>,
             Format::Plain(DType::BF16) => Nearest<BF16>,
             Format::Stochastic(DType::F16) => Stochastic<F16>,
             Format::Stochastic(DType::BF16) => Stochastic<BF16>,
-            Format::Split16(DType::F16) => Split16<F16>,
-            Format::Split16(_) => Split16<BF16>,
-            Format::Split8(DType::F16) => Split8<F16>,
-            Format::Split8(_) => Split8<BF16>)
+            Format::Split16(DType::F16) => Split<F16, i16>,
+            Format::Split16(_) => Split<BF16, i16>,
+            Format::Split8(DType::F16) => Split<F16, i8>,
+            Format::Split8(_) => Split<BF16, i8>)
     }};
     (@ $format:expr, $codec:ident, $each:expr, $grouped:expr, $($case:pat => $type:ty),+) => {
         match $format {

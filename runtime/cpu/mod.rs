@@ -1,18 +1,24 @@
 //! Runs a plan on the CPU: passes through the tile interpreter, with SIMD and threads.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
+mod blend;
 pub mod codec;
 mod grouped;
+mod isa;
 mod kernels;
+mod lanes;
+mod noise;
 mod pool;
-mod run;
-mod simd;
+mod reduce;
 mod sweep;
 mod tile;
+mod whole;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
+pub use isa::Isa;
+pub(super) use noise::fraction;
 pub(super) use pool::Pool;
-pub use simd::Isa;
+pub use whole::{decode_all, encode_all};
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -98,46 +104,44 @@ impl Executor for Cpu {
         unsafe { view.keep_history(self.variables) };
         // A pass starts where the one before it ended, which is what the cache holds.
         let mut backwards = true;
+        let (records, scratch) = (view.records(), &self.scratch);
+        // A job's tensor, its variant and its items.
+        let open = |level: Level, job: Job| {
+            let (record, index) = (&records[job.tensor as usize], job.index as usize);
+            let (each, all) = (record.per_job(level, TILING), record.items[level as usize] as usize);
+            (job.tensor as usize, record.variant as usize, index * each..all.min((index + 1) * each))
+        };
         for phase in &self.phases {
-            let (level, jobs) = match phase {
-                Work::Sweep(Level::Run, _) => (Level::Run, &[Job { tensor: 0, index: 0 }][..]),
-                Work::Sweep(level, _) => (*level, view.jobs(*level)),
-                Work::Pass(_) => (Level::Element, view.jobs(Level::Element)),
-                Work::Exchange(stretch) => {
-                    exchange(stretch)?;
-                    continue;
-                }
-            };
-            backwards ^= level == Level::Element;
-            let work = |thread: usize, n: usize| {
-                let job = jobs[if backwards { jobs.len() - 1 - n } else { n }];
-                let (tensor, scratch) = (job.tensor as usize, &mut *pool::lock(&self.scratch[thread]));
-                let record = &view.records()[tensor];
-                let (variant, items) = if level == Level::Run {
-                    (0, 0..1)
-                } else {
-                    let (per_job, index) = (record.per_job(level, TILING), job.index as usize);
-                    (
-                        record.variant as usize,
-                        index * per_job..(record.items[level as usize] as usize).min((index + 1) * per_job),
-                    )
-                };
-                // SAFETY: each job runs once, and no two have an item in common.
-                unsafe {
-                    match phase {
-                        Work::Sweep(_, bodies) => {
-                            sweep::run(view, &bodies[variant], level, tensor, items, &mut scratch.values)
-                        }
-                        Work::Pass(loops) => tile::run(view, &loops[variant], tensor, items, &mut scratch.tiles),
-                        Work::Exchange(_) => {}
+            match *phase {
+                Work::Exchange(ref stretch) => exchange(stretch)?,
+                // These values take less time than it takes to hand them to another thread.
+                Work::Sweep(level @ (Level::Run | Level::Tensor), ref bodies) => {
+                    let values = &mut pool::lock(&scratch[0]).values;
+                    for (variant, body) in bodies.iter().enumerate() {
+                        let has_it = |&n: &usize| level == Level::Run || records[n].variant as usize == variant;
+                        let tensors = (0..if level == Level::Run { 1 } else { records.len() }).filter(has_it);
+                        // SAFETY: no other thread is working.
+                        unsafe { sweep::run(view, body, level, tensors.map(|tensor| (tensor, 0)), values) };
                     }
                 }
-            };
-            // A tensor's own values take less time than it takes to hand them to another thread.
-            if level <= Level::Tensor {
-                (0..jobs.len()).for_each(|n| work(0, n))
-            } else {
-                self.pool.each(jobs.len(), &work)
+                Work::Sweep(level, ref bodies) => self.pool.each(view.jobs(level).len(), &|thread, n| {
+                    let (tensor, variant, items) = open(level, view.jobs(level)[n]);
+                    let (items, values) = (items.map(|n| (tensor, n)), &mut pool::lock(&scratch[thread]).values);
+                    // SAFETY: each job runs once, and no two have an item in common.
+                    unsafe { sweep::run(view, &bodies[variant], level, items, values) };
+                }),
+                Work::Pass(ref loops) => {
+                    let jobs = view.jobs(Level::Element);
+                    backwards = !backwards;
+                    self.pool.each(jobs.len(), &|thread, n| {
+                        let job = jobs[if backwards { jobs.len() - 1 - n } else { n }];
+                        let (tensor, variant, pieces) = open(Level::Element, job);
+                        // SAFETY: as above.
+                        unsafe {
+                            tile::run(view, &loops[variant], tensor, pieces, &mut pool::lock(&scratch[thread]).tiles)
+                        };
+                    });
+                }
             }
         }
         Ok(view.stalls())

@@ -3,20 +3,22 @@
 use std::ops::Range;
 
 use super::TILING;
-use super::kernels::{self, Entry, Partial, STRIDE, Tile};
-use super::simd::Isa;
-use crate::compiler::back::tiles::{self, Addend, Register, Shape, TileOp, TileProgram};
+use super::isa::Isa;
+use super::kernels::{self, Compiled, HEAVY, Stream, Tile};
+use super::reduce::Partial;
+use crate::compiler::back::tiles::{self, Register, TileOp, TileProgram};
 use crate::compiler::ir::{Array, GROUP, Level};
 use crate::compiler::plan::{Fold, Location, Loop, Source};
 use crate::runtime::geometry::Piece;
 use crate::runtime::view::View;
 
-/// Elements in a tile: enough to pay for an operation's dispatch, and few enough that memory is asked
-/// for something new all the time.
-const TILE: usize = 256;
+/// Elements in a tile: enough to pay for an operation's dispatch, and few enough that a loop's registers
+/// stay in the first-level cache.
+const TILE: usize = 512;
 /// The same for a loop that only reduces a single array, and has less to do for each element.
-const LONG_TILE: usize = 512;
-const _: () = assert!(LONG_TILE <= 64 * super::simd::LANES, "a kernel keeps a bit for each vector of a tile");
+const LONG_TILE: usize = 2048;
+/// How many elements ahead memory is asked for.
+const DISTANCE: usize = 1024;
 
 /// A loop, ready to run.
 pub struct Code {
@@ -25,10 +27,10 @@ pub struct Code {
     folds: Vec<Fold>,
     arrays: Vec<usize>,
     program: TileProgram,
-    /// The kernel of each operation, and the lines that it prefetches.
-    entries: Vec<(Entry, Range<usize>)>,
-    /// The array, the part, the offset and the entry size of each cache line of [`STRIDE`] elements.
-    lines: Vec<[usize; 4]>,
+    /// The kernel of each operation.
+    kernels: Vec<Compiled>,
+    /// Each stream's place in [`Scratch::streams`], its array and part, and the size of its entries.
+    streams: Vec<[usize; 4]>,
     /// The registers that lie in arrays, and so move from tile to tile.
     moving: Vec<usize>,
     tile: usize,
@@ -36,38 +38,40 @@ pub struct Code {
 
 impl Code {
     pub fn new(code: &Loop, arrays: &[Array], isa: Isa) -> Self {
-        let parts = |array: usize| {
-            let format = arrays[array].format;
-            let sizes = format.sizes().into_iter().enumerate().take(if format.is_grouped() { 1 } else { 2 });
-            sizes.flat_map(move |(part, size)| (0..size).map(move |line| [array, part, line * STRIDE, size]))
-        };
         let program = tiles::compile(code, arrays);
-        let lines: Vec<_> = code.arrays().into_iter().flat_map(parts).collect();
-        // Memory is best asked while the divider is busy. Failing that, the operations share the lines out.
-        let divides =
-            program.ops.iter().position(|op| matches!(op, TileOp::Blend(.., Addend { shape: Shape::OverRoot, .. })));
-        let share = |op: usize| match divides {
-            Some(divides) => usize::from(op > divides) * lines.len(),
-            None => (op * lines.len()).div_ceil(program.ops.len()),
-        };
         let lies_in_array = |&x: &usize| matches!(program.registers[x], Register::Value(Location::Array(_)));
         Self {
             guard: code.guard,
             keys: code.keys.clone(),
             folds: code.folds.clone(),
             arrays: code.arrays(),
-            entries: program
-                .ops
-                .iter()
-                .enumerate()
-                .map(|(n, op)| (kernels::choose(op, isa), share(n)..share(n + 1)))
-                .collect(),
+            kernels: program.ops.iter().map(|op| kernels::choose(op, isa)).collect(),
+            streams: share_streams(code, arrays, &program.ops),
             moving: (0..program.registers.len()).filter(lies_in_array).collect(),
             tile: if code.puts.is_empty() && code.arrays().len() == 1 { LONG_TILE } else { TILE },
-            lines,
             program,
         }
     }
+}
+
+/// Shares the arrays' parts out among the operations: in turn among those that have much to compute, since
+/// memory is best asked meanwhile, and then among the others. What is left over is left to the hardware.
+fn share_streams(code: &Loop, arrays: &[Array], ops: &[TileOp]) -> Vec<[usize; 4]> {
+    let parts = code.arrays().into_iter().flat_map(|array| {
+        let format = arrays[array].format;
+        let sizes = format.sizes().into_iter().enumerate().take(if format.is_grouped() { 1 } else { 2 });
+        sizes.filter(|&(_, size)| size > 0).map(move |(part, size)| [array, part, size])
+    });
+    let mut parts: Vec<_> = parts.collect();
+    parts.sort_by_key(|&[.., size]| std::cmp::Reverse(size));
+    let places = ops.iter().enumerate().flat_map(|(n, op)| (0..kernels::streams(op)).map(move |turn| (n, turn)));
+    let mut places: Vec<_> = places.collect();
+    places.sort_by_key(|&(n, turn)| (kernels::streams(&ops[n]) == 1, turn));
+    places
+        .into_iter()
+        .zip(parts)
+        .map(|((n, turn), [array, part, size])| [n * HEAVY + turn, array, part, size])
+        .collect()
 }
 
 #[derive(Clone, Copy)]
@@ -80,7 +84,8 @@ pub struct Scratch {
     room: Vec<Room>,
     registers: Vec<usize>,
     parts: Vec<[u64; 2]>,
-    lines: Vec<(usize, usize)>,
+    /// [`HEAVY`] for each operation.
+    streams: Vec<Stream>,
     uniforms: Vec<f32>,
     keys: Vec<u32>,
     partials: Vec<Partial>,
@@ -96,7 +101,7 @@ impl Scratch {
         grow(&mut self.registers, code.program.registers.len(), 0);
         grow(&mut self.parts, code.arrays.iter().max().map_or(0, |last| last + 1), [0; 2]);
         grow(&mut self.uniforms, code.program.uniforms.len(), 0.0);
-        grow(&mut self.lines, code.lines.len(), (0, 0));
+        grow(&mut self.streams, code.kernels.len() * HEAVY, Stream::default());
         grow(&mut self.keys, code.keys.len(), 0);
         grow(&mut self.partials, code.folds.len(), Partial::default());
     }
@@ -116,14 +121,18 @@ impl Scratch {
         if first {
             self.keys.iter_mut().zip(&code.keys).for_each(|(key, &source)| *key = get(source) as u32);
             code.arrays.iter().for_each(|&array| self.parts[array] = view.parts(tensor, array));
-            for (line, &[array, part, offset, size]) in self.lines.iter_mut().zip(&code.lines) {
-                *line = (self.parts[array][part] as usize + offset, size);
+            // An idle stream asks for a line that is at hand, which costs less than a branch.
+            let idle = Stream { address: self.room.as_ptr() as usize, size: 0 };
+            self.streams[..code.kernels.len() * HEAVY].fill(idle);
+            for &[place, array, part, size] in &code.streams {
+                self.streams[place] = Stream { address: self.parts[array][part] as usize + DISTANCE * size, size };
             }
         }
         let uniforms = self.uniforms.iter_mut().zip(&code.program.uniforms);
         uniforms.filter(|(_, source)| is_new(**source)).for_each(|(uniform, &source)| *uniform = get(source) as f32);
         self.partials[..code.folds.len()].fill(Partial::default());
-        let room = self.room.as_mut_ptr().cast::<f32>();
+        let (room, longest) =
+            (self.room.as_mut_ptr().cast::<f32>(), code.tile.min(view.records()[tensor].segment as usize));
         for (x, (address, &register)) in self.registers.iter_mut().zip(&code.program.registers).enumerate() {
             let own = room.wrapping_add(x * code.tile);
             *address = own as usize;
@@ -131,14 +140,14 @@ impl Scratch {
                 Register::Value(Location::Array(array)) => *address = self.parts[array][0] as usize + 4 * piece.start,
                 Register::Splat(uniform) if is_new(code.program.uniforms[uniform]) => {
                     // SAFETY: `fit` made a tile of room for each register.
-                    unsafe { std::slice::from_raw_parts_mut(own, code.tile) }.fill(self.uniforms[uniform]);
+                    unsafe { std::slice::from_raw_parts_mut(own, longest) }.fill(self.uniforms[uniform]);
                 }
                 _ => {}
             }
         }
-        let Self { registers, parts, lines, uniforms, keys, partials, .. } = self;
+        let Self { registers, parts, streams, uniforms, keys, partials, .. } = self;
         let (Piece { start, group, .. }, before) = (piece, view.records()[tensor].elements_before);
-        Tile { registers, parts, uniforms, keys, partials, start, before, group, length: 0, lines }
+        Tile { registers, parts, uniforms, keys, partials, start, before, group, length: 0, streams }
     }
 }
 
@@ -153,13 +162,15 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
         for index in pieces.clone() {
             let piece = view.records()[tensor].piece(index, TILING.piece);
             let mut tile = scratch.prepare(view, code, [tensor, index], index == pieces.start, piece);
-            let (end, lines) = (piece.start + piece.length, tile.lines);
+            let (end, streams) = (piece.start + piece.length, tile.streams);
             while tile.start < end {
                 tile.length = code.tile.min(end - tile.start);
-                for (op, (entry, share)) in code.program.ops.iter().zip(&code.entries) {
-                    tile.lines = &lines[share.clone()];
+                for ((op, kernel), streams) in
+                    code.program.ops.iter().zip(&code.kernels).zip(streams.chunks_exact(HEAVY))
+                {
+                    tile.streams = streams;
                     // SAFETY: the tile lies within the piece, and the back end lets no operation set an operand.
-                    unsafe { entry(op, &mut tile) };
+                    unsafe { kernel(op, &mut tile) };
                 }
                 code.moving.iter().for_each(|&x| tile.registers[x] += 4 * code.tile);
                 (tile.start, tile.group) = (tile.start + code.tile, tile.group + code.tile / GROUP);

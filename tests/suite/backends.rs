@@ -2,6 +2,7 @@
 //! of the checkout.
 
 use recipe::internal::compare::Difference;
+use recipe::internal::cpu::Isa;
 use recipe::internal::front::Fusion;
 use recipe::internal::verify::{self, awkward_model, verify};
 use recipe::internal::{Engine, Options};
@@ -38,10 +39,11 @@ fn the_split_form_has_the_bits_of_the_fused_kernel() {
 }
 
 #[test]
-fn the_portable_path_has_the_bits_of_the_native_one() {
+fn every_instruction_set_gives_the_same_bits() {
     for recipe in every_recipe() {
         let run = |engine| trained(Backend::Cpu, &recipe, Options { engine, ..Options::default() }).everything();
-        run(Engine::Portable).assert_same(&run(Engine::Native));
+        let portable = run(Engine::Cpu(Isa::PORTABLE));
+        Isa::all().skip(1).for_each(|isa| run(Engine::Cpu(isa)).assert_same(&portable));
     }
 }
 

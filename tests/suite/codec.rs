@@ -2,6 +2,8 @@
 
 use half::{bf16, f16};
 use recipe::internal::cpu::codec::{BF16, F16, Half, join, split};
+use recipe::internal::cpu::{Isa, decode_all, encode_all};
+use recipe::internal::ir::{DType, Format, mix};
 
 fn same(a: f32, b: f32) -> bool {
     a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
@@ -69,4 +71,37 @@ fn restores<T: Half>(smallest: f32, largest: f32) {
 fn a_master_comes_back_within_one_fp32_ulp_and_a_finite_one_stays_finite() {
     restores::<F16>(f16::MIN_POSITIVE.to_f32(), f16::MAX.to_f32());
     restores::<BF16>(0.0, bf16::MAX.to_f32());
+}
+
+/// Neighbouring samples fill whole vectors, so the shortcuts are taken right up to the ends of their ranges.
+#[test]
+fn every_instruction_set_has_the_codecs_of_a_single_lane() {
+    let halves = [Format::Plain, Format::Stochastic, Format::Split16, Format::Split8];
+    let halves = halves.into_iter().flat_map(|format| [DType::F16, DType::BF16].map(format));
+    // A row that ends inside a vector, and inside a group.
+    let (rows, length) = (4099, 1019);
+    let values: Vec<f32> = samples().take(rows * length).collect();
+    for format in halves.chain([Format::Int8, Format::Root8]) {
+        let room = || [(); 2].map(|()| vec![0_u16; values.len()]);
+        let decoded = |isa, parts: &[Vec<u16>; 2]| {
+            // SAFETY: no format has more than 2 bytes for an element in either part.
+            unsafe { decode_all(isa, format, parts.each_ref().map(|part| part.as_ptr() as u64), values.len(), rows) }
+        };
+        let encoded = |isa| {
+            let mut parts = room();
+            // SAFETY: as above.
+            unsafe { encode_all(isa, format, parts.each_mut().map(|part| part.as_mut_ptr() as u64), &values, rows, 7) };
+            parts
+        };
+        // Every 16-bit value, with any remainder that a step leaves.
+        let mut stored = encoded(Isa::PORTABLE);
+        let expected = decoded(Isa::PORTABLE, &stored);
+        stored[0].iter_mut().enumerate().for_each(|(n, main)| *main = (n / 64 + mix(0, n as u32) as usize % 2) as u16);
+        let overwritten = decoded(Isa::PORTABLE, &stored);
+        for isa in Isa::all().skip(1) {
+            let all_same = |a: &[f32], b: &[f32]| a.iter().zip(b).all(|(&a, &b)| same(a, b));
+            assert!(all_same(&decoded(Isa::PORTABLE, &encoded(isa)), &expected), "{isa} encodes {format}");
+            assert!(all_same(&decoded(isa, &stored), &overwritten), "{isa} decodes {format}");
+        }
+    }
 }

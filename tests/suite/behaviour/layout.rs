@@ -1,6 +1,7 @@
 //! Any tensor, cut among any number of workers.
 
 use half::bf16;
+use recipe::internal::cpu::Isa;
 use recipe::internal::{Engine, Options};
 use recipe::{DType, Device, ErrorKind, ParamSpec, RawParam, Recipe};
 
@@ -95,7 +96,9 @@ fn the_number_of_workers_changes_no_bit(on: Backend) {
             run(&device, Options { max_blocks: Some(workers), ..on.options() }).assert_same(&usual);
         }
         if on == Backend::Cpu {
-            run(&on.device(), Options { engine: Engine::Portable, ..on.options() }).assert_same(&usual);
+            for engine in Isa::all().map(Engine::Cpu) {
+                run(&on.device(), Options { engine, ..on.options() }).assert_same(&usual);
+            }
         }
     }
 }
