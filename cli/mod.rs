@@ -3,6 +3,7 @@
 mod bench;
 mod build;
 mod check;
+mod editing;
 #[cfg(feature = "trainer")]
 mod interrupt;
 mod library;
@@ -50,6 +51,10 @@ enum Command {
     List,
     /// Print a recipe or a rule of the library, to start from
     Show(library::ShowArgs),
+    /// Print the JSON Schema of recipes, for editors
+    Schema,
+    /// Print a shell's completions
+    Completions(editing::CompletionsArgs),
 }
 
 /// The flags of every command.
@@ -180,6 +185,8 @@ fn execute(arguments: &[OsString], #[cfg_attr(not(feature = "trainer"), expect(u
         Command::Verify(args) => verify::run(args, &common),
         Command::List => library::list(&common),
         Command::Show(args) => library::show(args, &common),
+        Command::Schema => editing::schema(),
+        Command::Completions(args) => editing::completions(args),
     };
     let Err(error) = result else { return 0 };
     tell(&format!("error: {error}"));

@@ -18,10 +18,13 @@ mod limits;
 pub mod lower;
 mod parse;
 mod recipe;
+#[cfg(feature = "cli")]
+mod schema;
 mod settings;
 mod source;
 mod spec;
 mod spelling;
+mod syntax;
 mod tables;
 
 pub use ast::Kind;
@@ -30,6 +33,8 @@ pub use groups::Choice;
 pub use host::{Host, HostGroup, LR_SCALE};
 pub use hypers::library_names;
 pub use recipe::Recipe;
+#[cfg(feature = "cli")]
+pub use schema::schema;
 pub use settings::{Fixed, Settings};
 pub use source::suggest;
 pub use spec::ParamSpec;

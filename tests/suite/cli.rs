@@ -185,6 +185,20 @@ fn all_that_is_listed_can_be_shown() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn bash_completes_commands_flags_and_words() {
+    let script = Desk::new().run("completions bash").stdout;
+    for (typed, expected) in [("ver", "verify"), ("bench --wor", "--workload"), ("bench --workload lo", "lora")] {
+        let ask = format!(
+            "COMP_WORDS=(recipe {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            _recipe recipe ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo ${{COMPREPLY[@]}}"
+        );
+        let output = Command::new("bash").args(["-c", &format!("{script}\n{ask}")]).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), expected);
+    }
+}
+
+#[test]
 fn a_resolved_recipe_reads_back_as_itself() {
     let desk = Desk::new();
     for recipe in every_recipe() {

@@ -73,3 +73,12 @@ fn a_new_cap_holds_after_the_next_step(on: Backend) {
     let stats = model.step(&[&[1024.0]]);
     assert_eq!((stats.grad_norm, stats.scale), (1.0, 64.0));
 }
+
+#[test]
+fn the_scale_can_be_read_where_it_lies() {
+    let mut model = Backend::Cpu.model(&scaled("scaler.backoff=0.25"), &vectors(&[1]));
+    let address = model.optimizer().scale_address() as *const f64;
+    model.step_all(INF);
+    // SAFETY: the optimizer is alive and on the host, and no step is running.
+    assert_eq!(unsafe { *address }, 256.0);
+}
