@@ -3,6 +3,9 @@
 //! It evaluates the checked program node by node, on whole tensors. It knows nothing of the planner,
 //! of pieces or of tiles, so it can judge all of them.
 
+use std::borrow::Cow;
+use std::iter::repeat_n;
+
 use super::cpu::{self, Isa};
 use super::view::View;
 use super::workspace::Frame;
@@ -43,11 +46,19 @@ impl Reference {
 }
 
 impl Values<'_> {
-    /// A node's value for the `index`-th of a tensor's `count` items.
-    fn at(&self, id: Id, tensor: usize, index: usize, count: usize) -> f64 {
+    /// A node's value for each of a tensor's `count` items, which may be finer than its own.
+    fn spread(&self, id: Id, tensor: usize, count: usize) -> Cow<'_, [f64]> {
         let values =
             &self.nodes[id.index()][if self.reference.program.graph[id].variant.is_some() { tensor } else { 0 }];
-        values[index / (count / values.len())]
+        if values.len() == count {
+            return values.into();
+        }
+        values.iter().flat_map(|&value| repeat_n(value, count / values.len())).collect()
+    }
+
+    /// The value of a node of tensor level or above.
+    fn at(&self, id: Id, tensor: usize) -> f64 {
+        self.spread(id, tensor, 1)[0]
     }
 
     fn evaluate(&self, id: Id, tensor: usize) -> Vec<f64> {
@@ -68,16 +79,18 @@ impl Values<'_> {
             }
             // SAFETY: the item exists, and there is one thread.
             Op::Read(place) => each(&|index| unsafe { self.view.read(*place, tensor, index) }),
-            Op::Apply(prim, operands) => each(&|index| {
-                let [a, b, c] = [0, 1, 2].map(|n| operands.get(n).map_or(0.0, |&id| self.at(id, tensor, index, count)));
+            Op::Apply(prim, operands) => {
+                let values: Vec<_> = operands.iter().map(|&id| self.spread(id, tensor, count)).collect();
+                let [a, b, c] = [0, 1, 2].map(|n| &values.get(n).unwrap_or(&values[0])[..]);
                 if *single && node.level == Level::Element {
-                    prim.f32(a as f32, b as f32, c as f32).into()
+                    (0..count).map(|n| prim.f32(a[n] as f32, b[n] as f32, c[n] as f32).into()).collect()
                 } else {
-                    prim.f64(a, b, c)
+                    (0..count).map(|n| prim.f64(a[n], b[n], c[n])).collect()
                 }
-            }),
+            }
             Op::Noise(key) => {
-                each(&|index| f64::from(noise(self.at(*key, tensor, 0, 1) as u32, index as u32)) / 16_777_216.0)
+                let key = self.at(*key, tensor) as u32;
+                each(&|index| f64::from(noise(key, index as u32)) / 16_777_216.0)
             }
             Op::Reduce(_, operand)
                 if program.graph[*operand].level == Level::Element && !self.view.is_active(tensor) =>
@@ -90,10 +103,10 @@ impl Values<'_> {
                 values[index * length..][..length].iter().fold(0.0, |result, &value| kind.step(result, value))
             }),
             Op::Total(kind, operands) => {
-                let values = tensors.iter().enumerate().map(|(n, tensor)| self.at(operands[tensor.variant], n, 0, 1));
+                let values = tensors.iter().enumerate().map(|(n, tensor)| self.at(operands[tensor.variant], n));
                 vec![values.fold(0.0, |result, value| kind.step(result, value))]
             }
-            Op::Write(_, operands) => each(&|index| self.at(operands[0], tensor, index, count)),
+            Op::Write(_, operands) => self.spread(operands[0], tensor, count).into_owned(),
             op @ (Op::Keep(_) | Op::Fold(..) | Op::Share(..) | Op::Post(..) | Op::Collect(_)) => {
                 unreachable!("{op:?} is not in a fused program")
             }
@@ -129,11 +142,11 @@ impl Executor for Reference {
         }
         for (n, tensor) in self.tensors.iter().enumerate() {
             let updates =
-                variants[tensor.variant].updates.iter().filter(|update| values.at(update.guard, n, 0, 1) != 0.0);
+                variants[tensor.variant].updates.iter().filter(|update| values.at(update.guard, n) != 0.0);
             for store in updates.flat_map(|update| &update.stores) {
                 let count = tensor.items(Level::Element);
-                let new: Vec<f32> = (0..count).map(|index| values.at(store.value, n, index, count) as f32).collect();
-                let key = store.key.map_or(0, |key| values.at(key, n, 0, 1) as u32);
+                let new: Vec<f32> = values.spread(store.value, n, count).iter().map(|&value| value as f32).collect();
+                let key = store.key.map_or(0, |key| values.at(key, n) as u32);
                 let (format, parts) = (self.array(n, store.array).format, view.parts(n, store.array));
                 // SAFETY: these are the array's parts, with the tensor's own shape.
                 unsafe { cpu::encode_all(Isa::PORTABLE, format, parts, &new, tensor.items(Level::Row), key) };
