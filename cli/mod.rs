@@ -7,6 +7,9 @@ mod editing;
 #[cfg(feature = "trainer")]
 mod interrupt;
 mod library;
+mod manifest;
+#[cfg(feature = "trainer")]
+mod progress;
 #[cfg(feature = "trainer")]
 mod run;
 mod verify;

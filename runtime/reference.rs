@@ -141,8 +141,7 @@ impl Executor for Reference {
             }
         }
         for (n, tensor) in self.tensors.iter().enumerate() {
-            let updates =
-                variants[tensor.variant].updates.iter().filter(|update| values.at(update.guard, n) != 0.0);
+            let updates = variants[tensor.variant].updates.iter().filter(|update| values.at(update.guard, n) != 0.0);
             for store in updates.flat_map(|update| &update.stores) {
                 let count = tensor.items(Level::Element);
                 let new: Vec<f32> = values.spread(store.value, n, count).iter().map(|&value| value as f32).collect();

@@ -6,7 +6,7 @@ use half::f16;
 use recipe::{Checkpoint, DType, ParamSpec, Recipe};
 use serde_json::Value;
 
-use crate::cli::Desk;
+use crate::desk::Desk;
 use crate::harness::*;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format1");

@@ -7,6 +7,7 @@ mod behaviour;
 mod checkpoint;
 mod cli;
 mod codec;
+mod desk;
 mod errors;
 mod files;
 mod format1;

@@ -4,34 +4,35 @@
 mod crashes;
 
 use std::fs;
-use std::path::PathBuf;
+use std::ops::Deref;
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use serde_json::Value;
-use tempfile::TempDir;
+
+use crate::desk;
 
 const METRICS: &str = "metrics.jsonl";
 const CHECKPOINT: &str = "checkpoint.safetensors";
 const REPORT: &str = "report.html";
 const HUGE_SCALE: &str = "--set scaler.init=2^24 --set scaler.cap=2^24";
 
-/// A working directory that holds a short `text.txt`.
-struct Desk(TempDir);
+/// A desk whose commands are runs, with a short `text.txt`.
+struct Desk(desk::Desk);
+
+impl Deref for Desk {
+    type Target = desk::Desk;
+
+    fn deref(&self) -> &desk::Desk {
+        &self.0
+    }
+}
 
 impl Desk {
     fn new() -> Self {
-        let desk = Self(TempDir::new().unwrap());
+        let desk = Self(desk::Desk::new());
         desk.write("text.txt", text());
         desk
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.path(name), bytes).unwrap();
     }
 
     fn read(&self, folder: &str, file: &str) -> Vec<u8> {
@@ -53,10 +54,7 @@ impl Desk {
     }
 
     fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_recipe"));
-        command.current_dir(self.0.path()).args(["run", "--device", "cpu"]);
-        command.args(args.split_whitespace());
-        command
+        self.0.command(&format!("run --device cpu {args}"))
     }
 
     /// The summary of a run that must succeed.

@@ -10,7 +10,7 @@ use recipe::internal::trial::random;
 use recipe::internal::{Options, bench};
 use recipe::{Buffer, DType, Device, ErrorKind, Param, ParamSpec};
 
-use crate::cli::Desk;
+use crate::desk::Desk;
 use crate::harness::Backend::{Cpu, CudaFused};
 use crate::harness::*;
 

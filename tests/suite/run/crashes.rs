@@ -1,6 +1,7 @@
 //! However a run ends, `--resume` takes it to the unbroken run's bits. `scripts/test-kills` kills many more.
 
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::Child;
 use std::sync::LazyLock;
 use std::time::Instant;
