@@ -4,6 +4,8 @@
 //! shares the first pass. This also spells out the planner's own nodes, `Fold` and `Share`, and for a
 //! sharded step `Post` and `Collect`.
 
+use std::collections::HashMap;
+
 use crate::compiler::ir::{Graph, Id, Input, Level, Op, Prim, Program, Reduction, Variant};
 
 pub fn hoist(program: &Program, sharded: bool) -> Program {
@@ -34,19 +36,27 @@ pub fn hoist(program: &Program, sharded: bool) -> Program {
 
 /// Writes a node as a base times a factor that is coarser than `level`.
 fn split(graph: &mut Graph, id: Id, level: Level) -> (Id, Id) {
+    split_once(graph, id, level, &mut HashMap::new())
+}
+
+/// Both sides of a choice may lead to one node, so without `known` a chain of choices takes exponential time.
+fn split_once(graph: &mut Graph, id: Id, level: Level, known: &mut HashMap<Id, (Id, Id)>) -> (Id, Id) {
+    if let Some(&parts) = known.get(&id) {
+        return parts;
+    }
     let [zero, one] = [0.0, 1.0].map(|n| graph.number(n));
     let Op::Apply(prim, operands) = graph[id].op.clone() else { return (id, one) };
-    match (prim, &operands[..]) {
+    let parts = match (prim, &operands[..]) {
         (Prim::Mul, &[a, b]) if graph[b].level < level && graph[a].level == level => {
-            let (base, factor) = split(graph, a, level);
+            let (base, factor) = split_once(graph, a, level, known);
             (base, graph.mul(factor, b))
         }
         (Prim::Abs, &[a]) => {
-            let (base, factor) = split(graph, a, level);
+            let (base, factor) = split_once(graph, a, level, known);
             (graph.apply(Prim::Abs, &[base]), graph.apply(Prim::Abs, &[factor]))
         }
         (Prim::Select, &[condition, a, b]) => {
-            let [(base_a, factor_a), (base_b, factor_b)] = [a, b].map(|side| split(graph, side, level));
+            let [(base_a, factor_a), (base_b, factor_b)] = [a, b].map(|side| split_once(graph, side, level, known));
             if graph[condition].level == level {
                 // The choice stays inside, so the two sides must agree on the factor.
                 let agree = a == zero || b == zero || factor_a == factor_b;
@@ -61,7 +71,9 @@ fn split(graph: &mut Graph, id: Id, level: Level) -> (Id, Id) {
             }
         }
         _ => (id, one),
-    }
+    };
+    known.insert(id, parts);
+    parts
 }
 
 /// What a factor of the operand does to a reduction's result.

@@ -85,6 +85,14 @@ fn up_to_the_limits_a_recipe_is_compiled() {
     let cases = [
         inline("", &format!("let a = {deepest}")),
         inline("", &chain(81)),
+        inline("", &format!("let a = grad\n{}report r = sum(a, all)", "let a = if t then a * t else -a\n".repeat(64))),
+        inline(
+            "",
+            &format!(
+                "let a = grad\n{}report r = sum(a, all)",
+                format!("let a = {}\n", nested(32, "abs(", "a", ")")).repeat(247)
+            ),
+        ),
         inline(&numbered(127, ", h@ = 1"), &numbered(128, "state s@\ns@ = s@ + grad\nreport r@ = @\n")),
         adamw(&numbered(4096, "[[group]]\nmax_ndim = @\n")),
         adamw(&numbered(255, "[[group]]\nmax_ndim = 1\nlr = 'step + @'\n")),
