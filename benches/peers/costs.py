@@ -1,5 +1,6 @@
 """The step's own costs: how it grows, the host's time, scratch memory and the first step."""
 
+import gc
 import json
 import os
 import statistics
@@ -65,6 +66,8 @@ def _first_step(device: str) -> dict[str, float]:
     own, times = ours(named("lora", device), device), []
     # torch's own first calls load its kernels.
     torch.zeros(8, dtype=torch.float64, device=device).clone()
+    # The imports leave a full collection due, which whoever allocates next would pay for.
+    gc.collect()
     for _ in range(2):
         times += medians(device, {"step": (own.restore, own.step)}, 1).values()
     state, held = [value for values in own.optimizer.state.values() for value in values.values()], []

@@ -228,7 +228,7 @@ unsafe fn random<V: Lanes>(range: Range<usize>, op: &TileOp, tile: &Tile<'_>) {
     }
 }
 
-/// A primitive, from its definition, in a loop that the compiler vectorises.
+/// A primitive, from its definition.
 struct Apply;
 
 impl Kernel for Apply {
@@ -240,25 +240,33 @@ impl Kernel for Apply {
             vectors::<V>(0..tile.length).for_each(|_| ahead.fetch::<V>());
         }
         // SAFETY: the caller's promise.
-        let (out, a, b, c) = unsafe {
-            (from_raw_parts_mut(tile.values(to).0.cast(), tile.length), tile.input(a), tile.input(b), tile.input(c))
+        let (out, operands) = unsafe {
+            (from_raw_parts_mut(tile.values(to).0.cast(), tile.length), [tile.input(a), tile.input(b), tile.input(c)])
         };
-        macro_rules! each {
-            ($($name:ident)+) => {
-                match prim {
-                    $(Prim::$name => map(out, a, b, c, |a, b, c| Prim::$name.f32(a, b, c)),)+
-                    // The rest call the maths library, and gain nothing from a loop of their own.
-                    _ => map(out, a, b, c, |a, b, c| prim.f32(a, b, c)),
-                }
-            };
-        }
-        each!(Copy Add Mul Div Fma Sqrt Abs Floor Min Max Less AtMost Equal Select);
+        apply(
+            prim,
+            out,
+            operands,
+            #[inline(always)]
+            |prim, a, b, c| prim.f32(a, b, c),
+        );
     }
 }
 
+/// Applies a primitive to slices, in a loop of its own that the compiler vectorises.
 #[inline(always)]
-fn map(out: &mut [f32], a: &[f32], b: &[f32], c: &[f32], one: impl Fn(f32, f32, f32) -> f32) {
-    for (((out, &a), &b), &c) in out.iter_mut().zip(a).zip(b).zip(c) {
-        *out = one(a, b, c);
+pub fn apply<T: Copy>(prim: Prim, out: &mut [T], [a, b, c]: [&[T]; 3], evaluate: impl Fn(Prim, T, T, T) -> T) {
+    let each = out.iter_mut().zip(a).zip(b).zip(c);
+    macro_rules! with_loops {
+        ($($name:ident)+) => {
+            match prim {
+                $(Prim::$name => for (((out, &a), &b), &c) in each {
+                    *out = evaluate(Prim::$name, a, b, c);
+                })+
+                // The rest call the maths library, and gain nothing from a loop of their own.
+                _ => each.for_each(|(((out, &a), &b), &c)| *out = evaluate(prim, a, b, c)),
+            }
+        };
     }
+    with_loops!(Copy Add Mul Div Fma Sqrt Abs Floor Min Max Less AtMost Equal Select);
 }

@@ -1,7 +1,9 @@
 //! The kernels that reduce a tile.
 
+use std::ops::Range;
+
 use super::kernels::{Kernel, Tile, Values};
-use super::lanes::{Lanes, One};
+use super::lanes::{Lanes, in_lanes, vectors};
 use crate::compiler::back::tiles::TileOp;
 use crate::compiler::ir::Reduction;
 
@@ -37,25 +39,40 @@ fn take<V: Lanes, const SQUARES: bool>(sum: V, value: V) -> V {
 #[inline(always)]
 unsafe fn measure<V: Lanes, const SQUARES: bool>(values: Values, tile: &Tile<'_>) -> (f64, u32) {
     let (whole, mut ahead) = (tile.length / SUMS, tile.ahead::<1>());
-    let (mut vectors, mut peaks, mut sums) = ([V::int(0); SUMS], V::int(0), [0_u32; SUMS]);
+    let (mut lanes, mut peaks, mut sums) = ([V::int(0); SUMS], V::int(0), [0_u32; SUMS]);
     // SAFETY: all of these elements are the tile's, and the vectors that are used have `SUMS` lanes together.
     unsafe {
         for chunk in 0..whole {
-            for (n, sum) in vectors[..SUMS / V::COUNT].iter_mut().enumerate() {
+            for (n, sum) in lanes[..SUMS / V::COUNT].iter_mut().enumerate() {
                 ahead.fetch::<V>();
                 let value = values.get(chunk * SUMS + n * V::COUNT);
                 (*sum, peaks) = (take::<V, SQUARES>(*sum, value), peaks.max_signed(value.abs()));
             }
         }
-        for (n, sum) in vectors[..SUMS / V::COUNT].iter().enumerate() {
+        for (n, sum) in lanes[..SUMS / V::COUNT].iter().enumerate() {
             sum.store(sums.as_mut_ptr().add(n * V::COUNT));
         }
-        let (mut sum, mut peak) = (One::float(total(bytemuck::cast(sums))), peaks.largest());
-        for at in whole * SUMS..tile.length {
-            let value = values.get(at);
-            (sum, peak) = (take::<One, SQUARES>(sum, value), peak.max(value.abs().largest()));
+        let mut peak = peaks.largest();
+        in_lanes!(V, whole * SUMS..tile.length, take_rest::<SQUARES>(values, &mut sums, &mut peak));
+        (total(bytemuck::cast(sums)).into(), peak as u32)
+    }
+}
+
+/// Takes in the elements after the last whole chunk, each in the lane that it would have in one.
+#[inline(always)]
+unsafe fn take_rest<V: Lanes, const SQUARES: bool>(
+    range: Range<usize>,
+    values: Values,
+    sums: &mut [u32; SUMS],
+    peak: &mut i32,
+) {
+    for at in vectors::<V>(range) {
+        // SAFETY: the elements are the tile's, and a vector starts at a multiple of its length, which divides `SUMS`.
+        unsafe {
+            let (value, sum) = (values.get::<V>(at), sums.as_mut_ptr().add(at % SUMS));
+            take::<V, SQUARES>(V::load(sum), value).store(sum);
+            *peak = value.abs().largest().max(*peak);
         }
-        (sum.value().into(), peak as u32)
     }
 }
 

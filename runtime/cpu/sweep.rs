@@ -1,6 +1,7 @@
 //! Interprets a sweep, one instruction at a time for a batch of items.
 
 use super::TILING;
+use super::kernels::apply;
 use crate::compiler::ir::{Level, Reduction};
 use crate::compiler::plan::{Named, Scalar, Source};
 use crate::runtime::view::View;
@@ -69,8 +70,14 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                 }
             }
             Scalar::Apply(prim, ref operands) => {
-                let [a, b, c] = [0, 1, 2].map(|n| of(*operands.get(n).unwrap_or(&operands[0])));
-                (0..batch).for_each(|n| out[n] = prim.f64(a[n], b[n], c[n]));
+                let operands = [0, 1, 2].map(|n| of(*operands.get(n).unwrap_or(&operands[0])));
+                apply(
+                    prim,
+                    out,
+                    operands,
+                    #[inline(always)]
+                    |prim, a, b, c| prim.f64(a, b, c),
+                );
             }
             Scalar::Save(cell, value) => {
                 for (&(tensor, index), &value) in items.iter().zip(of(value)) {
