@@ -1,4 +1,5 @@
 //! Back ends. They print a plan for a target, and make no numerical decisions.
 
+pub mod choices;
 pub mod cuda;
 pub mod tiles;

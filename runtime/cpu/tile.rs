@@ -6,6 +6,7 @@ use super::TILING;
 use super::isa::Isa;
 use super::kernels::{self, Compiled, HEAVY, Stream, Tile};
 use super::reduce::Partial;
+use crate::compiler::back::choices::without_choices;
 use crate::compiler::back::tiles::{self, Register, TileOp, TileProgram};
 use crate::compiler::ir::{Array, GROUP, Level};
 use crate::compiler::plan::{Fold, Location, Loop, Source};
@@ -34,6 +35,8 @@ pub struct Code {
     /// The registers that lie in arrays, and so move from tile to tile.
     moving: Vec<usize>,
     tile: usize,
+    /// Shorter code, for tensors where these values are all 0.
+    plain: Option<(Vec<Source>, Box<Code>)>,
 }
 
 impl Code {
@@ -49,7 +52,18 @@ impl Code {
             streams: share_streams(code, arrays, &program.ops),
             moving: (0..program.registers.len()).filter(lies_in_array).collect(),
             tile: if code.puts.is_empty() && code.arrays().len() == 1 { LONG_TILE } else { TILE },
+            plain: without_choices(code).map(|(zeros, code)| (zeros, Box::new(Self::new(&code, arrays, isa)))),
             program,
+        }
+    }
+
+    /// The code that a tensor needs, if any.
+    fn for_tensor(&self, view: View<'_>, tensor: usize) -> Option<&Self> {
+        let is_zero = |&source: &Source| view.get(source, Level::Tensor, tensor, 0) == 0.0;
+        match &self.plain {
+            _ if is_zero(&self.guard) => None,
+            Some((zeros, plain)) if zeros.iter().all(is_zero) => Some(plain),
+            _ => Some(self),
         }
     }
 }
@@ -104,6 +118,7 @@ impl Scratch {
         grow(&mut self.streams, code.kernels.len() * HEAVY, Stream::default());
         grow(&mut self.keys, code.keys.len(), 0);
         grow(&mut self.partials, code.folds.len(), Partial::default());
+        code.plain.iter().for_each(|(_, plain)| self.fit(plain));
     }
 
     /// Gets ready for a piece, and gives its first tile. Values of the whole tensor are only fetched
@@ -158,7 +173,7 @@ impl Scratch {
 /// The loops must be the tensor's own in the pass that is due, the pieces this thread's alone, and
 /// the scratch fitted to the loops.
 pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
-    for code in loops.iter().filter(|code| view.get(code.guard, Level::Tensor, tensor, 0) != 0.0) {
+    for code in loops.iter().filter_map(|code| code.for_tensor(view, tensor)) {
         for index in pieces.clone() {
             let piece = view.records()[tensor].piece(index, TILING.piece);
             let mut tile = scratch.prepare(view, code, [tensor, index], index == pieces.start, piece);

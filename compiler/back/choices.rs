@@ -1,0 +1,35 @@
+//! Takes the choices that go by a whole tensor out of a loop.
+//!
+//! A reset is such a choice, and is seldom due. It costs a GPU nothing, but an interpreter a trip through
+//! the cache for each of its operations, and it keeps state from being updated where it lies.
+
+use crate::compiler::ir::{Level, Prim};
+use crate::compiler::plan::{Arg, Instr, Loop, Source};
+
+/// The conditions of those choices, if there are any, and the loop for tensors where they are all 0.
+pub fn without_choices(code: &Loop) -> Option<(Vec<Source>, Loop)> {
+    let (mut conditions, mut plain) = (Vec::new(), code.clone());
+    // What stands in for each instruction. A choice that is made stays as a copy, which a store may need.
+    let mut stand_ins: Vec<Arg> = (0..code.instrs.len()).map(Arg::Value).collect();
+    for (at, instr) in plain.instrs.iter_mut().enumerate() {
+        let Instr::Apply(prim, args) = &mut instr.op else { continue };
+        for arg in args.iter_mut() {
+            if let Arg::Value(value) = *arg {
+                *arg = stand_ins[value];
+            }
+        }
+        let (Prim::Select, &[Arg::Uniform(condition), yes, no]) = (*prim, &args[..]) else { continue };
+        stand_ins[at] = match code.uniforms[condition].op {
+            Source::Cell(Level::Block | Level::Row, _) => continue,
+            Source::Const(value) if value as f32 != 0.0 => yes,
+            Source::Const(_) => no,
+            source => {
+                conditions.push(source);
+                no
+            }
+        };
+        instr.op = Instr::Apply(Prim::Copy, vec![stand_ins[at]]);
+    }
+    conditions.dedup();
+    (!conditions.is_empty()).then_some((conditions, plain))
+}
