@@ -11,20 +11,22 @@ from pytest import approx
 from recipe_optim import RecipeOptimizer
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import init_device_mesh
+from torch.distributed.tensor import distribute_tensor, init_device_mesh
 from torch.testing import assert_close
 
 RECIPES = {"adam_fp16": torch.float16, "adam_mini_bf16": torch.bfloat16, "lamb_fp16": torch.float16}
 OVERFLOW = 2
+#: The rate of the first step is 0, so this many batches meet the untrained weights.
+UNTRAINED = 2
 
 
-def llama(dtype, device):
+def llama(dtype, device, is_sharded):
     torch.manual_seed(0)
     # Three ranks cut through heads of 8 rows, and do not divide the vocabulary.
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=61, num_hidden_layers=2, **sizes))
     model.to(device, dtype)
-    if dist.is_initialized():
+    if is_sharded:
         mesh = init_device_mesh(device, (dist.get_world_size(),))
         for module in [*model.model.layers, model]:
             # Summed in fp32, the mean of equal 16-bit gradients is exact.
@@ -32,11 +34,25 @@ def llama(dtype, device):
     return model
 
 
+def take_gradients(model, twin):
+    """Overwrites the values of the model's gradients, in the tensors that its own backward pass made."""
+    for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+        own, values = param.grad, other.grad
+        if dist.is_initialized():
+            values = distribute_tensor(values, own.device_mesh, own.placements, src_data_rank=None).to_local()
+            own = own.to_local()
+        own.data.copy_(values)
+
+
 def run(rank, batches, load=None, save=None, device="cpu"):
-    """Every rank sees the same batch, so any difference is the optimizer's."""
+    """Every run has the same gradients, so any difference is the optimizer's.
+
+    The order of a sum can round a trained 16-bit weight the other way, which would change all later gradients. So
+    those are an untrained twin's.
+    """
     results = {}
     for name, dtype in RECIPES.items():
-        model = llama(dtype, device)
+        model, twin = llama(dtype, device, dist.is_initialized()), llama(dtype, device, False)
         opt = RecipeOptimizer(model, name, steps=20, schedule={"warmup": 1})
         options = StateDictOptions(flatten_optimizer_state_dict=name == "lamb_fp16")
         if load:
@@ -46,6 +62,10 @@ def run(rank, batches, load=None, save=None, device="cpu"):
         for batch in batches:
             tokens = (torch.arange(24, device=device).view(2, 12) * (batch + 1)) % 61
             opt.scale(model(tokens, labels=tokens).loss).backward()
+            if batch >= UNTRAINED:
+                twin.zero_grad()
+                opt.scale(twin(tokens, labels=tokens).loss).backward()
+                take_gradients(model, twin)
             if batch == OVERFLOW and rank == (dist.get_world_size() - 1 if dist.is_initialized() else 0):
                 grad = model.lm_head.weight.grad
                 (grad.to_local() if dist.is_initialized() else grad)[-1, -1] = INF
