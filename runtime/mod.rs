@@ -48,7 +48,8 @@ type Exchange<'a> = &'a mut dyn FnMut(&Range<Offset>) -> Result<()>;
 trait Executor: Send + Sync {
     /// Runs the plan once, or queues that. `grads` has an address for each tensor, or 0.
     ///
-    /// Returns how many stalls there are known to have been, which on a GPU is old news.
+    /// Returns the count of stalls, with the bit of each [`Flag`](crate::compiler::ir::Flag) that is not 0. On a
+    /// GPU these are 32 calls old, which avoids a sync.
     ///
     /// # Safety
     ///

@@ -12,7 +12,7 @@ use super::workspace::Workspace;
 use super::{Executor, Stream};
 use crate::Result;
 use crate::compiler::front::{Binding, Fusion, ParamSpec, Recipe, Settings, lower};
-use crate::compiler::ir::{Array, Column, HISTORY, Program, Var};
+use crate::compiler::ir::{Array, Column, Flag, HISTORY, Program, Var};
 use crate::compiler::plan::{Offset, Plan};
 use crate::error::bail;
 
@@ -32,6 +32,8 @@ pub struct Optimizer {
     pub(super) calls: u64,
     /// The stalls that the caller has been told of.
     pub(super) stalls: u64,
+    /// The bits of the flags that it has been warned of.
+    pub(super) warned: u64,
     /// Whether the device's settings table is behind the recipe and the binding.
     pub(super) settings_changed: bool,
     specs: Vec<ParamSpec>,
@@ -78,6 +80,7 @@ impl Optimizer {
             stream: 0,
             calls: 0,
             stalls: 0,
+            warned: 0,
             settings_changed: true,
             specs,
             head_dim,
@@ -92,7 +95,8 @@ impl Optimizer {
     /// `params` are in the order that they were declared in, frozen ones included. A step with a
     /// non-finite gradient is skipped, which is no error. The `step.max_skips`-th skipped or idle call
     /// in a row gives [`ErrorKind::Stalled`](crate::ErrorKind::Stalled): at once on the CPU, and 32
-    /// calls later on a GPU. The call that returns it has still done its work.
+    /// calls later on a GPU. The call that returns it has still done its work. A step that stores a value
+    /// which is not finite leaves a [warning](Self::take_warnings), with the same delay.
     pub fn step(&mut self, params: &mut [Param<'_>]) -> Result<()> {
         self.require_count(params.len())?;
         for n in 0..self.binding.tensors.len() {
@@ -191,7 +195,7 @@ impl Optimizer {
             }
         }
         // SAFETY: the caller's promise.
-        let stalls = unsafe { step.run(&frame, &self.grads, stream, &mut exchange)? };
+        let news = unsafe { step.run(&frame, &self.grads, stream, &mut exchange)? };
         self.calls += 1;
         let holds_any = || ranks.is_none() || self.grads.iter().any(|&grad| grad != 0);
         if !self.warned_idle && self.grads.iter().all(|&grad| grad == 0 || grad == frame.zeros) && holds_any() {
@@ -199,7 +203,22 @@ impl Optimizer {
             let what = if ranks.is_some() { " on this rank" } else { ", and updated nothing" };
             self.warnings.push(format!("a step had no gradient at all{what}. {}", stats::IDLE_CAUSES));
         }
-        if stalls > self.stalls { self.report_stall(&self.variables()?) } else { Ok(()) }
+        if news & !Flag::STALLS & !self.warned != 0 {
+            self.report_flags(&self.variables()?);
+        }
+        if news & Flag::STALLS > self.stalls { self.report_stall(&self.variables()?) } else { Ok(()) }
+    }
+
+    /// Warns of each raised flag, once.
+    fn report_flags(&mut self, variables: &[f64]) {
+        for flag in Flag::ALL {
+            if self.warned & flag.bit() == 0
+                && let Some(warning) = stats::warning(flag, variables, &self.binding.tensors)
+            {
+                self.warnings.push(warning);
+                self.warned |= flag.bit();
+            }
+        }
     }
 
     /// The error for a stall that the caller has not been told of.
@@ -215,6 +234,7 @@ impl Optimizer {
     /// once, unless the step is sharded: ranks must all fail at the same call.
     pub fn stats(&mut self) -> Result<Stats> {
         let variables = self.variables()?;
+        self.report_flags(&variables);
         if self.compiled.ranks.is_none() {
             self.report_stall(&variables)?;
         }

@@ -12,7 +12,7 @@ use super::workspace::Frame;
 use super::{Exchange, Executor, Stream};
 use crate::Result;
 use crate::compiler::front::Tensor;
-use crate::compiler::ir::{Array, Id, Level, Op, Place, Program, noise};
+use crate::compiler::ir::{Array, Cover, Id, Level, Op, Place, Prim, Program, noise, split_factor};
 
 pub struct Reference {
     program: Program,
@@ -82,7 +82,13 @@ impl Values<'_> {
             Op::Apply(prim, operands) => {
                 let values: Vec<_> = operands.iter().map(|&id| self.spread(id, tensor, count)).collect();
                 let [a, b, c] = [0, 1, 2].map(|n| &values.get(n).unwrap_or(&values[0])[..]);
-                if *single && node.level == Level::Element {
+                let has_factor = matches!(prim, Prim::Mul | Prim::Fma) && program.graph[operands[1]].level < node.level;
+                if *single && node.level == Level::Element && has_factor {
+                    each(&|n| {
+                        let [shift, rest] = split_factor(b[n]);
+                        prim.f32(a[n] as f32 * shift, rest, c[n] as f32).into()
+                    })
+                } else if *single && node.level == Level::Element {
                     (0..count).map(|n| prim.f32(a[n] as f32, b[n] as f32, c[n] as f32).into()).collect()
                 } else {
                     (0..count).map(|n| prim.f64(a[n], b[n], c[n])).collect()
@@ -92,12 +98,12 @@ impl Values<'_> {
                 let key = self.at(*key, tensor) as u32;
                 each(&|index| f64::from(noise(key, index as u32)) / 16_777_216.0)
             }
-            Op::Reduce(_, operand)
+            Op::Reduce(_, operand, Cover::Active)
                 if program.graph[*operand].level == Level::Element && !self.view.is_active(tensor) =>
             {
                 vec![0.0; count]
             }
-            Op::Reduce(kind, operand) => each(&|index| {
+            Op::Reduce(kind, operand, _) => each(&|index| {
                 let values = &self.nodes[operand.index()][tensor];
                 let length = values.len() / count;
                 values[index * length..][..length].iter().fold(0.0, |result, &value| kind.step(result, value))
@@ -119,9 +125,9 @@ impl Executor for Reference {
         let (graph, variants) = (&self.program.graph, &self.program.variants);
         let arrays = variants.iter().map(|variant| variant.arrays.len()).max().unwrap_or(0);
         // SAFETY: the caller's promise. A fused plan has no arrays but the program's.
-        let view = unsafe { View::new(frame, grads, arrays) };
+        let view = unsafe { View::new(frame, grads, arrays, self.program.variables.len()) };
         // SAFETY: there is one thread.
-        unsafe { view.keep_history(self.program.variables.len()) };
+        unsafe { view.keep_history() };
         let mut values =
             Values { reference: self, view, nodes: vec![vec![vec![]; self.tensors.len()]; graph.ids().len()] };
         let live = graph.ancestors(self.program.outputs(), |_| true);
@@ -142,15 +148,21 @@ impl Executor for Reference {
         }
         for (n, tensor) in self.tensors.iter().enumerate() {
             let updates = variants[tensor.variant].updates.iter().filter(|update| values.at(update.guard, n) != 0.0);
-            for store in updates.flat_map(|update| &update.stores) {
+            for (update, store) in updates.flat_map(|update| update.stores.iter().map(move |store| (update, store))) {
                 let count = tensor.items(Level::Element);
                 let new: Vec<f32> = values.spread(store.value, n, count).iter().map(|&value| value as f32).collect();
                 let key = store.key.map_or(0, |key| values.at(key, n) as u32);
                 let (format, parts) = (self.array(n, store.array).format, view.parts(n, store.array));
                 // SAFETY: these are the array's parts, with the tensor's own shape.
                 unsafe { cpu::encode_all(Isa::PORTABLE, format, parts, &new, tensor.items(Level::Row), key) };
+                if let Some(watch) = update.watch.filter(|watch| values.at(watch.earlier, n) == 0.0) {
+                    let is_finite = new.iter().all(|value| value.abs() <= format.largest());
+                    if !is_finite || values.spread(watch.sound, n, count).contains(&0.0) {
+                        view.diverge(n);
+                    }
+                }
             }
         }
-        Ok(view.stalls())
+        Ok(view.news())
     }
 }

@@ -9,10 +9,11 @@ use serde_json::Value;
 
 use super::checkpoint::{Checkpoint, Entry};
 use super::optimizer::Optimizer;
+use super::stats::tensor_name;
 use super::workspace::Part;
 use crate::Result;
-use crate::compiler::front::{ParamSpec, Recipe};
-use crate::compiler::ir::{Column, HISTORY, Program, Var};
+use crate::compiler::front::{ParamSpec, Recipe, lower, same_code};
+use crate::compiler::ir::{Column, Flag, HISTORY, Program, Var};
 use crate::error::bail;
 
 const KEY: &str = "optimizer";
@@ -23,6 +24,14 @@ struct Description {
     recipe: Value,
     /// Each trained parameter's name, and its type and shape as text.
     parameters: Vec<(String, String)>,
+    /// The text of each rule, by name.
+    #[serde(default)]
+    rules: BTreeMap<String, String>,
+    /// The run-level states that are to start afresh.
+    #[serde(default)]
+    restarts: Vec<String>,
+    #[serde(default)]
+    diverged: Option<String>,
 }
 
 /// A tensor of the checkpoint, and where it lies in the workspace.
@@ -32,6 +41,13 @@ struct Slot {
     shape: Vec<usize>,
     is_variable: bool,
     bytes: Range<usize>,
+}
+
+impl Slot {
+    /// Where a checkpoint lacks this it is 0, which leaves it to the update count.
+    fn is_clip_start(&self) -> bool {
+        !self.is_variable && self.name.ends_with(lower::CLIP_STARTED)
+    }
 }
 
 impl Optimizer {
@@ -45,7 +61,7 @@ impl Optimizer {
             let bytes = memory.read(bytes.start, bytes.len())?;
             checkpoint.tensors.insert(name, Entry { dtype, shape, bytes });
         }
-        checkpoint.set_metadata(KEY, serde_json::json!(self.description()).to_string());
+        checkpoint.set_metadata(KEY, serde_json::json!(self.description()?).to_string());
         Ok(checkpoint)
     }
 
@@ -64,10 +80,13 @@ impl Optimizer {
         check_counts(&entries)?;
         let (adopted, warnings) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
 
-        self.warnings.extend(warnings);
+        self.warnings.extend(warnings.into_iter().chain(edited_rules(&self.recipe, &saved.rules)));
         adopted.into_iter().for_each(|(recipe, binding)| self.adopt(recipe, binding));
         self.flush(self.stream)?;
         let workspace = &mut self.compiled.workspace;
+        for slot in slots.iter().filter(|slot| slot.is_clip_start()) {
+            workspace.memory.zero(slot.bytes.start, slot.bytes.len(), self.stream)?;
+        }
         for (slot, entry) in entries {
             let memory = if slot.is_variable { &mut workspace.variables } else { &mut workspace.memory };
             memory.write(slot.bytes.start, &entry.bytes, self.stream)?;
@@ -76,32 +95,56 @@ impl Optimizer {
         let scale = &mut values[Var::Scale as usize];
         *scale = self.recipe.scaler.as_ref().map_or(1.0, |scaler| scale.max(scaler.floor).min(scaler.cap));
         // An offender is stored as its position, and the parameters may have been put in another order.
+        let code = |name: Option<&String>| {
+            let position = self.binding.tensors.iter().position(|tensor| Some(&tensor.name) == name);
+            position.map_or(0.0, |n| n as f64 + 1.0)
+        };
         for var in [Var::Offender, Var::StallOffender] {
-            let name = (values[var as usize] as usize).checked_sub(1).and_then(|n| saved.parameters.get(n));
-            let position =
-                name.and_then(|(name, _)| self.binding.tensors.iter().position(|tensor| tensor.name == *name));
-            values[var as usize] = position.map_or(0.0, |n| n as f64 + 1.0);
+            let parameter = (values[var as usize] as usize).checked_sub(1).and_then(|n| saved.parameters.get(n));
+            values[var as usize] = code(parameter.map(|(name, _)| name));
         }
+        let names = &self.compiled.plan.variables;
+        for (name, value) in names.iter().zip(&mut values) {
+            if let Some(state) = Program::restarted(names, name) {
+                *value = saved.restarts.iter().any(|restart| restart == state).into();
+            }
+        }
+        values[Flag::Diverged.index(names.len())] = code(saved.diverged.as_ref());
+        (values[Flag::Ended.index(names.len())], self.warned) = (0.0, 0);
         (self.calls, self.stalls) = (values[Var::Step as usize] as u64, values[Var::Stalls as usize] as u64);
         values.resize(values.len() * (1 + HISTORY), 0.0);
         self.compiled.workspace.variables.write(0, &values, self.stream)?;
         self.device.synchronize()
     }
 
-    fn description(&self) -> Description {
+    fn description(&self) -> Result<Description> {
+        let (names, values) = (&self.compiled.plan.variables, self.variables()?);
+        let pending = names.iter().zip(&values).filter(|(_, value)| **value != 0.0);
+        Ok(Description {
+            recipe: self.recipe.to_json(),
+            parameters: self.parameters(),
+            rules: self.recipe.rule_texts(),
+            restarts: pending.filter_map(|(name, _)| Some(Program::restarted(names, name)?.to_owned())).collect(),
+            diverged: tensor_name(values[Flag::Diverged.index(names.len())], &self.binding.tensors),
+        })
+    }
+
+    fn parameters(&self) -> Vec<(String, String)> {
         let kind = |spec: &ParamSpec| {
             let shard = spec.shard.as_ref().map(|shard| format!(", shard {shard:?}"));
             format!("{} {:?}{}", spec.dtype, spec.shape, shard.unwrap_or_default())
         };
-        let parameters = self.binding.tensors.iter().map(|tensor| (tensor.name.clone(), kind(&tensor.spec)));
-        Description { recipe: self.recipe.to_json(), parameters: parameters.collect() }
+        self.binding.tensors.iter().map(|tensor| (tensor.name.clone(), kind(&tensor.spec))).collect()
     }
 
     fn slots(&self) -> Vec<Slot> {
         let workspace = &self.compiled.workspace;
         let number =
             |name, dtype, is_variable, at: usize| Slot { name, dtype, shape: vec![], is_variable, bytes: at..at + 8 };
-        let variables = self.compiled.plan.variables.iter().enumerate();
+        // The description has the restarts and the flags.
+        let names = &self.compiled.plan.variables;
+        let variables = names[..names.len() - Flag::ALL.len()].iter().enumerate();
+        let variables = variables.filter(|(_, name)| Program::restarted(names, name).is_none());
         let mut slots: Vec<Slot> =
             variables.map(|(n, name)| number(format!("{KEY}/run/{name}"), Dtype::F64, true, 8 * n)).collect();
         for (n, tensor) in self.binding.tensors.iter().enumerate() {
@@ -118,7 +161,7 @@ impl Optimizer {
     }
 
     fn check_parameters(&self, saved: &Description) -> Result<()> {
-        let own = self.description().parameters;
+        let own = self.parameters();
         let mut theirs: BTreeMap<_, _> = saved.parameters.iter().map(|(name, kind)| (name, kind)).collect();
         for (name, kind) in &own {
             match theirs.remove(name) {
@@ -137,7 +180,7 @@ impl Optimizer {
         }
     }
 
-    /// Each slot's entry. Only reports may be missing or left over.
+    /// Each slot's entry. Only reports may be left over, and only they and a clip's start may be missing.
     fn entries<'a>(&self, checkpoint: &'a Checkpoint, slots: &'a [Slot]) -> Result<Vec<(&'a Slot, &'a Entry)>> {
         let (report, why) =
             (format!("{KEY}/run/{}", Program::REPORT), "it was made with other rules, blocks or precision");
@@ -151,7 +194,7 @@ impl Optimizer {
                     entry.dtype,
                     entry.shape
                 ),
-                None if name.starts_with(&report) => {}
+                None if name.starts_with(&report) || slot.is_clip_start() => {}
                 None => bail!(Checkpoint, "the checkpoint has no `{name}`: {why}"),
             }
         }
@@ -220,6 +263,17 @@ pub(super) fn reconcile<T>(
     };
     let warnings = differing.iter().map(warning).collect();
     (adopted, warnings)
+}
+
+/// A warning for each rule whose text, but for its comments and layout, is not what a checkpoint has for that name.
+pub(super) fn edited_rules(recipe: &Recipe, saved: &BTreeMap<String, String>) -> Vec<String> {
+    let is_edited = |(name, text): &(String, String)| saved.get(name).is_some_and(|old| !same_code(old, text));
+    let warning = |(name, _)| {
+        format!(
+            "the rule `{name}` has been edited since the checkpoint was saved, and the run goes on with the new text"
+        )
+    };
+    recipe.rule_texts().into_iter().filter(is_edited).map(warning).collect()
 }
 
 /// Lists a resolved recipe's values under the dotted keys that set them.

@@ -6,7 +6,7 @@ use super::optimizer::Optimizer;
 use super::workspace::Part;
 use crate::Result;
 use crate::compiler::front::{lower, suggest};
-use crate::compiler::ir::{Array, Column, Level};
+use crate::compiler::ir::{Array, Column, Level, Program};
 use crate::error::bail;
 
 impl Optimizer {
@@ -51,7 +51,8 @@ impl Optimizer {
     }
 
     /// Returns the optimizer's state and the update count to their start, for the named parameters or
-    /// for all. Weights, the scaler, the clock, run-level state and the clip rule's state stay.
+    /// for all, as a zero `[reset]` does. Their rules' run-level state starts again with the next step.
+    /// Weights, the scaler, the clock and the clip rule's state stay.
     pub fn reset_state(&mut self, params: Option<&[&str]>) -> Result<()> {
         let tensors: Vec<usize> = match params {
             Some(names) => names.iter().map(|name| self.tensor(name)).collect::<Result<_>>()?,
@@ -66,6 +67,12 @@ impl Optimizer {
             ranges.push(count..count + 8);
             let memory = &mut self.compiled.workspace.memory;
             ranges.into_iter().try_for_each(|bytes| memory.zero(bytes.start, bytes.len(), self.stream))?;
+            let rule = &self.binding.classes[self.binding.tensors[tensor].variant].bound.rule;
+            for state in rule.run_states().map(|state| format!("{}{}.{state}", Program::RESTART, rule.name.text())) {
+                let variable = self.compiled.plan.variables.iter().position(|name| *name == state);
+                let variables = &mut self.compiled.workspace.variables;
+                variable.into_iter().try_for_each(|n| variables.write(8 * n, &[1.0_f64], self.stream))?;
+            }
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::compiler::front::{Recipe, Tensor};
-use crate::compiler::ir::{Outcome, Program, Var};
+use crate::compiler::ir::{Flag, Outcome, Program, Var};
 use crate::{Error, ErrorKind};
 
 pub const IDLE_CAUSES: &str = "Likely causes: no backward pass ran, the gradients were cleared before the step, \
@@ -33,11 +33,14 @@ pub struct Stats {
     pub reset: bool,
     /// The first tensor that overflowed in the last skipped call. A rule's `skip if` has none.
     pub offender: Option<String>,
+    /// The first tensor that a step gave a weight or a state that is not finite, from finite gradients. It stays
+    /// until a checkpoint is restored. A rank knows of its own shards only.
+    pub diverged: Option<String>,
     /// What the rules reported in the last call; NaN where its gradients or its skip left no value.
     pub reports: BTreeMap<String, f64>,
 }
 
-fn tensor_name(code: f64, tensors: &[Tensor]) -> Option<String> {
+pub(super) fn tensor_name(code: f64, tensors: &[Tensor]) -> Option<String> {
     Some(tensors.get((code as usize).checked_sub(1)?)?.name.clone())
 }
 
@@ -55,8 +58,28 @@ impl Stats {
             lr: get(Var::Lr),
             reset: get(Var::Reset) != 0.0,
             offender: tensor_name(get(Var::Offender), tensors),
+            diverged: tensor_name(values[Flag::Diverged.index(names.len())], tensors),
             reports: names.iter().zip(values).filter_map(report).collect(),
         }
+    }
+}
+
+/// The warning for a flag, if it is raised.
+pub(super) fn warning(flag: Flag, values: &[f64], tensors: &[Tensor]) -> Option<String> {
+    let value = values[flag.index(values.len())];
+    match flag {
+        Flag::Diverged => tensor_name(value, tensors).map(|name| {
+            format!(
+                "training has diverged: a step gave `{name}` a weight or a state that is infinite or NaN, though its \
+                 gradients were finite. Look for a division by zero, a negative root or too high a learning rate in \
+                 the recipe, and go back to an earlier checkpoint"
+            )
+        }),
+        Flag::Ended => (value != 0.0).then(|| {
+            "the schedule has ended at a learning rate of 0, so further steps train nothing. Make `steps` the length \
+             of the whole run, counted in optimizer steps"
+                .to_owned()
+        }),
     }
 }
 

@@ -1,8 +1,10 @@
 //! A frame in host memory, as the CPU back end and the reference evaluator see it.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::geometry::{Job, Record};
 use super::workspace::Frame;
-use crate::compiler::ir::{Array, Column, HISTORY, Input, Level, Place, Var};
+use crate::compiler::ir::{Array, Column, Flag, HISTORY, Input, Level, Place, Var};
 use crate::compiler::plan::{Offset, Source};
 
 /// The tables of one call. Whoever makes it vouches for the frame; whoever writes through one of its
@@ -12,14 +14,15 @@ pub struct View<'a> {
     frame: &'a Frame,
     grads: &'a [u64],
     arrays: usize,
+    variables: usize,
 }
 
 impl<'a> View<'a> {
     /// # Safety
     ///
-    /// As for `Executor::run`, on the host, with `arrays` from the workspace's plan.
-    pub unsafe fn new(frame: &'a Frame, grads: &'a [u64], arrays: usize) -> Self {
-        Self { frame, grads, arrays }
+    /// As for `Executor::run`, on the host, with the counts of the workspace's plan.
+    pub unsafe fn new(frame: &'a Frame, grads: &'a [u64], arrays: usize, variables: usize) -> Self {
+        Self { frame, grads, arrays, variables }
     }
 
     fn table<T>(address: u64, count: usize) -> &'a [T] {
@@ -133,13 +136,13 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Copies the variables, of which there are `count`, as the last call left them.
+    /// Copies the variables as the last call left them.
     ///
     /// # Safety
     ///
     /// No phase may be running.
-    pub unsafe fn keep_history(&self, count: usize) {
-        let variables = self.frame.variables as *mut f64;
+    pub unsafe fn keep_history(&self) {
+        let (variables, count) = (self.frame.variables as *mut f64, self.variables);
         // SAFETY: the copies follow the variables.
         unsafe {
             let row = 1 + *variables.add(Var::Calls as usize) as usize % HISTORY;
@@ -147,9 +150,21 @@ impl<'a> View<'a> {
         }
     }
 
-    /// How many stalls there have been.
-    pub fn stalls(&self) -> u64 {
-        // SAFETY: every program has this variable, and it is read between phases.
-        unsafe { self.read(Place::Variable(Var::Stalls as usize), 0, 0) as u64 }
+    /// Names a tensor in [`Flag::Diverged`], unless one before it is named there.
+    pub fn diverge(&self, tensor: usize) {
+        let address = self.locate(Place::Variable(Flag::Diverged.index(self.variables)), 0, 0);
+        // Positive numbers are ordered as their bits are.
+        let own = (tensor as f64 + 1.0).to_bits();
+        // SAFETY: every program has this variable, and in a pass it is used through here alone.
+        let flag = unsafe { AtomicU64::from_ptr(address as *mut u64) };
+        let _ = flag.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |old| (old == 0 || old > own).then_some(own));
+    }
+
+    /// What `Executor::run` returns.
+    pub fn news(&self) -> u64 {
+        // SAFETY: every program has these variables, and they are read between phases.
+        let get = |variable: usize| unsafe { self.read(Place::Variable(variable), 0, 0) };
+        let raised = Flag::ALL.into_iter().filter(|flag| get(flag.index(self.variables)) != 0.0);
+        raised.fold(get(Var::Stalls as usize) as u64 & Flag::STALLS, |news, flag| news | flag.bit())
     }
 }

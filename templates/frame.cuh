@@ -36,7 +36,7 @@ struct Frame {
 
 struct Call {
     u64 sync;   // four zeroed u32, which only this kernel touches
-    u64 mail;   // host memory for the count of stalls, or 0
+    u64 mail;   // host memory for the count of stalls and two flags, or 0
     u64 table;  // the gradients' addresses, if UPLOADED
     u64 number;
     u64 grads[GRADS];  // 0 for a tensor without a gradient
@@ -91,9 +91,9 @@ template <Level L> struct Item {
 
     FN double& own_cell(u32 n) const { return cell<L>(n); }
 
-    // The items of the finer level M that this one holds. A tensor without a gradient has no pieces.
-    template <Level M> FN u32 children() const {
-        return L == RUN ? frame.items[M] : M == ELEMENT && !grad() ? 0 : before<M>(index + 1) - before<M>(index);
+    // The items of the finer level M that this one holds. A tensor without a gradient has pieces only if `always`.
+    template <Level M> FN u32 children(bool always = false) const {
+        return L == RUN ? frame.items[M] : M == ELEMENT && !always && !grad() ? 0 : before<M>(index + 1) - before<M>(index);
     }
 
     template <Level M> FN u32 first_child() const { return L == RUN ? 0 : record.first[M] + before<M>(index); }
@@ -133,6 +133,16 @@ struct Piece : Item<ELEMENT> {
         start = segment * record.segment + offset;
         group = segment * ((record.segment + 31) / 32) + offset / 32;
         return true;
+    }
+
+    // Names this tensor in DIVERGED, unless one before it is named there. Positive doubles are ordered as their bits are.
+    FN void diverge() const {
+        const u64 own = __double_as_longlong(double(tensor + 1));
+        for (u64 expected = 0;;) {
+            const u64 found = atomicCAS(&at<u64>(frame.variables, DIVERGED), expected, own);
+            if (found == expected || found <= own) return;
+            expected = found;
+        }
     }
 
     // Random bits go by an element's index in the whole tensor.

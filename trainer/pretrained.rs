@@ -86,6 +86,7 @@ struct ReportedStats {
     lr: Real,
     reset: bool,
     offender: Option<String>,
+    diverged: Option<String>,
     reports: BTreeMap<String, Real>,
 }
 
@@ -95,10 +96,10 @@ fn real(number: Real) -> f64 {
 
 impl From<ReportedStats> for Stats {
     fn from(stats: ReportedStats) -> Self {
-        let ReportedStats { step, applied, skipped, skipped_total, scale, reset, offender, .. } = stats;
+        let ReportedStats { step, applied, skipped, skipped_total, scale, reset, offender, diverged, .. } = stats;
         let (grad_norm, lr) = (real(stats.grad_norm), real(stats.lr));
         let reports = stats.reports.into_iter().map(|(name, value)| (name, real(value))).collect();
-        Self { step, applied, skipped, skipped_total, scale, grad_norm, lr, reset, offender, reports }
+        Self { step, applied, skipped, skipped_total, scale, grad_norm, lr, reset, offender, diverged, reports }
     }
 }
 

@@ -3,3 +3,4 @@
 pub mod choices;
 pub mod cuda;
 pub mod tiles;
+pub mod wide;

@@ -79,6 +79,10 @@ pub enum TileOp {
     Apply(usize, Prim, [usize; 3]),
     /// A base plus an addend.
     Blend(usize, Base, Addend),
+    /// The same, and notes a result that is not finite.
+    CheckedBlend(usize, Base, Addend),
+    /// Sets nothing, but notes a NaN in a register, or a magnitude above this.
+    Check(usize, f32),
     /// Sets nothing, but adds a register to a numbered partial result's sum.
     Sum(usize, usize),
     /// Sets nothing, but takes a register into a partial result's squares and its largest magnitude.
@@ -113,10 +117,13 @@ impl TileOp {
     /// Its first register, and then the others.
     fn registers(&mut self) -> Vec<&mut usize> {
         match self {
-            Self::Load(x, _) | Self::Noise(x, _) | Self::Sum(x, _) | Self::Norms(x, _) | Self::Store(x, _) => vec![x],
+            Self::Load(x, _) | Self::Noise(x, _) | Self::Sum(x, _) | Self::Norms(x, _) => vec![x],
+            Self::Store(x, _) | Self::Check(x, _) => vec![x],
             Self::Apply(to, _, [a, b, c]) => vec![to, a, b, c],
-            Self::Blend(to, Base::Term(base), addend) => vec![to, &mut addend.a.x, &mut addend.b.x, &mut base.x],
-            Self::Blend(to, _, addend) => vec![to, &mut addend.a.x, &mut addend.b.x],
+            Self::Blend(to, base, addend) | Self::CheckedBlend(to, base, addend) => {
+                let base = if let Base::Term(base) = base { Some(&mut base.x) } else { None };
+                [to, &mut addend.a.x, &mut addend.b.x].into_iter().chain(base).collect()
+            }
         }
     }
 }
@@ -243,6 +250,23 @@ impl Matcher<'_> {
     }
 }
 
+/// Checks a value that is stored in this format. An operation of its own would cost a few percent of the step.
+fn check(ops: &mut Vec<TileOp>, value: usize, format: Format) {
+    // These formats' encoders have a slow path for such values anyway, and note them there.
+    if matches!(format, Format::Stochastic(_) | Format::Split16(_) | Format::Split8(_)) {
+        return;
+    }
+    for op in ops.iter_mut().filter(|_| format.largest() == f32::MAX) {
+        if let TileOp::Blend(to, base @ (Base::None | Base::Term(_) | Base::Own(_)), addend) = *op
+            && to == value
+        {
+            *op = TileOp::CheckedBlend(to, base, addend);
+            return;
+        }
+    }
+    ops.push(TileOp::Check(value, format.largest()));
+}
+
 /// Compiles a loop of the variant that has these arrays.
 pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
     let count = code.instrs.len();
@@ -291,6 +315,8 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
             ops.push(TileOp::Store(put.value, matcher.access(put.array, put.key)));
         }
     }
+
+    code.puts.iter().filter(|put| put.checked).for_each(|put| check(&mut ops, put.value, arrays[put.array].format));
 
     let mut registers = Vec::new();
     for x in ops.iter_mut().flat_map(TileOp::registers) {

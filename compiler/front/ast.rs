@@ -43,6 +43,8 @@ impl fmt::Display for Kind {
 pub struct Rule {
     pub kind: Kind,
     pub name: Span,
+    /// All of it.
+    pub text: Span,
     pub hypers: Vec<Hyper>,
     pub defaults: Vec<NamedDefault>,
     pub body: Vec<Statement>,
@@ -53,15 +55,25 @@ impl Rule {
     pub fn hyper(&self, name: &str) -> Option<usize> {
         self.hypers.iter().position(|hyper| hyper.name.text() == name)
     }
+
+    /// The names of its run-level state.
+    pub fn run_states(&self) -> impl Iterator<Item = &str> {
+        self.body.iter().filter_map(|statement| match statement {
+            Statement::State(State { name, level: Some(level), .. }) if level.text() == "run" => Some(name.text()),
+            _ => None,
+        })
+    }
 }
 
-/// `const name = default in [low, high)`
+/// `const name = default in [low, high) of steps`
 #[derive(Debug)]
 pub struct Hyper {
     pub name: Span,
     pub is_const: bool,
     pub default: Option<Expr>,
     pub range: Option<Interval>,
+    /// Whether it is a stretch of the run, which a number below 1 gives as a share.
+    pub of_steps: bool,
 }
 
 /// The valid values of a hyperparameter.
@@ -125,6 +137,15 @@ impl Expr {
             Form::Number(_) => false,
             Form::Name(own) => own == name,
             Form::Call(_, operands) => operands.iter().any(|operand| operand.mentions(name)),
+        }
+    }
+
+    /// Each name that occurs in it, with its place.
+    pub fn names(&self) -> Vec<(&str, &Span)> {
+        match &self.form {
+            Form::Number(_) => vec![],
+            Form::Name(name) => vec![(name, &self.span)],
+            Form::Call(_, operands) => operands.iter().flat_map(Self::names).collect(),
         }
     }
 }

@@ -78,6 +78,10 @@ impl Table {
         let is_known = |key: &str| keys.iter().any(|known| known.as_ref() == key);
         let Some(Entry { key, span, .. }) = self.0.iter().find(|entry| !is_known(&entry.key)) else { return Ok(()) };
         let written = spelling::key(span.text().trim_matches(['"', '\'']));
+        if let Some(stem) = key.strip_suffix('s').filter(|stem| is_known(&format!("{stem}2"))) {
+            let hint = format!("write `{key} = [0.9, 0.99]`, with square brackets, or set `{stem}1` alone");
+            return Err(span.error(format!("`{key}` takes a list of two or more values"), hint));
+        }
         let Some(stem) = written.strip_suffix('s').filter(|_| written != *key) else {
             return Err(span.unknown(what, if written == *key { span.text() } else { key }, keys));
         };

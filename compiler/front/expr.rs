@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 
 use super::ast::{Expr, Form};
-use super::limits;
 use super::source::{Span, suggest};
+use super::{habits, limits};
 use crate::Result;
-use crate::compiler::ir::{Graph, Id, Level, Op, Prim, Reduction};
+use crate::compiler::ir::{Cover, Graph, Id, Level, Op, Prim, Reduction};
 
 /// A node, and the level that the rule's text gives it. Folding may have made the node coarser.
 #[derive(Clone, Copy, Debug)]
@@ -36,12 +36,15 @@ pub struct Scope {
     /// How many variants the whole program has.
     pub variants: usize,
     pub names: HashMap<String, Value>,
+    /// The tensors that its reductions are needed for.
+    pub cover: Cover,
 }
 
 /// How many reductions of elements may wait for one another. Each can cost a pass over memory.
 const MAX_CHAIN: usize = 6;
 
 const REDUCTIONS: [&str; 5] = ["sum", "mean", "norm", "rms", "amax"];
+const SCOPES: [&str; 4] = ["row", "block", "tensor", "all"];
 const CONSTANTS: [(&str, f64); 2] = [("pi", std::f64::consts::PI), ("inf", f64::INFINITY)];
 const FUNCTIONS: [(&str, usize); 11] = [
     ("sqrt", 1),
@@ -57,6 +60,11 @@ const FUNCTIONS: [(&str, usize); 11] = [
     ("lerp", 3),
 ];
 
+/// Whether a name has a value where no rule has given it one.
+pub fn is_constant(name: &str) -> bool {
+    CONSTANTS.iter().any(|constant| constant.0 == name)
+}
+
 /// Evaluates an expression of numbers and the given names.
 pub fn evaluate(expr: &Expr, names: &[(&str, f64)]) -> Result<f64> {
     let mut graph = Graph::default();
@@ -68,7 +76,8 @@ pub fn evaluate(expr: &Expr, names: &[(&str, f64)]) -> Result<f64> {
 /// Lowers an expression of numbers and the given run-level names.
 pub fn scalar(graph: &mut Graph, expr: &Expr, names: &[(&str, Id)]) -> Result<Id> {
     let names = names.iter().map(|&(name, id)| (name.to_owned(), vec![Typed { id, level: Level::Run }]));
-    let scope = Scope { lanes: vec![Lane { variant: 0, block: Level::Tensor }], variants: 1, names: names.collect() };
+    let lanes = vec![Lane { variant: 0, block: Level::Tensor }];
+    let scope = Scope { lanes, variants: 1, names: names.collect(), cover: Cover::Active };
     Ok(scope.lower(graph, expr)?[0].id)
 }
 
@@ -88,7 +97,7 @@ impl Scope {
                 self.reduce(graph, function, operands)
             }
             Form::Call(function, operands) => {
-                check_call(function, operands.len())?;
+                self.check_call(function, operands)?;
                 let values = operands.iter().map(|operand| self.lower(graph, operand)).collect::<Result<Vec<_>>>()?;
                 let lane = |lane: usize| {
                     let ids: Vec<Id> = values.iter().map(|value| value[lane].id).collect();
@@ -109,7 +118,32 @@ impl Scope {
         }
         let mut known: Vec<&str> = self.names.keys().map(String::as_str).chain(CONSTANTS.map(|c| c.0)).collect();
         known.sort_unstable();
-        Err(span.unknown("name", name, &known))
+        let habit = habits::in_name(name, &known);
+        Err(span.error(format!("unknown name `{name}`"), habit.unwrap_or_else(|| suggest(name, &known))))
+    }
+
+    fn check_call(&self, function: &Span, operands: &[Expr]) -> Result<()> {
+        let (name, given) = (function.text(), operands.len());
+        let is_operator = ["if", "and", "or", "not"].contains(&name)
+            || name.starts_with(['+', '-', '*', '/', '^', '<', '>', '=', '!']);
+        let texts: Vec<&str> = operands.iter().map(|operand| operand.span.text()).collect();
+        let scope = texts.get(1).copied().filter(|word| SCOPES.contains(word) && !self.names.contains_key(*word));
+        match FUNCTIONS.iter().find(|(known, _)| *known == name) {
+            Some(_) if matches!(name, "min" | "max") && (given == 1 || scope.is_some()) => {
+                let hint = habits::in_extreme(name, texts[0], scope.unwrap_or("tensor"));
+                Err(function.error(format!("`{name}` compares two values, and is no reduction"), hint))
+            }
+            Some(&(_, wanted)) if wanted != given => {
+                let hint = format!("write `{name}({})`", ["a", "b", "c"][..wanted].join(", "));
+                Err(function.error(format!("`{name}` is given {given} values, and takes {wanted}"), hint))
+            }
+            None if !is_operator => {
+                let known: Vec<&str> = FUNCTIONS.iter().map(|f| f.0).chain(REDUCTIONS).collect();
+                let hint = habits::in_call(name, &texts).unwrap_or_else(|| suggest(name, &known));
+                Err(function.error(format!("unknown function `{name}`"), hint))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn reduce(&self, graph: &mut Graph, function: &Span, operands: &[Expr]) -> Result<Value> {
@@ -130,16 +164,14 @@ impl Scope {
                 "block" => lane.block,
                 "tensor" => Level::Tensor,
                 "all" => Level::Run,
-                other => {
-                    return Err(scope.span.unknown("scope", other, &["row", "block", "tensor", "all"]));
-                }
+                other => return Err(scope.span.unknown("scope", other, &SCOPES)),
             };
             if value.level < to.max(Level::Tensor) {
                 let message = format!("there is nothing to reduce: this has one value per {}", value.level.noun());
                 let hint = format!("`{name}` needs a value that varies within its scope, `{}`", scope.span.text());
                 return Err(operand.span.error(message, hint));
             }
-            reduced.push(graph.reduce(lane.variant, kind, value.id, value.level, to.max(Level::Tensor)));
+            reduced.push(graph.reduce(lane.variant, kind, value.id, [value.level, to.max(Level::Tensor)], self.cover));
             if chain(graph, reduced[reduced.len() - 1]) > MAX_CHAIN {
                 let message = format!("too many passes: this reduction waits for a chain of {MAX_CHAIN} others");
                 let hint = "each reads every element again; use a value that the last step left in state instead";
@@ -177,34 +209,26 @@ fn chain(graph: &Graph, end: Id) -> usize {
     let mut lengths = vec![0; end.index() + 1];
     for id in graph.ancestors([end], |_| true) {
         let op = &graph[id].op;
-        let reads_elements = matches!(op, Op::Reduce(_, operand) if graph[*operand].level == Level::Element);
+        let reads_elements = matches!(op, Op::Reduce(_, operand, _) if graph[*operand].level == Level::Element);
         let longest = op.operands().iter().map(|operand| lengths[operand.index()]).max();
         lengths[id.index()] = longest.unwrap_or(0) + usize::from(reads_elements);
     }
     lengths[end.index()]
 }
 
-fn check_call(function: &Span, given: usize) -> Result<()> {
-    let name = function.text();
-    let is_operator =
-        ["if", "and", "or", "not"].contains(&name) || name.starts_with(['+', '-', '*', '/', '^', '<', '>', '=', '!']);
-    match FUNCTIONS.iter().find(|(known, _)| *known == name) {
-        Some(&(_, wanted)) if wanted != given => {
-            let hint = format!("write `{name}({})`", ["a", "b", "c"][..wanted].join(", "));
-            Err(function.error(format!("`{name}` is given {given} values, and takes {wanted}"), hint))
-        }
-        None if !is_operator => {
-            let known: Vec<&str> = FUNCTIONS.iter().map(|f| f.0).chain(REDUCTIONS).collect();
-            Err(function.error(format!("unknown function `{name}`"), suggest(name, &known)))
-        }
-        _ => Ok(()),
-    }
+/// A condition that chooses among these values. Elements would round a coarser one, and a tiny one to 0.
+fn as_condition<const N: usize>(graph: &mut Graph, condition: Id, values: [Id; N]) -> Id {
+    let is_element = |id: Id| graph[id].level == Level::Element;
+    if !is_element(condition) && values.into_iter().any(is_element) { graph.truth(condition) } else { condition }
 }
 
 /// Spells a checked call in the IR's primitives.
 fn call(graph: &mut Graph, name: &str, operands: &[Id]) -> Id {
     match (name, operands) {
-        ("if", &[condition, a, b]) => graph.select(condition, a, b),
+        ("if", &[condition, a, b]) => {
+            let condition = as_condition(graph, condition, [a, b]);
+            graph.select(condition, a, b)
+        }
         ("+", &[a, b]) => graph.add(a, b),
         ("-", &[a, b]) => graph.sub(a, b),
         ("-", &[a]) => graph.neg(a),
@@ -221,7 +245,7 @@ fn call(graph: &mut Graph, name: &str, operands: &[Id]) -> Id {
         ("not", &[a]) => graph.not(a),
         ("and" | "or", &[a, b]) => {
             let one = graph.number(1.0);
-            let b = graph.only(b, one);
+            let (a, b) = (as_condition(graph, a, [b]), graph.only(b, one));
             if name == "and" { graph.only(a, b) } else { graph.or(a, b) }
         }
         ("sign", &[a]) => {

@@ -4,20 +4,26 @@
 
 #![allow(missing_docs, reason = "fields that mirror a recipe's keys are described in docs/recipe.md")]
 
-mod ast;
+pub mod ast;
 mod bind;
 mod document;
 pub mod encoding;
 mod expr;
+mod formula;
 mod globs;
 mod groups;
+mod habits;
 mod host;
 mod hypers;
 pub mod library;
 mod limits;
+mod lint;
 pub mod lower;
-mod parse;
+pub mod parse;
+#[cfg(feature = "cli")]
+mod print;
 mod recipe;
+mod rules;
 #[cfg(feature = "cli")]
 mod schema;
 mod settings;
@@ -31,12 +37,13 @@ pub use ast::Kind;
 pub use bind::{Binding, Class, Tensor, choose, foreseen};
 pub use groups::Choice;
 pub use host::{Host, HostGroup, LR_SCALE};
-pub use hypers::library_names;
+pub use parse::same_code;
 pub use recipe::Recipe;
+pub use rules::{is_rule_file, library_names};
 #[cfg(feature = "cli")]
 pub use schema::schema;
 pub use settings::{Fixed, Settings};
-pub use source::suggest;
+pub use source::{Span, suggest};
 pub use spec::ParamSpec;
 
 /// How much of a step is fused. Anything less than all of it is a baseline for benchmarks.

@@ -10,8 +10,8 @@ use pest::pratt_parser::{Assoc, Op, PrattParser};
 use self::grammar::{Grammar, Rule as Token};
 use super::ast::{Expr, Form, Hyper, Interval, Kind, NamedDefault, Rule, State, Statement};
 use super::globs::Globs;
-use super::limits;
 use super::source::Span;
+use super::{habits, limits};
 use crate::Result;
 
 mod grammar {
@@ -38,7 +38,8 @@ static PRECEDENCE: LazyLock<PrattParser<Token>> = LazyLock::new(|| {
 /// Parses a whole rule.
 pub fn rule(text: &Span) -> Result<Rule> {
     let reader = Reader(text);
-    let mut rule = Rule { kind: Kind::Optimizer, name: text.clone(), hypers: vec![], defaults: vec![], body: vec![] };
+    let (name, hypers, defaults) = (text.clone(), vec![], vec![]);
+    let mut rule = Rule { kind: Kind::Optimizer, name, text: text.clone(), hypers, defaults, body: vec![] };
     let tokens = reader.tokens(Token::file)?;
     reader.check_counts(&tokens)?;
     for pair in tokens {
@@ -65,6 +66,26 @@ pub fn formula(text: &Span) -> Result<Expr> {
     let mut tokens = reader.tokens(Token::formula)?;
     reader.check_counts(&tokens)?;
     reader.expr(tokens.next().expect("the grammar requires an expression"))
+}
+
+/// Whether two rules' texts differ in comments and layout at most.
+pub fn same_code(a: &str, b: &str) -> bool {
+    let code = |text: &str| -> String {
+        let mut code = String::new();
+        for line in text.split(['\n', '\r']) {
+            let mut in_glob = false;
+            for c in line.chars() {
+                match c {
+                    '#' if !in_glob => break,
+                    ' ' | '\t' | '\u{feff}' if !in_glob => {}
+                    c => code.push(c),
+                }
+                in_glob ^= c == '"';
+            }
+        }
+        code
+    };
+    code(a) == code(b)
 }
 
 fn children<'a>(pair: &Pair<'a, Token>, token: Token) -> impl Iterator<Item = Pair<'a, Token>> + use<'a> {
@@ -96,7 +117,10 @@ impl<'a> Reader<'a> {
             }
             let message =
                 if found.is_empty() { "the text ends too soon".into() } else { format!("unexpected `{found}`") };
-            self.0.slice(at..at + found.len()).error(message, format!("expected {}", expected.join(" or ")))
+            let habit = habits::in_syntax(&self.0.text()[..at], rest, &expected);
+            self.0
+                .slice(at..at + found.len())
+                .error(message, habit.unwrap_or(format!("expected {}", expected.join(" or "))))
         })
     }
 
@@ -169,6 +193,7 @@ impl<'a> Reader<'a> {
             is_const: children(pair, Token::const_).next().is_some(),
             default: self.values(pair)?.pop(),
             range: range.transpose()?,
+            of_steps: children(pair, Token::of_steps).next().is_some(),
         })
     }
 
@@ -201,8 +226,10 @@ impl<'a> Reader<'a> {
             })
             .map_infix(|left, op, right| {
                 let (left, right, span) = (left?, right?, self.span(&op));
-                let chained = matches!(&left.form, Form::Call(inner, _)
-                    if ["<", "<=", ">", ">=", "==", "!="].contains(&inner.text()) && !left.span.text().ends_with(')'));
+                // Parentheses around a comparison make its span start before its first operand's.
+                let chained = matches!(&left.form, Form::Call(inner, sides)
+                    if ["<", "<=", ">", ">=", "==", "!="].contains(&inner.text())
+                        && sides[0].span.within(&left.span).is_some_and(|side| side.start == 0));
                 if op.as_rule() == Token::compare && chained {
                     return Err(span.error("comparisons do not chain", "write `a < b and b < c`"));
                 }
@@ -255,6 +282,7 @@ fn describe(token: Token) -> &'static str {
         Token::else_ => "`else`",
         Token::for_ => "`for`",
         Token::in_ => "`in`",
+        Token::of_steps => "`of steps`",
         Token::per_ => "`per`",
         Token::EOI => "nothing more",
         _ => "a value",

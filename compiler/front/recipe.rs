@@ -1,20 +1,23 @@
 //! A checked recipe.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::ast::Kind;
+use super::ast::{Kind, Rule};
 use super::document::{Entry, Table};
 use super::encoding::read_text;
 use super::groups::{Base, Block, Group};
 use super::host::Host;
-use super::hypers::{self, Bound, Rules};
+use super::hypers::{self, Bound};
+use super::rules::{RESERVED, Rules, is_rule_file, library_names};
 use super::source::{Span, suggest};
 use super::tables::{Master, Precision, Reset, Scaler, Step};
-use super::{Fusion, bind, library, limits, lower, spelling};
+use super::{Fusion, bind, library, limits, lint, lower, parse, spelling};
 use crate::Result;
 use crate::compiler::ir::DType;
 use crate::error::bail;
@@ -40,7 +43,7 @@ pub struct Recipe {
     pub(crate) groups: Vec<Group>,
 }
 
-/// All that it takes to make a recipe again, while its rule files stay as they are.
+/// All that it takes to make a recipe again.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Source {
     name: String,
@@ -51,6 +54,9 @@ pub struct Source {
     from_library: bool,
     changes: Vec<(String, String)>,
     steps: Option<u64>,
+    /// The text of its rule files. Any that is not here is read from `folder`.
+    #[serde(default)]
+    files: BTreeMap<String, String>,
 }
 
 /// What a recipe is resolved from.
@@ -72,6 +78,10 @@ impl Recipe {
         let library = library::recipes();
         let listed = library.iter().find(|file| file.name == spelling::word(&shown).trim_end_matches(".toml"));
         match (read_text(path), listed) {
+            (Ok(text), _) if is_rule_file(path) && parse::rule(&Span::file(&shown, &text)).is_ok() => {
+                let hint = format!("name it in a recipe, as `rule = {shown:?}`, or try it alone with `recipe check`");
+                bail!(Recipe, "{shown} is a rule, not a recipe\n  help: {hint}")
+            }
             (Ok(text), _) => Self::read(&name, &shown, &text, path.parent().unwrap_or(path), false),
             (Err(_), Some(file)) if !path.is_file() => {
                 Self::read(file.name, &format!("{}.toml", file.name), file.text, Path::new(""), true)
@@ -87,6 +97,26 @@ impl Recipe {
     /// Parses a recipe's text. Paths of rule files start from the working directory.
     pub fn parse(toml: &str) -> Result<Self> {
         Self::read("recipe", "recipe", toml, Path::new(""), false)
+    }
+
+    /// The plainest recipe that uses a rule file, with these changes.
+    #[cfg(feature = "cli")]
+    pub(crate) fn around_rule(path: &Path, changes: &[(String, String)]) -> Result<Self> {
+        let shown = path.display().to_string();
+        let text = match read_text(path) {
+            Ok(text) => text,
+            Err(cause) => bail!(Recipe, "cannot read the rule {shown}: {cause}"),
+        };
+        let rule = parse::rule(&Span::file(&shown, &text))?;
+        let chosen = (format!("{}.rule", rule.kind), json!(shown).to_string());
+        Self::from_source(Source {
+            name: rule.name.text().to_owned(),
+            text: "[optimizer]\nrule = \"sgd\"".to_owned(),
+            changes: [&[chosen], changes].concat(),
+            files: [(shown.clone(), text)].into(),
+            shown,
+            ..Source::default()
+        })
     }
 
     /// The recipe with one key set, as by `--set key=value`.
@@ -122,6 +152,9 @@ impl Recipe {
             let why = "updates below half of a weight's last place are lost; use \"fp32\", \"24bit\" or \"stochastic\"";
             warnings.push(format!("16-bit parameters with master = \"none\": {why}"));
         }
+        warnings.extend(self.rules().into_iter().flat_map(|rule| lint::warnings(rule)));
+        let bounds = [&self.optimizer].into_iter().chain(&self.clip).chain(&self.schedule);
+        warnings.extend(bounds.flat_map(|bound| bound.warnings.clone()));
         warnings
     }
 
@@ -154,9 +187,29 @@ impl Recipe {
         &self.origin.host
     }
 
-    /// The text of each of its rules, by name.
-    pub(crate) fn rule_texts(&self) -> std::collections::BTreeMap<&str, &str> {
-        self.origin.rules.texts().collect()
+    /// Each of its rules, once.
+    pub(crate) fn rules(&self) -> Vec<&Arc<Rule>> {
+        let of_tables = [&self.optimizer].into_iter().chain(&self.clip).chain(&self.schedule).map(|bound| &bound.rule);
+        let mut rules: Vec<_> = of_tables.chain(self.groups.iter().map(|group| self.base.rule(&[group]))).collect();
+        let mut seen = BTreeSet::new();
+        rules.retain(|rule| seen.insert(Arc::as_ptr(rule)));
+        rules
+    }
+
+    /// The text of each of its rules, by name. Those of one name follow one another.
+    pub(crate) fn rule_texts(&self) -> BTreeMap<String, String> {
+        let mut texts = BTreeMap::<String, String>::new();
+        for rule in self.rules() {
+            let text = texts.entry(rule.name.text().to_owned()).or_default();
+            text.extend([if text.is_empty() { "" } else { "\n" }, rule.text.text()]);
+        }
+        texts
+    }
+
+    /// Whether a table of its text, or a change, has this key.
+    #[cfg(feature = "cli")]
+    pub(super) fn is_given(&self, table: Kind, key: &str) -> bool {
+        self.origin.table(&table.to_string()).is_ok_and(|table| table.is_some_and(|table| table.get(key).is_some()))
     }
 
     pub(crate) fn steps(&self) -> Option<u64> {
@@ -205,14 +258,6 @@ impl Recipe {
         tables.into_iter().map(without_nulls).collect::<Map<_, _>>().into()
     }
 
-    /// The same as TOML.
-    #[cfg(feature = "cli")]
-    pub(crate) fn to_toml(&self) -> String {
-        let mut tables = self.to_json();
-        tables.as_object_mut().into_iter().for_each(|tables| tables.retain(|_, table| *table != json!([])));
-        toml::to_string(&tables).expect("a resolved recipe has no nulls")
-    }
-
     fn read(name: &str, shown: &str, text: &str, folder: &Path, from_library: bool) -> Result<Self> {
         let [name, shown, text] = [name, shown, text].map(str::to_owned);
         Self::from_source(Source { name, shown, text, folder: folder.to_owned(), from_library, ..Source::default() })
@@ -225,20 +270,24 @@ impl Recipe {
         let file = Span::file(&source.shown, source.text.trim_start_matches('\u{feff}'));
         let (mut document, mut rules) = (Table::parse(&file)?, Rules::default());
         source.changes.iter().try_for_each(|(key, value)| document.set(key, value))?;
-        rules.folder.clone_from(&source.folder);
+        (rules.folder, rules.files) = (source.folder.clone(), source.files.clone());
         Origin { source, file, document, rules, host: Host::default() }.resolve()
     }
 
     /// Its source, which holds from any working directory.
     pub(crate) fn source(&self) -> Source {
         let folder = std::env::current_dir().unwrap_or_default().join(&self.origin.source.folder);
-        Source { folder: folder.to_string_lossy().into_owned().into(), ..self.origin.source.clone() }
+        let (folder, files) = (folder.to_string_lossy().into_owned().into(), self.origin.rules.files.clone());
+        Source { folder, files, ..self.origin.source.clone() }
     }
 }
 
 impl Origin {
     fn resolve(mut self) -> Result<Recipe> {
         let tables = ["optimizer", "precision", "scaler", "clip", "schedule", "reset", "step", "group"];
+        if let Some(stray) = self.document.0.iter().find(|entry| !tables.contains(&entry.key.as_str())).cloned() {
+            self.refuse_misplaced(&stray)?;
+        }
         self.document.allow("table", &tables)?;
         let precision = Precision::read(&self.table("precision")?.unwrap_or_default())?;
         let step = Step::read(&self.table("step")?.unwrap_or_default())?;
@@ -259,6 +308,36 @@ impl Origin {
         Ok(recipe)
     }
 
+    /// Refuses a key that stands outside the table which takes it.
+    fn refuse_misplaced(&mut self, Entry { key, span, item }: &Entry) -> Result<()> {
+        let fixed =
+            [("precision", Precision::KEYS), ("scaler", Scaler::KEYS), ("reset", Reset::KEYS), ("step", Step::KEYS)];
+        let mut homes = Vec::new();
+        for kind in [Kind::Optimizer, Kind::Clip, Kind::Schedule] {
+            let table = self.table(&kind.to_string())?.unwrap_or_default();
+            let declares = self.rules.chosen(&table, kind)?.is_some_and(|rule| rule.hyper(key).is_some());
+            homes.extend((declares || (kind == Kind::Optimizer && key == "rule")).then(|| kind.to_string()));
+        }
+        homes.extend(fixed.iter().filter(|table| table.1.contains(&key.as_str())).map(|table| table.0.to_owned()));
+        if homes.is_empty() || matches!(item.value, super::document::Value::Table(_)) {
+            return Ok(());
+        }
+        let written = span.text();
+        let spellings: Vec<String> = homes.iter().map(|table| format!("`{table}.{written}`")).collect();
+        Err(span.error(format!("`{written}` is a key of a table"), format!("write {}", spellings.join(" or "))))
+    }
+
+    /// Whether a change has replaced the rule that the text chose in this table.
+    fn has_new_rule(&self, table: &Table) -> bool {
+        table.get("rule").or(table.get("source")).is_some_and(|entry| entry.span.within(&self.file).is_none())
+    }
+
+    /// Leaves out the text's hyperparameters that none of these rules has. They were for a rule that has been replaced.
+    fn drop_stale(&self, table: &mut Table, rules: &[&Arc<Rule>]) {
+        let is_known = |key: &str| RESERVED.contains(&key) || rules.iter().any(|rule| rule.hyper(key).is_some());
+        table.0.retain(|entry| is_known(&entry.key) || entry.span.within(&self.file).is_none());
+    }
+
     fn table(&self, name: &str) -> Result<Option<Table>> {
         Ok(self.document.read(name, Entry::table)?.flatten())
     }
@@ -268,11 +347,14 @@ impl Origin {
     }
 
     fn rule(&mut self, kind: Kind) -> Result<Option<(Bound, hypers::Given)>> {
-        let Some(table) = self.table(&kind.to_string())? else { return Ok(None) };
+        let Some(mut table) = self.table(&kind.to_string())? else { return Ok(None) };
         let Some(rule) = self.rules.chosen(&table, kind)? else {
-            let hint = format!("add `rule`, which may be {}", hypers::library_names(kind).join(", "));
+            let hint = format!("add `rule`, which may be {}", library_names(kind).join(", "));
             return Err(self.header(&kind.to_string()).error(format!("[{kind}] names no rule"), hint));
         };
+        if self.has_new_rule(&table) {
+            self.drop_stale(&mut table, &[&rule]);
+        }
         let what = format!("hyperparameter of {}", rule.name.text());
         let given = hypers::given(&table, &what, &["rule", "source"], &[&rule])?;
         Ok(Some((Bound::new(&rule, &given, self.source.steps)?, given)))
@@ -287,6 +369,15 @@ impl Origin {
             }
         }
         let rules: Vec<_> = tables.iter().filter_map(|table| table.0.as_ref()).chain([&base.rule]).collect();
-        tables.iter().map(|(rule, table, header)| Group::read(table, header, rule.clone(), &rules)).collect()
+        let any_new =
+            tables.iter().map(|table| &table.1).chain(&self.table("optimizer")?).any(|t| self.has_new_rule(t));
+        let read = |(rule, table, header): &(Option<Arc<Rule>>, Table, Span)| {
+            let mut table = table.clone();
+            if any_new {
+                self.drop_stale(&mut table, &rule.as_ref().map_or(rules.clone(), |rule| vec![rule]));
+            }
+            Group::read(&table, header, rule.clone(), &rules)
+        };
+        tables.iter().map(read).collect()
     }
 }

@@ -40,6 +40,13 @@ impl Span {
         Self { file: self.file.clone(), range: self.range.start..end.range.end }
     }
 
+    /// Where it lies in a span that holds it, or None if that is of another text.
+    pub fn within(&self, outer: &Self) -> Option<Range<usize>> {
+        let holds = Arc::ptr_eq(&self.file, &outer.file) && outer.range.start <= self.range.start;
+        (holds && self.range.end <= outer.range.end)
+            .then(|| self.range.start - outer.range.start..self.range.end - outer.range.start)
+    }
+
     /// Where a TOML string's content stands within it; a text of its own if escapes hide that.
     pub fn content(&self, content: &str) -> Self {
         match self.text().find(content) {

@@ -6,6 +6,9 @@ pub const KEYS: [(&str, &str); 2] = [("learning_rate", "lr"), ("name", "rule")];
 const WORDS: [(&str, &str); 5] =
     [("float16", "fp16"), ("half", "fp16"), ("bfloat16", "bf16"), ("float32", "fp32"), ("float", "fp32")];
 
+/// What Python puts before a type's or an optimizer's name.
+const MODULES: [&str; 5] = ["torch.optim.", "torch.", "jnp.", "np.", "numpy."];
+
 fn usual(text: &str, aliases: &[(&str, &str)]) -> String {
     let plain = text.trim().to_ascii_lowercase().replace('-', "_");
     aliases.iter().find(|alias| alias.0 == plain).map_or(plain.clone(), |alias| alias.1.to_owned())
@@ -18,5 +21,6 @@ pub fn key(text: &str) -> String {
 
 /// The usual spelling of a type, a mode, or a name from the library.
 pub fn word(text: &str) -> String {
-    usual(text, &WORDS)
+    let bare = MODULES.iter().find_map(|module| text.trim().strip_prefix(module));
+    usual(bare.unwrap_or(text), &WORDS)
 }

@@ -2,8 +2,8 @@
 
 use toml_parser::lexer::TokenKind;
 
-use super::limits;
 use super::source::Span;
+use super::{habits, limits};
 use crate::{Error, Result};
 
 /// Bounds the tree before it is built, because building and dropping it both recurse.
@@ -42,7 +42,9 @@ pub fn syntax_error(file: &Span, error: &toml::de::Error) -> Error {
     let hint = match after.chars().next().filter(|c| !c.is_ascii()) {
         // A no-break space or a curly quote, pasted from a page, looks like the plain one.
         Some(c) => format!("this is the character U+{:04X}; type a plain space, quote or letter", u32::from(c)),
-        None => "a recipe is TOML: `[table]` lines, then `key = value` lines, with words in quotes".to_owned(),
+        None => habits::in_toml(before, after)
+            .unwrap_or("a recipe is TOML: `[table]` lines, then `key = value` lines, with words in quotes")
+            .to_owned(),
     };
     file.slice(span).error(error.message().trim_end(), hint)
 }

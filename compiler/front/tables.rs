@@ -51,8 +51,10 @@ pub struct Precision {
 }
 
 impl Precision {
+    pub const KEYS: &[&str] = &["dtype", "master", "state"];
+
     pub fn read(table: &Table) -> Result<Self> {
-        table.allow("key of [precision]", &["dtype", "master", "state"])?;
+        table.allow("key of [precision]", Self::KEYS)?;
         let dtypes = [("fp32", DType::F32), ("bf16", DType::BF16), ("fp16", DType::F16)];
         Ok(Self {
             dtype: table.read("dtype", |entry| entry.word(&dtypes))?.unwrap_or(DType::F32),
@@ -89,9 +91,10 @@ pub struct Scaler {
 }
 
 impl Scaler {
+    pub const KEYS: &[&str] = &["init", "cap", "floor", "growth", "backoff", "growth_interval", "hysteresis"];
+
     pub fn read(table: &Table) -> Result<Self> {
-        let keys = ["init", "cap", "floor", "growth", "backoff", "growth_interval", "hysteresis"];
-        table.allow("key of [scaler]", &keys)?;
+        table.allow("key of [scaler]", Self::KEYS)?;
         // Within these bounds a scale and its inverse are both normal f32 values.
         let scale = |entry: &Entry| entry.number("a number from 2^-126 to 2^126", |x| x.log2().abs() <= 126.0);
         let cap = table.read("cap", scale)?.unwrap_or(16_777_216.0);
@@ -126,11 +129,12 @@ pub struct Reset {
 }
 
 impl Reset {
+    pub const KEYS: &[&str] = &["every", "at", "mode", "ratio", "match", "restart_count"];
     /// The longest list of steps. Each one is a few instructions of the kernel.
     const MAX_AT: usize = 256;
 
     pub fn read(table: &Table, header: &Span, clock: Clock) -> Result<Self> {
-        table.allow("key of [reset]", &["every", "at", "mode", "ratio", "match", "restart_count"])?;
+        table.allow("key of [reset]", Self::KEYS)?;
         let at = |entry: &Entry| match entry.each() {
             steps if steps.len() > Self::MAX_AT => Err(entry.expected(&format!("at most {} steps", Self::MAX_AT))),
             steps => steps.iter().map(|step| step.integer(1)).collect(),
@@ -183,8 +187,10 @@ pub struct Step {
 }
 
 impl Step {
+    pub const KEYS: &[&str] = &["clock", "max_skips", "seed"];
+
     pub fn read(table: &Table) -> Result<Self> {
-        table.allow("key of [step]", &["clock", "max_skips", "seed"])?;
+        table.allow("key of [step]", Self::KEYS)?;
         Ok(Self {
             clock: table.read("clock", Clock::read)?.unwrap_or(Clock::Applied),
             max_skips: table.read("max_skips", |entry| entry.integer(1))?.unwrap_or(100),

@@ -3,12 +3,12 @@
 //! Equal nodes are shared and constants are folded. At element level three rewrites change rounding,
 //! and they are made here so that every back end inherits the same ones: a division by a coarser
 //! value becomes a multiplication, successive coarser factors are multiplied first, and a product
-//! that is added to becomes a fused multiply-add.
+//! that is added to becomes a fused multiply-add. `docs/language.md` lists every rewrite that is allowed.
 
 use std::collections::HashMap;
 use std::ops::Index;
 
-use super::{Id, Input, Level, Node, Op, Place, Prim, Reduction};
+use super::{Cover, Id, Input, Level, Node, Op, Place, Prim, Reduction};
 
 /// The nodes of a program.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -201,6 +201,13 @@ impl Graph {
         }
     }
 
+    /// 1 where `a` is not 0, and else 0. Unlike `a`, that stays true when an element rounds it to f32.
+    pub fn truth(&mut self, a: Id) -> Id {
+        let (is_comparison, one) =
+            (matches!(self[a].op, Op::Apply(Prim::Less | Prim::AtMost | Prim::Equal, _)), self.number(1.0));
+        if is_comparison { a } else { self.only(a, one) }
+    }
+
     /// `a` where the condition holds, and 0 elsewhere. On truth values this is `and`.
     pub fn only(&mut self, condition: Id, a: Id) -> Id {
         let zero = self.number(0.0);
@@ -238,16 +245,16 @@ impl Graph {
     }
 
     /// Reduces `a` over the items of level `over` within each item of `to`, a tensor or finer.
-    pub fn reduce(&mut self, variant: usize, kind: Reduction, a: Id, over: Level, to: Level) -> Id {
+    pub fn reduce(&mut self, variant: usize, kind: Reduction, a: Id, [over, to]: [Level; 2], cover: Cover) -> Id {
         let level = self[a].level.max(to);
         let reduced = match (kind, self.factors(a)) {
             (Reduction::Sum, _) if level == to => a,
             (Reduction::SumSquares, _) if level == to => self.mul(a, a),
             (Reduction::AbsMax | Reduction::Bound, _) if level == to => self.apply(Prim::Abs, &[a]),
             (Reduction::Sum, Some((x, y))) if x == y => {
-                self.insert(Op::Reduce(Reduction::SumSquares, x), to, Some(variant))
+                self.insert(Op::Reduce(Reduction::SumSquares, x, cover), to, Some(variant))
             }
-            _ => self.insert(Op::Reduce(kind, a), to, Some(variant)),
+            _ => self.insert(Op::Reduce(kind, a, cover), to, Some(variant)),
         };
         if matches!(kind, Reduction::AbsMax | Reduction::Bound) {
             return reduced;

@@ -75,6 +75,15 @@ impl Format {
         !matches!(self, Self::Plain(_) | Self::Split16(_))
     }
 
+    /// The largest magnitude that it stores as a finite number. Only rounding to nearest can overflow.
+    pub fn largest(self) -> f32 {
+        match self {
+            Self::Plain(DType::F16) => 65520_f32.next_down(),
+            Self::Plain(DType::BF16) => f32::from_bits(0x7f7f_7fff),
+            _ => f32::MAX,
+        }
+    }
+
     /// Bytes for each element, both parts together.
     pub fn bytes(self) -> f64 {
         let [main, extra] = self.sizes().map(|size| size as f64);

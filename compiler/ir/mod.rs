@@ -7,8 +7,9 @@
 //! values for that variant's tensors alone. An operand of a coarser level is broadcast.
 //!
 //! Element-level nodes are f32, and all others f64. A coarser operand is rounded to f32 once, where
-//! an element-level node uses it. Every [`Prim`] is rounded as IEEE 754 says, with subnormals kept,
-//! and nothing is contracted or reassociated after this point, so back ends agree bit for bit. The
+//! an element-level node uses it, except that the second side of a product is [split](split_factor)
+//! so as to keep its range. Every [`Prim`] is rounded as IEEE 754 says, with subnormals kept, and
+//! nothing is contracted or reassociated after this point, so back ends agree bit for bit. The
 //! exceptions are the transcendental functions and the order of a reduction's additions. A truth
 //! value is 1 or 0.
 //!
@@ -21,8 +22,8 @@ mod program;
 
 pub use build::Graph;
 pub use format::{DType, Format, GROUP};
-pub use prim::{GOLDEN, Prim, Reduction, SCRAMBLE, hash, mix, noise};
-pub use program::{Array, Column, HISTORY, Outcome, Program, Store, Turn, Update, Var, Variant};
+pub use prim::{GOLDEN, Prim, Reduction, SCRAMBLE, hash, is_wide, mix, noise, split_factor};
+pub use program::{Array, Column, Flag, HISTORY, Outcome, Program, Store, Turn, Update, Var, Variant, Watch};
 
 /// How many values a node has. Each level's items are contiguous runs of the next one's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -97,6 +98,15 @@ pub enum Place {
     Array(usize),
 }
 
+/// The tensors for which a reduction reads the elements. For any other it gives 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cover {
+    /// Those that have a gradient.
+    Active,
+    /// All of them, as a state's start value needs. The operand must not depend on the gradient.
+    All,
+}
+
 /// What a node computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
@@ -110,8 +120,8 @@ pub enum Op {
     Apply(Prim, Vec<Id>),
     /// [`noise`] of a tensor-level key and the element's index, scaled to `[0, 1)`.
     Noise(Id),
-    /// Reduces a finer node to this node's level. Elements of a tensor without a gradient give 0.
-    Reduce(Reduction, Id),
+    /// Reduces a finer node to this node's level.
+    Reduce(Reduction, Id, Cover),
     /// Reduces over all tensors. There is one operand for each variant, in order.
     Total(Reduction, Vec<Id>),
     /// The first operand, stored above element level. Any further operand is only waited for.
@@ -119,7 +129,7 @@ pub enum Op {
     /// The operand, taken through memory in a pass of its own. This is how fusion is switched off.
     Keep(Id),
     /// Planner only: the reduction of an element-level operand over each piece of a tensor.
-    Fold(Reduction, Id),
+    Fold(Reduction, Id, Cover),
     /// Planner only: a tensor's operand of a `Total`. The number tells the totals apart.
     Share(usize, Id),
     /// Planner only: this rank's part of a reduction, handed to the others.
@@ -135,7 +145,7 @@ impl Op {
             Self::Const(_) | Self::Input(_) | Self::Read(_) => &[],
             Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => ids,
             Self::Noise(id) | Self::Keep(id) | Self::Share(_, id) | Self::Collect(id) => std::slice::from_ref(id),
-            Self::Reduce(_, id) | Self::Fold(_, id) | Self::Post(_, id) => std::slice::from_ref(id),
+            Self::Reduce(_, id, _) | Self::Fold(_, id, _) | Self::Post(_, id) => std::slice::from_ref(id),
         }
     }
 
@@ -148,7 +158,7 @@ impl Op {
                 ids.iter_mut().for_each(|id| *id = to(*id));
             }
             Self::Noise(id) | Self::Keep(id) | Self::Share(_, id) | Self::Collect(id) => *id = to(*id),
-            Self::Reduce(_, id) | Self::Fold(_, id) | Self::Post(_, id) => *id = to(*id),
+            Self::Reduce(_, id, _) | Self::Fold(_, id, _) | Self::Post(_, id) => *id = to(*id),
         }
         op
     }

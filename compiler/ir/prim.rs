@@ -26,6 +26,8 @@ pub enum Prim {
     Mix,
     /// The f32 with the given bits. Above element level only.
     FromBits,
+    /// What an element with the first value becomes when it is multiplied by the second. Above element level only.
+    Scale,
 }
 
 macro_rules! evaluate {
@@ -56,6 +58,7 @@ macro_rules! evaluate {
                 Self::Cos => a.cos(),
                 Self::Mix => mix(a as u32, b as u32) as $float,
                 Self::FromBits => f32::from_bits(a as u32) as $float,
+                Self::Scale => split_factor(b as f64).iter().fold(a as f32, |x, part| x * part) as $float,
             }
         }
     };
@@ -64,6 +67,23 @@ macro_rules! evaluate {
 impl Prim {
     evaluate!(f32);
     evaluate!(f64);
+}
+
+/// Whether a factor lies beyond the range in which an f32 keeps its precision.
+#[inline(always)]
+pub fn is_wide(factor: f64) -> bool {
+    factor.abs() > LARGEST || (factor.abs() < SMALLEST && factor != 0.0)
+}
+
+const LARGEST: f64 = (1_u128 << 127) as f64;
+const SMALLEST: f64 = f32::MIN_POSITIVE as f64;
+
+/// The two numbers that an element is multiplied by, in turn, for a coarser factor. The first is a power of two,
+/// and is 1 unless the factor [is wide](is_wide). So `1e-39 * (1 / 1e-39)` is 1, though no f32 holds 1e39.
+#[inline(always)]
+pub fn split_factor(factor: f64) -> [f32; 2] {
+    let shift = if is_wide(factor) { factor.abs().clamp(SMALLEST, LARGEST) } else { 1.0 };
+    [shift as f32, (factor / shift) as f32]
 }
 
 /// How many values become one. All start from 0.

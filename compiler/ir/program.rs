@@ -58,6 +58,34 @@ variables! {
     UsedScale = "used_scale",
 }
 
+/// The variables that the host warns of when they leave 0. They come last in [`Program::variables`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flag {
+    /// One more than the index of the first tensor that was given a weight or a state that is not finite.
+    Diverged,
+    /// Whether the last call was applied with a factor of 0, after the schedule's last step.
+    Ended,
+}
+
+impl Flag {
+    /// All of them, in order.
+    pub const ALL: [Self; 2] = [Self::Diverged, Self::Ended];
+    /// Their names.
+    pub const NAMES: [&str; 2] = ["diverged", "schedule_ended"];
+    /// A step reports one word to the host: the count of stalls in these bits, and above them each flag's.
+    pub const STALLS: u64 = (1 << 30) - 1;
+
+    /// Its position among this many variables.
+    pub fn index(self, variables: usize) -> usize {
+        variables - Self::ALL.len() + self as usize
+    }
+
+    /// Its bit in the word that a step reports.
+    pub fn bit(self) -> u64 {
+        (Self::STALLS + 1) << self as u32
+    }
+}
+
 /// How many earlier copies of the variables follow them in memory. Each call starts by copying them to
 /// the one that [`Var::Calls`] gives, modulo this.
 pub const HISTORY: usize = 1024;
@@ -152,6 +180,23 @@ pub enum Turn {
     After,
 }
 
+/// Has an update set [`Flag::Diverged`] if it stores a value above its format's [largest](Format::largest), or NaN.
+/// Of the tensors that do so in one step, the flag names the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Watch<T> {
+    /// The flag before the step. If that is not 0, it stays.
+    pub earlier: T,
+    /// Whether the new state above element level is finite. If not, the tensor has diverged too.
+    pub sound: T,
+}
+
+impl<T> Watch<T> {
+    /// The same with other operands.
+    pub fn map<U>(self, mut to: impl FnMut(T) -> U) -> Watch<U> {
+        Watch { earlier: to(self.earlier), sound: to(self.sound) }
+    }
+}
+
 /// Element-level stores that happen together or not at all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Update {
@@ -161,6 +206,8 @@ pub struct Update {
     pub guard: Id,
     /// What.
     pub stores: Vec<Store>,
+    /// The check of what it stores.
+    pub watch: Option<Watch<Id>>,
 }
 
 /// The code for tensors that share a rule, a kind of block and their formats.
@@ -182,7 +229,8 @@ pub struct Program {
     pub graph: Graph,
     /// The kinds of tensor.
     pub variants: Vec<Variant>,
-    /// The names of the run's variables: [`Var`], then the rules' run-level state and reports.
+    /// The names of the run's variables: [`Var`], the rules' run-level state and reports, a
+    /// [restart](Self::RESTART) for each such state, and [`Flag`].
     pub variables: Vec<String>,
     /// Whether to fuse. If not, reductions run as early as they can.
     pub fused: bool,
@@ -191,6 +239,15 @@ pub struct Program {
 impl Program {
     /// The prefix of the variables that hold reports.
     pub const REPORT: &str = "report.";
+
+    /// Before a run-level state's name, the variable that the host sets to 1 to have it start afresh.
+    pub const RESTART: &str = "restart.";
+
+    /// The state that a variable restarts, if it is one of those.
+    pub fn restarted<'a>(variables: &[String], name: &'a str) -> Option<&'a str> {
+        let is_state = |state: &&str| state.contains('.') && variables.iter().any(|known| known == state);
+        name.strip_prefix(Self::RESTART).filter(is_state)
+    }
 
     /// The nodes whose values reach memory, and those that decide whether they do.
     pub fn outputs(&self) -> Vec<Id> {
@@ -202,12 +259,14 @@ impl Program {
 impl Update {
     /// The nodes it refers to.
     pub fn operands(&self) -> impl Iterator<Item = Id> + '_ {
-        self.stores.iter().flat_map(|store| [Some(store.value), store.key]).flatten().chain([self.guard])
+        let watched = self.watch.into_iter().flat_map(|watch| [watch.earlier, watch.sound]);
+        self.stores.iter().flat_map(|store| [Some(store.value), store.key]).flatten().chain([self.guard]).chain(watched)
     }
 
     /// The same update from other nodes.
     pub fn map(&self, to: impl Fn(Id) -> Id) -> Self {
         let store = |s: &Store| Store { array: s.array, value: to(s.value), key: s.key.map(&to) };
-        Self { turn: self.turn, guard: to(self.guard), stores: self.stores.iter().map(store).collect() }
+        let watch = self.watch.map(|watch| watch.map(&to));
+        Self { turn: self.turn, guard: to(self.guard), stores: self.stores.iter().map(store).collect(), watch }
     }
 }

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use super::exchange::Shared;
 use super::schedule::{Slot, is_job};
 use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, Source};
-use crate::compiler::ir::{Array, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Turn};
+use crate::compiler::ir::{
+    Array, Cover, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Turn,
+};
 
 pub fn emit(program: &Program, slots: &[Slot], ranks: usize) -> Plan {
     let graph = &program.graph;
@@ -164,10 +166,12 @@ impl Emitter<'_> {
             let op = match &self.graph[id].op {
                 Op::Read(place) => Scalar::Read(*place),
                 Op::Apply(prim, operands) => Scalar::Apply(*prim, operands.iter().map(|&id| value(self, id)).collect()),
-                Op::Reduce(kind, operand) => Scalar::Gather(*kind, self.graph[*operand].level, self.cell(*operand)),
+                Op::Reduce(kind, operand, cover) => {
+                    Scalar::Gather(*kind, self.graph[*operand].level, self.cell(*operand), *cover)
+                }
                 Op::Total(kind, shares) => {
                     let cells: Vec<usize> = shares.iter().map(|&share| self.cell(share)).collect();
-                    Scalar::Gather(*kind, Level::Tensor, cells[0])
+                    Scalar::Gather(*kind, Level::Tensor, cells[0], Cover::Active)
                 }
                 Op::Write(place, operands) => Scalar::Write(*place, value(self, operands[0])),
                 Op::Share(_, operand) => Scalar::Save(self.cell(id), value(self, *operand)),
@@ -191,11 +195,20 @@ impl Emitter<'_> {
         for update in self.program.variants[variant].updates.iter().filter(|update| turns.contains(&update.turn)) {
             let stores: Vec<_> = update.stores.iter().map(|store| (store.array, store.value, store.key)).collect();
             let guard = self.source(update.guard);
-            let code = Loop {
+            let mut code = Loop {
                 seldom: matches!(update.turn, Turn::Seldom | Turn::Before),
+                watch: update.watch.map(|watch| watch.map(|id| self.source(id))),
                 ..self.code(variant, guard, &[], &stores)
             };
+            if code.watch.is_some() {
+                choose_checks(&mut code, &self.layouts[variant].arrays);
+            }
             if update.turn == Turn::Before { before.push(code) } else { after.push(code) }
+        }
+        let covers_all = |job: &&Id| matches!(self.graph[**job].op, Op::Fold(.., Cover::All));
+        let (starts, jobs): (Vec<Id>, Vec<Id>) = jobs.iter().partition(covers_all);
+        if !starts.is_empty() {
+            before.push(self.code(variant, Source::Const(1.0), &starts, &[]));
         }
         if !jobs.is_empty() {
             let (keeps, folds): (Vec<Id>, Vec<Id>) = jobs.iter().partition(|job| self.kept.contains_key(job));
@@ -208,8 +221,8 @@ impl Emitter<'_> {
 
     fn code(&mut self, variant: usize, guard: Source, folds: &[Id], stores: &[(usize, Id, Option<Id>)]) -> Loop {
         let graph = self.graph;
-        let mut code =
-            Loop { guard, seldom: false, uniforms: vec![], keys: vec![], instrs: vec![], folds: vec![], puts: vec![] };
+        let (uniforms, keys, instrs, puts) = (vec![], vec![], vec![], vec![]);
+        let mut code = Loop { guard, seldom: false, uniforms, keys, instrs, folds: vec![], puts, watch: None };
         let mut args: HashMap<Id, Arg> = HashMap::new();
         let values = folds.iter().map(|&fold| graph[fold].op.operands()[0]).chain(stores.iter().map(|store| store.1));
         for id in self.cone(values) {
@@ -226,7 +239,7 @@ impl Emitter<'_> {
             code.instrs.push(self.named(id, instr));
         }
         for &fold in folds {
-            let Op::Fold(kind, operand) = graph[fold].op else { unreachable!("the other jobs are stores") };
+            let Op::Fold(kind, operand, _) = graph[fold].op else { unreachable!("the other jobs are stores") };
             let Arg::Value(value) = args[&operand] else { unreachable!("a fold's operand is per element") };
             let arrays = &self.layouts[variant].arrays;
             let narrow =
@@ -242,7 +255,7 @@ impl Emitter<'_> {
                 }
             };
             let key = key.map(|key| self.key(&mut code, key));
-            code.puts.push(Put { array, value, key });
+            code.puts.push(Put { array, value, key, checked: false });
         }
         code
     }
@@ -258,5 +271,27 @@ impl Emitter<'_> {
     fn key(&mut self, code: &mut Loop, id: Id) -> usize {
         code.keys.push(self.source(id));
         code.keys.len() - 1
+    }
+}
+
+/// Marks the puts that a watch must look at. In Adam it can pass over the first moment: if that is not finite,
+/// neither are the weights.
+fn choose_checks(code: &mut Loop, arrays: &[Array]) {
+    let mut shows = vec![false; code.instrs.len()];
+    for at in (0..code.instrs.len()).rev() {
+        for put in code.puts.iter_mut().filter(|put| put.value == at) {
+            put.checked = !shows[at] || arrays[put.array].format.largest() < f32::MAX;
+            shows[at] = true;
+        }
+        let passed_on = match &code.instrs[at].op {
+            Instr::Apply(Prim::Copy | Prim::Add | Prim::Mul | Prim::Fma | Prim::Sqrt | Prim::Abs, args) => &args[..],
+            Instr::Apply(Prim::Div, args) => &args[..1],
+            _ => &[],
+        };
+        for arg in passed_on {
+            if let Arg::Value(value) = *arg {
+                shows[value] |= shows[at];
+            }
+        }
     }
 }

@@ -4,23 +4,25 @@
 //! shares the first pass. This also spells out the planner's own nodes, `Fold` and `Share`, and for a
 //! sharded step `Post` and `Collect`.
 
-use std::collections::HashMap;
-
-use crate::compiler::ir::{Graph, Id, Input, Level, Op, Prim, Program, Reduction, Variant};
+use super::factor::{Factored, Layer};
+use crate::compiler::ir::{Cover, Graph, Id, Input, Level, Op, Prim, Program, Reduction, Variant};
 
 pub fn hoist(program: &Program, sharded: bool) -> Program {
     let old = &program.graph;
     let mut graph = Graph::default();
     let mut moved: Vec<Id> = Vec::new();
     let mut totals: Vec<(Reduction, Vec<Id>)> = Vec::new();
+    let in_totals = old.ancestors(old.ids().filter(|&id| matches!(old[id].op, Op::Total(..))), |_| true);
     for id in old.ids() {
         let node = &old[id];
         let new = match (node.op.map(|operand| moved[operand.index()]), node.variant) {
-            (Op::Reduce(kind, operand), Some(variant)) => {
-                let own = if kind == Reduction::Bound { Reduction::AbsMax } else { kind };
-                reduce(&mut graph, variant, own, operand, node.level, sharded.then_some(kind.merge()))
+            (Op::Reduce(kind, operand, cover), Some(variant)) => {
+                Reducer { graph: &mut graph, variant, cover, sharded }.reduce(kind, operand, node.level)
             }
             (Op::Input(Input::Active), Some(variant)) if sharded => active_anywhere(&mut graph, variant),
+            (Op::Input(hyper @ Input::Hyper(_)), Some(variant)) if sharded && in_totals.binary_search(&id).is_ok() => {
+                from_owners(&mut graph, variant, hyper)
+            }
             (Op::Total(kind, operands), _) => total(&mut graph, kind, operands, &mut totals),
             (op, variant) => graph.insert(op, node.level, variant),
         };
@@ -34,134 +36,136 @@ pub fn hoist(program: &Program, sharded: bool) -> Program {
     Program { graph, variants, variables: program.variables.clone(), fused: program.fused }
 }
 
-/// Writes a node as a base times a factor that is coarser than `level`.
-fn split(graph: &mut Graph, id: Id, level: Level) -> (Id, Id) {
-    split_once(graph, id, level, &mut HashMap::new())
-}
-
-/// Both sides of a choice may lead to one node, so without `known` a chain of choices takes exponential time.
-fn split_once(graph: &mut Graph, id: Id, level: Level, known: &mut HashMap<Id, (Id, Id)>) -> (Id, Id) {
-    if let Some(&parts) = known.get(&id) {
-        return parts;
-    }
-    let [zero, one] = [0.0, 1.0].map(|n| graph.number(n));
-    let Op::Apply(prim, operands) = graph[id].op.clone() else { return (id, one) };
-    let parts = match (prim, &operands[..]) {
-        (Prim::Mul, &[a, b]) if graph[b].level < level && graph[a].level == level => {
-            let (base, factor) = split_once(graph, a, level, known);
-            (base, graph.mul(factor, b))
-        }
-        (Prim::Abs, &[a]) => {
-            let (base, factor) = split_once(graph, a, level, known);
-            (graph.apply(Prim::Abs, &[base]), graph.apply(Prim::Abs, &[factor]))
-        }
-        (Prim::Select, &[condition, a, b]) => {
-            let [(base_a, factor_a), (base_b, factor_b)] = [a, b].map(|side| split_once(graph, side, level, known));
-            if graph[condition].level == level {
-                // The choice stays inside, so the two sides must agree on the factor.
-                let agree = a == zero || b == zero || factor_a == factor_b;
-                let factor = if a == zero { factor_b } else { factor_a };
-                if agree { (graph.select(condition, base_a, base_b), factor) } else { (id, one) }
-            } else if a == zero {
-                (base_b, graph.select(condition, zero, factor_b))
-            } else if b == zero || base_a == base_b {
-                (base_a, graph.select(condition, factor_a, if b == zero { zero } else { factor_b }))
-            } else {
-                (id, one)
-            }
-        }
-        _ => (id, one),
-    };
-    known.insert(id, parts);
-    parts
-}
-
-/// What a factor of the operand does to a reduction's result.
-fn outside(graph: &mut Graph, kind: Reduction, factor: Id) -> Id {
-    match kind {
-        Reduction::Sum => factor,
-        Reduction::SumSquares => graph.mul(factor, factor),
-        Reduction::AbsMax | Reduction::Bound => graph.apply(Prim::Abs, &[factor]),
-    }
-}
-
 /// Merges a value with that of the other ranks.
 fn exchanged(graph: &mut Graph, variant: usize, kind: Reduction, own: Id) -> Id {
     let post = graph.insert(Op::Post(kind, own), graph[own].level, Some(variant));
     graph.insert(Op::Collect(post), graph[own].level, Some(variant))
 }
 
-/// Whether any rank has a gradient for the tensor.
+/// How many ranks have a gradient for the tensor.
+fn owners(graph: &mut Graph, variant: usize) -> Id {
+    let present = graph.input(variant, Input::Present);
+    exchanged(graph, variant, Reduction::Sum, present)
+}
+
 fn active_anywhere(graph: &mut Graph, variant: usize) -> Id {
-    let (present, zero) = (graph.input(variant, Input::Present), graph.number(0.0));
-    let ranks = exchanged(graph, variant, Reduction::Sum, present);
-    graph.apply(Prim::Less, &[zero, ranks])
+    let (zero, owners) = (graph.number(0.0), owners(graph, variant));
+    graph.apply(Prim::Less, &[zero, owners])
 }
 
-/// Completes a reduction of this rank's elements. A pass cannot know yet whether another rank has a
-/// gradient, so it reduces every tensor, and the result is dropped here if none has.
-fn over_ranks(graph: &mut Graph, variant: usize, kind: Reduction, mut own: Id) -> Id {
-    if kind == Reduction::Bound {
-        // The fourth power of any f32 fits in an f64.
-        let power = (0..2).fold(own, |x, _| graph.mul(x, x));
-        let sum = over_ranks(graph, variant, Reduction::Sum, power);
-        return (0..2).fold(sum, |x, _| graph.apply(Prim::Sqrt, &[x]));
-    }
-    if kind == Reduction::Sum {
-        let weight = graph.input(variant, Input::Weight);
-        own = graph.mul(own, weight);
-    }
-    let (whole, active) = (exchanged(graph, variant, kind, own), active_anywhere(graph, variant));
-    graph.only(active, whole)
+/// A hyperparameter as the ranks with a gradient have it. A reduction over all tensors needs it on every rank,
+/// and one that holds no part of a tensor does not know that tensor's group.
+fn from_owners(graph: &mut Graph, variant: usize, hyper: Input) -> Id {
+    let (own, present) = (graph.input(variant, hyper), graph.input(variant, Input::Present));
+    let offered = graph.only(present, own);
+    let (sum, owners) = (exchanged(graph, variant, Reduction::Sum, offered), owners(graph, variant));
+    let mean = graph.div(sum, owners);
+    graph.select(owners, mean, own)
 }
 
-/// In a sharded step, `across` is how the ranks' results are merged.
-fn reduce(
-    graph: &mut Graph,
+/// Builds the reductions within one variant's tensors.
+struct Reducer<'a> {
+    graph: &'a mut Graph,
     variant: usize,
-    mut kind: Reduction,
-    operand: Id,
-    to: Level,
-    across: Option<Reduction>,
-) -> Id {
-    let from = graph[operand].level;
-    let (mut base, factor) = split(graph, operand, from);
-    let mut factor = outside(graph, kind, factor);
-    if let (Reduction::Sum, Some(sides)) = (kind, graph.factors(base)) {
-        let [(a, factor_a), (b, factor_b)] = [sides.0, sides.1].map(|side| split(graph, side, from));
-        if a == b {
-            let both = graph.mul(factor_a, factor_b);
-            (kind, base, factor) = (Reduction::SumSquares, a, graph.mul(factor, both));
+    cover: Cover,
+    sharded: bool,
+}
+
+impl Reducer<'_> {
+    fn reduce(&mut self, kind: Reduction, operand: Id, to: Level) -> Id {
+        let from = self.graph[operand].level;
+        let (kind, Factored { base, layers }) = Factored::for_reduction(self.graph, kind, operand, from);
+        // Layers that vary within the scope are applied half-way, at their own level.
+        let levels = layers.iter().map(|layer| match *layer {
+            Layer::Times(id) | Layer::Gate(id) => self.graph[id].level,
+            Layer::Mask(_) => to,
+        });
+        let half_way = levels.fold(to, Level::max);
+        let mut result = self.directly(kind, base, [from, half_way]);
+        for layer in layers {
+            result = match layer {
+                // Rounded as the elements are, so that the largest of them equals their `amax`.
+                Layer::Times(factor) if kind == Reduction::AbsMax && from == Level::Element => {
+                    self.graph.apply(Prim::Scale, &[result, factor])
+                }
+                Layer::Times(factor) => self.graph.mul(result, factor),
+                Layer::Gate(condition) => self.graph.only(condition, result),
+                Layer::Mask(condition) => {
+                    let anywhere = self.directly(Reduction::Sum, condition, [from, half_way]);
+                    self.graph.only(anywhere, result)
+                }
+            };
+        }
+        if half_way == to {
+            result
+        } else if self.graph[result].level == half_way {
+            self.reduce(kind.merge(), result, to)
+        } else {
+            self.directly(kind.merge(), result, [half_way, to])
         }
     }
-    // A factor that varies within the scope is applied half-way, at its own level.
-    let half_way = graph[factor].level.max(to);
-    let reduced = if graph[base].level < from {
-        graph.reduce(variant, kind, base, from, half_way)
-    } else if from == Level::Element {
-        let partial = graph.insert(Op::Fold(kind, base), from, Some(variant));
-        let own = graph.insert(Op::Reduce(kind.merge(), partial), half_way, Some(variant));
-        across.map_or(own, |merge| over_ranks(graph, variant, merge, own))
-    } else {
-        graph.insert(Op::Reduce(kind, base), half_way, Some(variant))
-    };
-    let scaled = graph.mul(reduced, factor);
-    if half_way == to {
-        scaled
-    } else if graph[scaled].level == half_way {
-        reduce(graph, variant, kind.merge(), scaled, to, across)
-    } else {
-        graph.reduce(variant, kind.merge(), scaled, half_way, to)
+
+    /// A reduction with nothing moved out of it.
+    fn directly(&mut self, kind: Reduction, operand: Id, [from, to]: [Level; 2]) -> Id {
+        let (own_kind, variant) = (if kind == Reduction::Bound { Reduction::AbsMax } else { kind }, Some(self.variant));
+        if self.graph[operand].level < Level::Element {
+            return self.graph.reduce(self.variant, own_kind, operand, [from, to], Cover::Active);
+        }
+        let partial = self.graph.insert(Op::Fold(own_kind, operand, self.cover), from, variant);
+        let own = self.graph.insert(Op::Reduce(own_kind.merge(), partial, self.cover), to, variant);
+        if self.sharded { self.over_ranks(kind.merge(), own) } else { own }
+    }
+
+    /// Completes a reduction of this rank's elements. A pass cannot know yet whether another rank has a
+    /// gradient, so it reduces every tensor, and the result is dropped here if none has.
+    fn over_ranks(&mut self, kind: Reduction, mut own: Id) -> Id {
+        if kind == Reduction::Bound {
+            // The fourth power of any f32 fits in an f64.
+            let power = (0..2).fold(own, |x, _| self.graph.mul(x, x));
+            let sum = self.over_ranks(Reduction::Sum, power);
+            return (0..2).fold(sum, |x, _| self.graph.apply(Prim::Sqrt, &[x]));
+        }
+        if kind == Reduction::Sum {
+            let weight = self.graph.input(self.variant, Input::Weight);
+            own = self.graph.mul(own, weight);
+        }
+        let whole = exchanged(self.graph, self.variant, kind, own);
+        if self.cover == Cover::All {
+            return whole;
+        }
+        let active = active_anywhere(self.graph, self.variant);
+        self.graph.only(active, whole)
     }
 }
 
-fn total(graph: &mut Graph, kind: Reduction, mut operands: Vec<Id>, totals: &mut Vec<(Reduction, Vec<Id>)>) -> Id {
-    let [zero, mut factor] = [0.0, 1.0].map(|n| graph.number(n));
-    let parts: Vec<(Id, Id)> = operands.iter().map(|&operand| split(graph, operand, Level::Tensor)).collect();
-    let mut factors = parts.iter().filter(|part| part.0 != zero).map(|part| part.1);
-    if let Some(common) = factors.next().filter(|&first| factors.all(|other| other == first)) {
-        (operands, factor) = (parts.iter().map(|part| part.0).collect(), outside(graph, kind, common));
+/// A reduction over all tensors, with the layers that every variant has moved out of it.
+fn total(graph: &mut Graph, kind: Reduction, operands: Vec<Id>, totals: &mut Vec<(Reduction, Vec<Id>)>) -> Id {
+    let zero = graph.number(0.0);
+    let parts: Vec<Factored> =
+        operands.iter().map(|&operand| Factored::new(graph, operand, Level::Tensor).outside(graph, kind)).collect();
+    let used = || parts.iter().filter(|part| part.base != zero).map(|part| &part.layers);
+    let agree = |pair: (&Layer, &Layer)| matches!(pair, (Layer::Mask(_), Layer::Mask(_))) || pair.0 == pair.1;
+    let is_common =
+        |first: &&Vec<Layer>| used().all(|own| own.len() == first.len() && own.iter().zip(*first).all(agree));
+    let Some(layers) = used().next().filter(is_common) else { return shared_total(graph, kind, operands, totals) };
+
+    let mut result = shared_total(graph, kind, parts.iter().map(|part| part.base).collect(), totals);
+    for (n, layer) in layers.iter().enumerate() {
+        result = match *layer {
+            Layer::Times(factor) => graph.mul(result, factor),
+            Layer::Gate(condition) => graph.only(condition, result),
+            Layer::Mask(_) => {
+                let mask = |part: &Factored| if let Some(&Layer::Mask(id)) = part.layers.get(n) { id } else { zero };
+                let anywhere = shared_total(graph, Reduction::Sum, parts.iter().map(mask).collect(), totals);
+                graph.only(anywhere, result)
+            }
+        };
     }
+    result
+}
+
+/// A `Total` of these operands, whose shares are made once.
+fn shared_total(graph: &mut Graph, kind: Reduction, operands: Vec<Id>, totals: &mut Vec<(Reduction, Vec<Id>)>) -> Id {
     let key = (kind, operands);
     let number = totals.iter().position(|known| *known == key).unwrap_or_else(|| {
         totals.push(key.clone());
@@ -169,6 +173,5 @@ fn total(graph: &mut Graph, kind: Reduction, mut operands: Vec<Id>, totals: &mut
     });
     let share = |(variant, operand)| graph.insert(Op::Share(number, operand), Level::Tensor, Some(variant));
     let shares = key.1.into_iter().enumerate().map(share).collect();
-    let total = graph.insert(Op::Total(kind, shares), Level::Run, None);
-    graph.mul(total, factor)
+    graph.insert(Op::Total(kind, shares), Level::Run, None)
 }

@@ -15,6 +15,7 @@
 mod describe;
 mod emit;
 mod exchange;
+mod factor;
 mod hoist;
 mod place;
 mod schedule;
@@ -23,10 +24,11 @@ mod unfuse;
 pub use exchange::{Lanes, Offset};
 pub use place::{Location, Need, assign};
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::front::Fusion;
-use super::ir::{Array, Input, Level, PerLevel, Place, Prim, Program, Reduction};
+use super::ir::{Array, Cover, Input, Level, PerLevel, Place, Prim, Program, Reduction, Watch, is_wide};
 
 /// A value above element level that a phase does not compute itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,8 +58,8 @@ pub enum Scalar {
     /// Reads the item's lasting memory.
     Read(Place),
     /// Reduces a cell of the item's children at a finer level. The children at element level are
-    /// pieces, of which a tensor without a gradient has none.
-    Gather(Reduction, Level, usize),
+    /// pieces, of which a tensor that is not covered has none.
+    Gather(Reduction, Level, usize, Cover),
     /// Arithmetic.
     Apply(Prim, Vec<usize>),
     /// Puts a value in a cell of the item.
@@ -120,6 +122,8 @@ pub struct Put {
     pub value: usize,
     /// One of [`Loop::keys`], if the array's format takes random bits.
     pub key: Option<usize>,
+    /// Whether the loop's watch has to look at it. A value that is not finite may show in another put anyway.
+    pub checked: bool,
 }
 
 /// Straight-line code for each element of a piece. All loads come before all stores.
@@ -139,9 +143,24 @@ pub struct Loop {
     pub folds: Vec<Fold>,
     /// Its stores.
     pub puts: Vec<Put>,
+    /// The check of what it stores.
+    pub watch: Option<Watch<Source>>,
 }
 
 impl Loop {
+    /// The uniform that an instruction multiplies by, if that may need [splitting](super::ir::split_factor).
+    pub fn factor(&self, instr: &Instr) -> Option<usize> {
+        let Instr::Apply(Prim::Mul | Prim::Fma, args) = instr else { return None };
+        let Arg::Uniform(uniform) = args[1] else { return None };
+        (!matches!(self.uniforms[uniform].op, Source::Const(value) if !is_wide(value))).then_some(uniform)
+    }
+
+    /// All such uniforms, each once.
+    pub fn factors(&self) -> Vec<usize> {
+        let factors: BTreeSet<usize> = self.instrs.iter().filter_map(|instr| self.factor(&instr.op)).collect();
+        factors.into_iter().collect()
+    }
+
     /// The arrays that it loads.
     pub fn loads(&self) -> impl Iterator<Item = usize> + '_ {
         self.instrs.iter().filter_map(|instr| if let Instr::Load(array) = instr.op { Some(array) } else { None })

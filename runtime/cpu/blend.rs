@@ -11,10 +11,12 @@ use super::noise::Noise;
 use crate::compiler::back::tiles::{Access, Addend, Base, Shape, TileOp};
 use crate::compiler::ir::{DType, Format};
 
-/// The kernel for a base and a shape.
-pub fn choose(base: Base, shape: Shape, isa: Isa) -> Compiled {
-    fn of_shape<const SHAPE: u8, const STREAMS: usize>(base: Base, isa: Isa) -> Compiled {
-        let Base::Stored(Access { format, .. }, _) = base else { return isa.compile::<Blend<SHAPE, STREAMS>>() };
+/// The kernel for a base and a shape. One that encodes its result always checks it.
+pub fn choose<const CHECKED: bool>(base: Base, shape: Shape, isa: Isa) -> Compiled {
+    fn of_shape<const SHAPE: u8, const STREAMS: usize, const CHECKED: bool>(base: Base, isa: Isa) -> Compiled {
+        let Base::Stored(Access { format, .. }, _) = base else {
+            return isa.compile::<Blend<SHAPE, STREAMS, CHECKED>>();
+        };
         match format {
             Format::Split16(DType::F16) => isa.compile::<Recode<Split<F16, i16>, SHAPE>>(),
             Format::Split16(_) => isa.compile::<Recode<Split<BF16, i16>, SHAPE>>(),
@@ -24,9 +26,9 @@ pub fn choose(base: Base, shape: Shape, isa: Isa) -> Compiled {
         }
     }
     match shape {
-        Shape::Term => of_shape::<{ Shape::Term as u8 }, 1>(base, isa),
-        Shape::Product => of_shape::<{ Shape::Product as u8 }, 1>(base, isa),
-        Shape::OverRoot => of_shape::<{ Shape::OverRoot as u8 }, HEAVY>(base, isa),
+        Shape::Term => of_shape::<{ Shape::Term as u8 }, 1, CHECKED>(base, isa),
+        Shape::Product => of_shape::<{ Shape::Product as u8 }, 1, CHECKED>(base, isa),
+        Shape::OverRoot => of_shape::<{ Shape::OverRoot as u8 }, HEAVY, CHECKED>(base, isa),
     }
 }
 
@@ -71,31 +73,40 @@ impl<const SHAPE: u8> Formula<SHAPE> {
     }
 }
 
-struct Blend<const SHAPE: u8, const STREAMS: usize>;
+struct Blend<const SHAPE: u8, const STREAMS: usize, const CHECKED: bool>;
 
-impl<const SHAPE: u8, const STREAMS: usize> Kernel for Blend<SHAPE, STREAMS> {
+impl<const SHAPE: u8, const STREAMS: usize, const CHECKED: bool> Kernel for Blend<SHAPE, STREAMS, CHECKED> {
     #[inline(always)]
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         // SAFETY: the caller's promise.
-        unsafe { in_lanes!(V, 0..tile.length, blend::<SHAPE, STREAMS>(op, tile)) }
+        unsafe { in_lanes!(V, 0..tile.length, blend::<SHAPE, STREAMS, CHECKED>(op, tile)) }
     }
 }
 
 #[inline(always)]
-unsafe fn blend<V: Lanes, const SHAPE: u8, const STREAMS: usize>(range: Range<usize>, op: &TileOp, tile: &Tile<'_>) {
-    let TileOp::Blend(to, base, ref addend) = *op else { return };
+unsafe fn blend<V: Lanes, const SHAPE: u8, const STREAMS: usize, const CHECKED: bool>(
+    range: Range<usize>,
+    op: &TileOp,
+    tile: &Tile<'_>,
+) {
+    let (TileOp::Blend(to, base, ref addend) | TileOp::CheckedBlend(to, base, ref addend)) = *op else { return };
     let (out, formula, mut ahead) = (tile.values(to), Formula::<SHAPE>::new(addend, tile), tile.ahead::<STREAMS>());
     let base = match base {
         Base::Term(term) => Some((tile.values(term.x), tile.uniforms[term.by])),
         Base::Own(by) => Some((out, tile.uniforms[by])),
         Base::None | Base::Stored(..) => None,
     };
+    let mut peaks = V::int(0);
     macro_rules! set {
         (|$at:ident| $value:expr) => {
             for $at in vectors::<V>(range) {
                 ahead.fetch::<V>();
                 // SAFETY: the promise made to the kernel.
-                unsafe { out.set::<V>($at, $value) };
+                unsafe {
+                    let value: V = $value;
+                    out.set($at, value);
+                    peaks = peaks.max_signed(value.abs());
+                }
             }
         };
     }
@@ -104,6 +115,9 @@ unsafe fn blend<V: Lanes, const SHAPE: u8, const STREAMS: usize>(range: Range<us
         // The compiler vectorises a loop in place only if it sees that it is one.
         Some((x, by)) if V::COUNT == 1 && x == out => set!(|at| out.get::<V>(at).mul_add(by, formula.get::<V>(at))),
         Some((x, by)) => set!(|at| x.get::<V>(at).mul_add(by, formula.get::<V>(at))),
+    }
+    if CHECKED {
+        tile.check(peaks, f32::MAX);
     }
 }
 
@@ -123,13 +137,13 @@ unsafe fn recode<V: Lanes, C: Codec, const SHAPE: u8>(range: Range<usize>, op: &
     let TileOp::Blend(to, Base::Stored(access, by), ref addend) = *op else { return };
     let (out, parts, by) = (tile.values(to), tile.parts(access), tile.uniforms[by]);
     let (formula, mut ahead) = (Formula::<SHAPE>::new(addend, tile), tile.ahead::<HEAVY>());
-    let mut noise = Noise::<V>::new(tile.seed(access.key), range.start);
+    let (mut noise, mut peaks) = (Noise::<V>::new(tile.seed(access.key), range.start), V::int(0));
     macro_rules! finish {
         ($at:expr, $addend:expr) => {{
             ahead.fetch::<V>();
             let value = C::load::<V>(parts, $at).mul_add(by, $addend);
             out.set($at, value);
-            C::store(parts, $at, value, noise.draw());
+            C::store(parts, $at, value, noise.draw(), &mut peaks);
         }};
     }
     // SAFETY: the promise made to the kernel.
@@ -138,7 +152,7 @@ unsafe fn recode<V: Lanes, C: Codec, const SHAPE: u8>(range: Range<usize>, op: &
             for at in vectors::<V>(range) {
                 finish!(at, formula.get::<V>(at));
             }
-            return;
+            return tile.check(peaks, f32::MAX);
         }
         // The root is two vectors ahead and the quotient one, so that the codec fills the time that they take.
         let last = range.end - V::COUNT;
@@ -151,4 +165,5 @@ unsafe fn recode<V: Lanes, C: Codec, const SHAPE: u8>(range: Range<usize>, op: &
             finish!(at, addend);
         }
     }
+    tile.check(peaks, f32::MAX);
 }

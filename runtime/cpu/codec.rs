@@ -154,9 +154,9 @@ fn divide<V: Lanes>(kept: V, noise: V, bits: u32) -> (V, V) {
     (nearest, kept.minus(nearest.shl(bits)).max_signed(most(bits).wrapping_neg()))
 }
 
-/// Stores the nearest values, and gives the remainders.
+/// Stores the nearest values, and gives the remainders. Unusual magnitudes are taken into `peaks`.
 #[inline(always)]
-unsafe fn split_lanes<V: Lanes, T: Half>(value: V, noise: V, bits: u32, to: *mut u16) -> V {
+unsafe fn split_lanes<V: Lanes, T: Half>(value: V, noise: V, bits: u32, to: *mut u16, peaks: &mut V) -> V {
     let lost = T::SHIFT - bits;
     let nudge = noise.and((1_u32 << lost) - 1);
     if is_even::<V, T>(value, 0) {
@@ -167,6 +167,7 @@ unsafe fn split_lanes<V: Lanes, T: Half>(value: V, noise: V, bits: u32, to: *mut
     }
     std::hint::cold_path();
     let (sign, magnitude) = (value.shr(16).and(0x8000), value.abs());
+    *peaks = peaks.max_signed(magnitude);
     let kept = T::to_fixed(magnitude).plus(nudge).shr(lost).min_unsigned(((T::INFINITE - 1) << bits) + most(bits));
     let (nearest, remainder) = divide(kept, noise, bits);
     let special = magnitude.if_equal(INFINITY, sign.or(T::INFINITE), 0x7fff);
@@ -188,7 +189,7 @@ pub fn join<T: Half>(nearest: u16, remainder: i32, bits: u32) -> f32 {
 pub fn split<T: Half>(value: f32, noise: u32, bits: u32) -> (u16, i32) {
     let mut nearest = 0;
     // SAFETY: there is one lane.
-    let remainder = unsafe { split_lanes::<One, T>(One::float(value), One(noise), bits, &mut nearest) };
+    let remainder = unsafe { split_lanes::<One, T>(One::float(value), One(noise), bits, &mut nearest, &mut One(0)) };
     (nearest, remainder.0 as i32)
 }
 
@@ -210,10 +211,12 @@ pub(super) trait Codec {
     /// The parts must have these elements in this format, and nothing may be writing them.
     unsafe fn load<V: Lanes>(parts: Parts, at: usize) -> V;
 
+    /// The formats that round stochastically or keep a remainder take any magnitude that is not finite into `peaks`.
+    ///
     /// # Safety
     ///
     /// As for `load`, and nothing else may be using them.
-    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V);
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V, peaks: &mut V);
 }
 
 pub(super) struct Single;
@@ -230,7 +233,7 @@ impl Codec for Single {
     }
 
     #[inline(always)]
-    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, _: V) {
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, _: V, _: &mut V) {
         // SAFETY: the caller's promise.
         unsafe { value.store::<u32>(parts.entry(0, at)) }
     }
@@ -244,7 +247,7 @@ impl<T: Half> Codec for Nearest<T> {
     }
 
     #[inline(always)]
-    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, _: V) {
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, _: V, _: &mut V) {
         let to = parts.entry(0, at);
         // SAFETY: the caller's promise.
         unsafe { if T::SHIFT == F16::SHIFT { value.store_f16(to) } else { BF16::round(value).store(to) } }
@@ -259,9 +262,9 @@ impl<T: Half> Codec for Stochastic<T> {
     }
 
     #[inline(always)]
-    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V) {
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V, peaks: &mut V) {
         // SAFETY: the caller's promise.
-        unsafe { split_lanes::<V, T>(value, noise, 0, parts.entry(0, at)) };
+        unsafe { split_lanes::<V, T>(value, noise, 0, parts.entry(0, at), peaks) };
     }
 }
 
@@ -277,9 +280,11 @@ impl<T: Half, R: Entry> Codec for Split<T, R> {
     }
 
     #[inline(always)]
-    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V) {
+    unsafe fn store<V: Lanes>(parts: Parts, at: usize, value: V, noise: V, peaks: &mut V) {
         // SAFETY: the caller's promise.
-        unsafe { split_lanes::<V, T>(value, noise, Self::BITS, parts.entry(0, at)).store::<R>(parts.entry(1, at)) }
+        unsafe {
+            split_lanes::<V, T>(value, noise, Self::BITS, parts.entry(0, at), peaks).store::<R>(parts.entry(1, at))
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a kernel is and works on, and the simple ones. Each is a small function of its own, for each instruction set.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
@@ -81,6 +82,8 @@ pub struct Tile<'a> {
     pub length: usize,
     /// What this operation prefetches. There are [`HEAVY`] of them.
     pub streams: &'a [Stream],
+    /// Whether an operation has noted a value that is not finite.
+    pub diverged: Cell<bool>,
 }
 
 impl Tile<'_> {
@@ -115,6 +118,14 @@ impl Tile<'_> {
         Parts([main + (self.start * sizes[0]) as u64, extra + (entry * sizes[1]) as u64])
     }
 
+    /// Notes a lane above `largest`. Magnitudes are ordered as their bits are, with NaN last.
+    #[inline(always)]
+    pub fn check<V: Lanes>(&self, magnitudes: V, largest: f32) {
+        if magnitudes.largest() > largest.to_bits() as i32 {
+            self.diverged.set(true);
+        }
+    }
+
     #[inline(always)]
     pub fn seed(&self, key: Option<usize>) -> Seed {
         Seed { key: key.map_or(0, |key| self.keys[key]), index: self.before.wrapping_add(self.start as u32) }
@@ -136,7 +147,9 @@ pub trait Kernel {
 /// The kernel for an operation.
 pub fn choose(op: &TileOp, isa: Isa) -> Compiled {
     match *op {
-        TileOp::Blend(_, base, addend) => blend::choose(base, addend.shape, isa),
+        TileOp::Blend(_, base, addend) => blend::choose::<false>(base, addend.shape, isa),
+        TileOp::CheckedBlend(_, base, addend) => blend::choose::<true>(base, addend.shape, isa),
+        TileOp::Check(..) => isa.compile::<Check>(),
         TileOp::Load(_, Access { format: Format::Int8, .. }) => isa.compile::<grouped::Load<i8>>(),
         TileOp::Store(_, Access { format: Format::Int8, .. }) => isa.compile::<grouped::Store<i8>>(),
         TileOp::Load(_, Access { format, .. }) => {
@@ -159,6 +172,7 @@ pub fn streams(op: &TileOp) -> usize {
         TileOp::Store(..)
             | TileOp::Blend(_, Base::Stored(..), _)
             | TileOp::Blend(.., Addend { shape: Shape::OverRoot, .. })
+            | TileOp::CheckedBlend(.., Addend { shape: Shape::OverRoot, .. })
     );
     if is_heavy { HEAVY } else { 1 }
 }
@@ -199,11 +213,35 @@ unsafe fn store<V: Lanes, C: Codec>(range: Range<usize>, op: &TileOp, tile: &Til
     let TileOp::Store(x, access) = *op else { return };
     let (values, parts, mut ahead) = (tile.values(x), tile.parts(access), tile.ahead::<HEAVY>());
     let mut noise = Noise::<V>::new(tile.seed(access.key), range.start);
+    let mut peaks = V::int(0);
     for at in vectors::<V>(range) {
         ahead.fetch::<V>();
         // SAFETY: the promise made to the kernel.
-        unsafe { C::store(parts, at, values.get(at), noise.draw()) };
+        unsafe { C::store(parts, at, values.get(at), noise.draw(), &mut peaks) };
     }
+    tile.check(peaks, f32::MAX);
+}
+
+struct Check;
+
+impl Kernel for Check {
+    #[inline(always)]
+    unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
+        // SAFETY: the caller's promise.
+        unsafe { in_lanes!(V, 0..tile.length, check(op, tile)) }
+    }
+}
+
+#[inline(always)]
+unsafe fn check<V: Lanes>(range: Range<usize>, op: &TileOp, tile: &Tile<'_>) {
+    let TileOp::Check(x, largest) = *op else { return };
+    let (values, mut ahead, mut peaks) = (tile.values(x), tile.ahead::<1>(), V::int(0));
+    for at in vectors::<V>(range) {
+        ahead.fetch::<V>();
+        // SAFETY: the promise made to the kernel.
+        peaks = peaks.max_signed(unsafe { values.get::<V>(at) }.abs());
+    }
+    tile.check(peaks, largest);
 }
 
 struct Random;

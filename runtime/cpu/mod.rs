@@ -99,9 +99,9 @@ impl Executor for Cpu {
 
     unsafe fn run(&mut self, frame: &Frame, grads: &[u64], _: Stream, exchange: Exchange<'_>) -> Result<u64> {
         // SAFETY: the caller's promise.
-        let view = unsafe { View::new(frame, grads, self.arrays) };
+        let view = unsafe { View::new(frame, grads, self.arrays, self.variables) };
         // SAFETY: no phase is running.
-        unsafe { view.keep_history(self.variables) };
+        unsafe { view.keep_history() };
         // A pass starts where the one before it ended, which is what the cache holds.
         let mut backwards = true;
         let (records, scratch) = (view.records(), &self.scratch);
@@ -144,6 +144,6 @@ impl Executor for Cpu {
                 }
             }
         }
-        Ok(view.stalls())
+        Ok(view.news())
     }
 }

@@ -94,7 +94,9 @@ impl Kernel for Sum {
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Sum(x, partial) = *op else { return };
         // SAFETY: the caller's promise.
-        tile.partials[partial].sum += unsafe { measure::<V, false>(tile.values(x), tile) }.0;
+        let ((sum, _), values) = unsafe { (measure::<V, false>(tile.values(x), tile), tile.input(x)) };
+        // The lanes may overflow where an f64 does not.
+        tile.partials[partial].sum += if sum.is_finite() { sum } else { values.iter().copied().map(f64::from).sum() };
     }
 }
 

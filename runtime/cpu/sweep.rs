@@ -2,7 +2,7 @@
 
 use super::TILING;
 use super::kernels::apply;
-use crate::compiler::ir::{Level, Reduction};
+use crate::compiler::ir::{Cover, Level, Reduction};
 use crate::compiler::plan::{Named, Scalar, Source};
 use crate::runtime::view::View;
 
@@ -56,11 +56,11 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                 // SAFETY: the caller's promise.
                 each.for_each(|(out, &(tensor, index))| *out = unsafe { view.read(place, tensor, index) });
             }
-            Scalar::Gather(kind, from, cell) => {
+            Scalar::Gather(kind, from, cell, cover) => {
                 for (out, &(tensor, index)) in each {
                     let range = match from {
                         Level::Tensor => 0..view.records().len(),
-                        Level::Element if !view.is_active(tensor) => 0..0,
+                        Level::Element if cover == Cover::Active && !view.is_active(tensor) => 0..0,
                         _ => view.records()[tensor].children(level, index, from),
                     };
                     // SAFETY: these are cells of the item's children, which an earlier phase wrote.

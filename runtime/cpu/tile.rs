@@ -8,7 +8,8 @@ use super::kernels::{self, Compiled, HEAVY, Stream, Tile};
 use super::reduce::Partial;
 use crate::compiler::back::choices::without_choices;
 use crate::compiler::back::tiles::{self, Register, TileOp, TileProgram};
-use crate::compiler::ir::{Array, GROUP, Level};
+use crate::compiler::back::wide::with_split_factors;
+use crate::compiler::ir::{Array, GROUP, Level, Watch, is_wide, split_factor};
 use crate::compiler::plan::{Fold, Location, Loop, Source};
 use crate::runtime::geometry::Piece;
 use crate::runtime::view::View;
@@ -37,10 +38,39 @@ pub struct Code {
     tile: usize,
     /// Shorter code, for tensors where these values are all 0.
     plain: Option<(Vec<Source>, Box<Code>)>,
+    wide: Option<Box<Wide>>,
+    /// The uniforms that are, in turn, the first and the second part of a factor.
+    split: Range<usize>,
+    watch: Option<Watch<Source>>,
+}
+
+/// Longer code, for pieces in which a factor is wide.
+struct Wide {
+    code: Code,
+    /// The factors that hold for a whole tensor, and the others.
+    factors: (Vec<Source>, Vec<Source>),
+}
+
+fn varies_in_tensor(source: Source) -> bool {
+    matches!(source, Source::Cell(Level::Block | Level::Row, _))
 }
 
 impl Code {
     pub fn new(code: &Loop, arrays: &[Array], isa: Isa) -> Self {
+        let wide = (!code.factors().is_empty()).then(|| {
+            let wide = with_split_factors(code);
+            let factors = code.factors().into_iter().map(|n| code.uniforms[n].op);
+            Box::new(Wide {
+                code: Self { split: code.uniforms.len()..wide.uniforms.len(), ..Self::alone(&wide, arrays, isa) },
+                factors: factors.partition(|&source| !varies_in_tensor(source)),
+            })
+        });
+        let plain = without_choices(code).map(|(zeros, code)| (zeros, Box::new(Self::alone(&code, arrays, isa))));
+        Self { plain, wide, ..Self::alone(code, arrays, isa) }
+    }
+
+    /// The loop without its other forms.
+    fn alone(code: &Loop, arrays: &[Array], isa: Isa) -> Self {
         let program = tiles::compile(code, arrays);
         let lies_in_array = |&x: &usize| matches!(program.registers[x], Register::Value(Location::Array(_)));
         Self {
@@ -52,7 +82,10 @@ impl Code {
             streams: share_streams(code, arrays, &program.ops),
             moving: (0..program.registers.len()).filter(lies_in_array).collect(),
             tile: if code.puts.is_empty() && code.arrays().len() == 1 { LONG_TILE } else { TILE },
-            plain: without_choices(code).map(|(zeros, code)| (zeros, Box::new(Self::new(&code, arrays, isa)))),
+            plain: None,
+            wide: None,
+            split: 0..0,
+            watch: code.watch,
             program,
         }
     }
@@ -60,11 +93,19 @@ impl Code {
     /// The code that a tensor needs, if any.
     fn for_tensor(&self, view: View<'_>, tensor: usize) -> Option<&Self> {
         let is_zero = |&source: &Source| view.get(source, Level::Tensor, tensor, 0) == 0.0;
-        match &self.plain {
+        let is_wide = |&source: &Source| is_wide(view.get(source, Level::Tensor, tensor, 0));
+        match (&self.wide, &self.plain) {
             _ if is_zero(&self.guard) => None,
-            Some((zeros, plain)) if zeros.iter().all(is_zero) => Some(plain),
+            (Some(wide), _) if wide.factors.0.iter().any(is_wide) => Some(&wide.code),
+            (_, Some((zeros, plain))) if zeros.iter().all(is_zero) => Some(plain),
             _ => Some(self),
         }
+    }
+
+    /// The code that one piece needs in place of its tensor's, if any.
+    fn for_piece(&self, view: View<'_>, tensor: usize, index: usize) -> Option<&Self> {
+        let is_wide = |&source: &Source| is_wide(view.get(source, Level::Element, tensor, index));
+        self.wide.as_ref().filter(|wide| wide.factors.1.iter().any(is_wide)).map(|wide| &wide.code)
     }
 }
 
@@ -119,6 +160,7 @@ impl Scratch {
         grow(&mut self.keys, code.keys.len(), 0);
         grow(&mut self.partials, code.folds.len(), Partial::default());
         code.plain.iter().for_each(|(_, plain)| self.fit(plain));
+        code.wide.iter().for_each(|wide| self.fit(&wide.code));
     }
 
     /// Gets ready for a piece, and gives its first tile. Values of the whole tensor are only fetched
@@ -132,7 +174,7 @@ impl Scratch {
         piece: Piece,
     ) -> Tile<'_> {
         let get = |source: Source| view.get(source, Level::Element, tensor, index);
-        let is_new = |source: Source| first || matches!(source, Source::Cell(Level::Block | Level::Row, _));
+        let is_new = |source: Source| first || varies_in_tensor(source);
         if first {
             self.keys.iter_mut().zip(&code.keys).for_each(|(key, &source)| *key = get(source) as u32);
             code.arrays.iter().for_each(|&array| self.parts[array] = view.parts(tensor, array));
@@ -145,6 +187,9 @@ impl Scratch {
         }
         let uniforms = self.uniforms.iter_mut().zip(&code.program.uniforms);
         uniforms.filter(|(_, source)| is_new(**source)).for_each(|(uniform, &source)| *uniform = get(source) as f32);
+        for n in code.split.clone().step_by(2) {
+            self.uniforms[n..n + 2].copy_from_slice(&split_factor(get(code.program.uniforms[n])));
+        }
         self.partials[..code.folds.len()].fill(Partial::default());
         let (room, longest) =
             (self.room.as_mut_ptr().cast::<f32>(), code.tile.min(view.records()[tensor].segment as usize));
@@ -162,7 +207,19 @@ impl Scratch {
         }
         let Self { registers, parts, streams, uniforms, keys, partials, .. } = self;
         let (Piece { start, group, .. }, before) = (piece, view.records()[tensor].elements_before);
-        Tile { registers, parts, uniforms, keys, partials, start, before, group, length: 0, streams }
+        Tile {
+            registers,
+            parts,
+            uniforms,
+            keys,
+            partials,
+            start,
+            before,
+            group,
+            length: 0,
+            streams,
+            diverged: false.into(),
+        }
     }
 }
 
@@ -173,10 +230,13 @@ impl Scratch {
 /// The loops must be the tensor's own in the pass that is due, the pieces this thread's alone, and
 /// the scratch fitted to the loops.
 pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
-    for code in loops.iter().filter_map(|code| code.for_tensor(view, tensor)) {
+    for (forms, usual) in loops.iter().filter_map(|code| Some((code, code.for_tensor(view, tensor)?))) {
+        let mut prepared: *const Code = std::ptr::null();
         for index in pieces.clone() {
+            let code = forms.for_piece(view, tensor, index).unwrap_or(usual);
+            let first = !std::ptr::eq(std::mem::replace(&mut prepared, code), code);
             let piece = view.records()[tensor].piece(index, TILING.piece);
-            let mut tile = scratch.prepare(view, code, [tensor, index], index == pieces.start, piece);
+            let mut tile = scratch.prepare(view, code, [tensor, index], first, piece);
             let (end, streams) = (piece.start + piece.length, tile.streams);
             while tile.start < end {
                 tile.length = code.tile.min(end - tile.start);
@@ -189,6 +249,13 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
                 }
                 code.moving.iter().for_each(|&x| tile.registers[x] += 4 * code.tile);
                 (tile.start, tile.group) = (tile.start + code.tile, tile.group + code.tile / GROUP);
+            }
+            let get = |source: Source| view.get(source, Level::Element, tensor, index);
+            if code
+                .watch
+                .is_some_and(|watch| (tile.diverged.get() || get(watch.sound) == 0.0) && get(watch.earlier) == 0.0)
+            {
+                view.diverge(tensor);
             }
             for (fold, &partial) in code.folds.iter().zip(&code.program.partials) {
                 // SAFETY: it is this piece's own cell.

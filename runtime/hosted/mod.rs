@@ -122,7 +122,7 @@ impl Hosted {
 
     /// Tells it what the framework has put in the variables.
     pub fn resume(&mut self, clock: u64, stalls: u64) {
-        (self.0.calls, self.0.stalls) = (clock, stalls);
+        (self.0.calls, self.0.stalls, self.0.warned) = (clock, stalls, 0);
     }
 
     /// Queues what has changed in the settings, after which the framework may write its scaler's entries.

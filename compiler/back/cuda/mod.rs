@@ -15,7 +15,7 @@ use minijinja::{Environment, UndefinedBehavior};
 use serde::Serialize;
 
 use self::phase::PhaseView;
-use crate::compiler::ir::{HISTORY, Level, Var};
+use crate::compiler::ir::{Flag, HISTORY, Level, Var};
 use crate::compiler::plan::{Offset, Phase, Plan};
 
 /// The name of the fused kernel. Those of the split form add `_0`, `_1` and so on.
@@ -120,6 +120,8 @@ struct StepView<'a> {
     sharded: bool,
     variables: usize,
     calls: usize,
+    /// The variable of each flag, and its bit in the mail.
+    flags: [(usize, u64); 2],
     history: usize,
     grads: usize,
     uploaded: bool,
@@ -156,6 +158,7 @@ pub fn print(plan: &Plan, form: Form) -> Source {
         sharded: plan.exchanges().next().is_some(),
         variables: plan.variables.len(),
         calls: Var::Calls as usize,
+        flags: Flag::ALL.map(|flag| (flag.index(plan.variables.len()), flag.bit())),
         history: HISTORY,
         grads: form.grads,
         uploaded: form.uploaded,

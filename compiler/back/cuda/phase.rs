@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Tuning, text};
-use crate::compiler::ir::{Array, Column, Level, Place, Var};
+use crate::compiler::ir::{Array, Column, Cover, Level, Place, Var, Watch};
 use crate::compiler::plan::{Arg, Instr, Loop, Named, Phase, Plan, Scalar};
 
 #[derive(Serialize)]
@@ -31,6 +31,8 @@ struct Case {
 #[derive(Serialize)]
 struct Children {
     level: String,
+    /// Whether a tensor without a gradient has them too.
+    always: bool,
     gathers: Vec<Gather>,
 }
 
@@ -50,10 +52,19 @@ struct LoopView {
     /// Whether the lanes of a group of elements must go round the loop together, to agree on its scale.
     grouped: bool,
     streams: Vec<Stream>,
+    /// The coarser values that elements are multiplied by.
+    factors: Vec<String>,
     uniforms: Vec<String>,
     lines: Vec<String>,
     folds: Vec<FoldView>,
     puts: Vec<PutView>,
+    watch: Option<WatchView>,
+}
+
+#[derive(Serialize)]
+struct WatchView {
+    earlier: String,
+    sound: String,
 }
 
 #[derive(Serialize)]
@@ -77,6 +88,8 @@ struct PutView {
     array: usize,
     value: String,
     key: String,
+    /// The largest magnitude that passes the watch, if that looks at it.
+    largest: Option<String>,
 }
 
 impl PhaseView {
@@ -129,12 +142,13 @@ fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
         match step.op {
             Scalar::Get(source) => lines.push(define(text::source(source))),
             Scalar::Read(from) => lines.push(define(place(from))),
-            Scalar::Gather(kind, from, cell) => {
+            Scalar::Gather(kind, from, cell, cover) => {
                 let number = case.gathers.iter().map(|range| range.gathers.len()).sum();
-                let (level, kind) = (text::level(from), text::reduction(kind));
-                match case.gathers.iter_mut().find(|range| range.level == level) {
-                    Some(range) => range.gathers.push(Gather { number, kind, cell }),
-                    None => case.gathers.push(Children { level, gathers: vec![Gather { number, kind, cell }] }),
+                let (level, kind, always) = (text::level(from), text::reduction(kind), cover == Cover::All);
+                let gather = Gather { number, kind, cell };
+                match case.gathers.iter_mut().find(|range| range.level == level && range.always == always) {
+                    Some(range) => range.gathers.push(gather),
+                    None => case.gathers.push(Children { level, always, gathers: vec![gather] }),
                 }
                 lines.push(define(format!("result<{kind}>(item.width, {number}, part{number})")));
             }
@@ -170,7 +184,8 @@ fn packs(code: &Loop, arrays: &[Array], tuning: Tuning) -> usize {
 impl LoopView {
     fn new(plan: &Plan, [phase, variant, n]: [usize; 3], code: &Loop, tuning: Tuning) -> Self {
         let arrays = &plan.layouts[variant].arrays;
-        let uniform = |n: usize| text::identifier('u', n, code.uniforms[n].name.as_deref());
+        let uniform = |n: usize| text::identifier('c', n, code.uniforms[n].name.as_deref());
+        let factor = |n: usize| text::identifier('f', n, code.uniforms[n].name.as_deref());
         let value = |n: usize| text::identifier('v', n, code.instrs[n].name.as_deref());
         let line = |(n, instr): (usize, &Named<Instr>)| {
             let expression = match &instr.op {
@@ -181,7 +196,8 @@ impl LoopView {
                         Arg::Value(n) => value(n),
                         Arg::Uniform(n) => uniform(n),
                     };
-                    let names: Vec<String> = args.iter().map(name).collect();
+                    let mut names: Vec<String> = args.iter().map(name).collect();
+                    code.factor(&instr.op).into_iter().for_each(|n| names[1] = factor(n));
                     text::apply(*prim, &names.iter().map(String::as_str).collect::<Vec<_>>())
                 }
             };
@@ -198,11 +214,17 @@ impl LoopView {
             loaded: code.loads().any(|load| load == array),
             streamed: !needed.contains(&array),
         };
-        let uniforms = code
-            .uniforms
-            .iter()
-            .enumerate()
-            .map(|(n, u)| format!("const float {} = {};", uniform(n), text::source(u.op)));
+        let is_rounded = |&n: &usize| {
+            code.instrs.iter().any(|instr| {
+                let Instr::Apply(_, args) = &instr.op else { return false };
+                args.iter().filter(|&&arg| arg == Arg::Uniform(n)).count()
+                    > usize::from(code.factor(&instr.op) == Some(n))
+            })
+        };
+        let source = |n: usize| text::source(code.uniforms[n].op);
+        let rounded = (0..code.uniforms.len()).filter(is_rounded);
+        let uniforms = rounded.map(|n| format!("const float {} = {};", uniform(n), source(n)));
+        let factors = code.factors().into_iter().map(|n| format!("const Factor<WHOLE> {}({});", factor(n), source(n)));
         let keys = code.keys.iter().enumerate().map(|(n, &key)| format!("const u32 key{n} = {};", text::source(key)));
         let fold = |fold: &crate::compiler::plan::Fold| {
             let kind = text::reduction(fold.kind);
@@ -213,6 +235,7 @@ impl LoopView {
             array: put.array,
             value: value(put.value),
             key: put.key.map_or("0".to_owned(), |key| format!("key{key}")),
+            largest: put.checked.then(|| format!("{:e}f", arrays[put.array].format.largest())),
         };
         Self {
             name: format!("Loop{phase}_{variant}_{n}"),
@@ -221,10 +244,15 @@ impl LoopView {
             packs: packs(code, arrays, tuning),
             grouped: code.stores().any(|array| arrays[array].format.is_grouped()),
             streams: code.arrays().into_iter().map(stream).collect(),
-            uniforms: uniforms.chain(keys).collect(),
+            factors: code.factors().into_iter().map(source).collect(),
+            uniforms: factors.chain(uniforms).chain(keys).collect(),
             lines: code.instrs.iter().enumerate().map(line).collect(),
             folds: code.folds.iter().map(fold).collect(),
             puts: code.puts.iter().map(put).collect(),
+            watch: code
+                .watch
+                .map(|watch| watch.map(text::source))
+                .map(|Watch { earlier, sound }| WatchView { earlier, sound }),
         }
     }
 }

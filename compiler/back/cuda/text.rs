@@ -3,7 +3,8 @@
 use crate::compiler::ir::{DType, Format, Input, Level, Prim, Reduction};
 use crate::compiler::plan::{Lanes, Source};
 
-/// A variable's name. The numbered prefix keeps it apart from every keyword, macro and other name.
+/// A variable's name. The numbered prefix keeps it apart from every keyword, macro and other name, so no name in
+/// the templates may be a prefix and a number, as `u32` is.
 pub fn identifier(prefix: char, number: usize, name: Option<&str>) -> String {
     let words = name.unwrap_or_default().split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     words.fold(format!("{prefix}{number}"), |name, word| format!("{name}_{word}"))
@@ -88,5 +89,6 @@ pub fn apply(prim: Prim, operands: &[&str]) -> String {
         Prim::Cos => call("cosine"),
         Prim::Mix => call("mix"),
         Prim::FromBits => call("from_bits"),
+        Prim::Scale => format!("float({}) * Factor<false>({})", operands[0], operands[1]),
     }
 }

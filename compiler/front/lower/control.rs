@@ -1,9 +1,11 @@
 //! The verdict on a step, and what follows from it for the scaler, the clock and the statistics.
 
+use super::super::Fusion;
+use super::super::hypers::STEPS;
 use super::super::settings::Fixed;
 use super::super::tables::Clock;
 use super::Lowering;
-use crate::compiler::ir::{Column, Id, Input, Level, Outcome, Place, Prim, Reduction, Var};
+use crate::compiler::ir::{Column, Cover, Flag, Id, Input, Level, Op, Outcome, Place, Prim, Reduction, Var, Watch};
 
 /// A clipped gradient above this is an overflow, because its square is near the end of f32.
 const MAX_CLIPPED: f64 = 1e19;
@@ -39,8 +41,9 @@ impl Lowering<'_> {
         let [squares, peaks, clipped_peaks] =
             [(Reduction::SumSquares, unscaled), (Reduction::Bound, checked), (Reduction::Bound, clipped)].map(
                 |(kind, grads)| {
-                    let reduce =
-                        |(variant, &grad): (usize, &Id)| g.reduce(variant, kind, grad, Level::Element, Level::Tensor);
+                    let reduce = |(variant, &grad): (usize, &Id)| {
+                        g.reduce(variant, kind, grad, [Level::Element, Level::Tensor], Cover::Active)
+                    };
                     grads.iter().enumerate().map(reduce).collect::<Vec<_>>()
                 },
             );
@@ -142,6 +145,28 @@ impl Lowering<'_> {
         let stall = [(Var::StallOutcome, outcome), (Var::StallScale, scale), (Var::StallOffender, offender)];
         for (var, value) in stall.into_iter().chain([(Var::Stalls, self.next(Var::Stalls))]) {
             self.set(var, stalled, value);
+        }
+    }
+
+    /// Adds the flags, which are the last variables, and has the step set them.
+    pub(super) fn flags(&mut self, verdict: &Verdict, factor: Id) {
+        self.variables.append(&mut self.restarts);
+        self.variables.extend(Flag::NAMES.map(str::to_owned));
+        let [diverged, ended] = Flag::ALL.map(|flag| Place::Variable(flag.index(self.variables.len())));
+        // The pipelines that the baselines stand for make no such check.
+        if self.fusion == Fusion::Fused {
+            let earlier = self.graph.insert(Op::Read(diverged), Level::Run, None);
+            for (variant, &sound) in self.variants.iter_mut().zip(&self.sound) {
+                variant.updates[0].watch = Some(Watch { earlier, sound });
+            }
+        }
+        if let Some(steps) = self.recipe.schedule.as_ref().and_then(|schedule| schedule.rule.hyper(STEPS)) {
+            let (step, g) = (self.var(Var::Step), &mut self.graph);
+            let steps = g.setting(self.settings.schedule + steps);
+            let (is_over, is_zero) = (g.apply(Prim::AtMost, &[steps, step]), g.not(factor));
+            let has_ended = g.only(is_over, is_zero);
+            let has_ended = g.only(verdict.applied, has_ended);
+            g.write(ended, Level::Run, None, has_ended);
         }
     }
 

@@ -25,6 +25,10 @@ use crate::compiler::ir::{
 /// The array in which a baseline keeps its master weights.
 pub const MASTER: &str = "master copy";
 
+/// The array that says whether a clip rule's state has had its start value, if it has one. It is 1 if so, and -1 if
+/// not. At 0, the update count tells.
+pub const CLIP_STARTED: &str = "started.clip";
+
 /// Lowers a recipe for these classes of tensor, which become the program's variants.
 pub fn step(recipe: &Recipe, classes: &[Class], fusion: Fusion) -> Result<Program> {
     // State that never leaves zero is found by lowering, and left out by lowering again.
@@ -49,6 +53,10 @@ struct Lowering<'a> {
     graph: Graph,
     variants: Vec<Variant>,
     variables: Vec<String>,
+    /// The variables that restart run-level state, which follow all of the rules' own.
+    restarts: Vec<String>,
+    /// For each variant, whether its new state above element level is finite.
+    sound: Vec<Id>,
     /// The state that a variant does not need to hold, by name.
     absent: HashSet<(usize, String)>,
 }
@@ -76,12 +84,15 @@ impl<'a> Lowering<'a> {
                 if class.block == Level::Tensor { String::new() } else { format!(" by {}", class.block.noun()) };
             Variant { label: format!("{}{block}", class.bound.rule.name.text()), arrays, updates: vec![] }
         };
+        let mut graph = Graph::default();
         Self {
             recipe,
             classes,
             fusion,
             settings: Settings::new(recipe, &[]),
-            graph: Graph::default(),
+            sound: vec![graph.number(1.0); classes.len()],
+            graph,
+            restarts: vec![],
             variants: classes.iter().map(variant).collect(),
             variables: Var::NAMES.iter().map(|&name| name.to_owned()).collect(),
             absent,
@@ -126,20 +137,17 @@ impl<'a> Lowering<'a> {
         let first = self.group_hypers(0, factor, Some(self.settings.first_row))?;
         let lr = first[self.classes[0].bound.rule.hyper("lr").expect("every optimizer has one")].id;
         self.advance(&verdict, lr);
+        self.record_clip_start(verdict.applied);
+        self.flags(&verdict, factor);
         Ok(())
     }
 
-    /// For each hyperparameter that is a formula, whether it has left its range.
+    /// For each hyperparameter that follows the clock, or whose range does, whether it has left that range.
     fn out_of_range(&mut self) -> Result<Vec<Id>> {
         let (step, g) = (self.var(Var::Step), &mut self.graph);
         let bounds = self.classes.iter().map(|class| &class.bound).chain(&self.recipe.clip);
-        let outside = |(formula, ends): &(_, [f64; 2])| {
-            let (value, [low, high]) = (expr::scalar(g, formula, &[("step", step)])?, ends.map(|end| g.number(end)));
-            let [above, below] = [[low, value], [value, high]].map(|pair| g.apply(Prim::AtMost, &pair));
-            let inside = g.only(above, below);
-            Ok(g.not(inside))
-        };
-        bounds.flat_map(|bound| &bound.limits).map(outside).collect()
+        let fails = |condition| expr::scalar(g, condition, &[("step", step)]).map(|holds| g.not(holds));
+        bounds.flat_map(|bound| &bound.conditions).map(fails).collect()
     }
 
     /// The variants of each optimizer.
@@ -196,7 +204,7 @@ impl<'a> Lowering<'a> {
         let guard = self.graph.only(verdict.applied, active);
         let array = self.weights(variant);
         let stores = vec![self.store(variant, array, weights)];
-        self.variants[variant].updates.push(Update { turn: Turn::Step, guard, stores });
+        self.variants[variant].updates.push(Update { turn: Turn::Step, guard, stores, watch: None });
         if array != Array::PARAM {
             let fresh = self.fresh(variant);
             for (turn, guard, from, to) in
@@ -204,7 +212,7 @@ impl<'a> Lowering<'a> {
             {
                 let value = self.read(variant, from);
                 let stores = vec![self.store(variant, to, value)];
-                self.variants[variant].updates.push(Update { turn, guard, stores });
+                self.variants[variant].updates.push(Update { turn, guard, stores, watch: None });
             }
         }
         let (old, restarted) = (self.column(variant, Column::Count), self.count(variant));

@@ -3,7 +3,9 @@
 use super::super::settings::Fixed;
 use super::super::tables::Mode;
 use super::Lowering;
-use crate::compiler::ir::{Array, Column, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, Var, Variant};
+use crate::compiler::ir::{
+    Array, Column, Cover, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, Var, Variant,
+};
 
 impl Lowering<'_> {
     /// Whether a reset lies after the last applied step, and not after this one.
@@ -105,7 +107,7 @@ pub fn threshold_search(recipe: &super::Recipe, step: &Program) -> Option<Progra
             let bits = g.with(Prim::Min, bits, f32::INFINITY.to_bits().into());
             let candidate = g.apply(Prim::FromBits, &[bits]);
             let is_below = g.apply(Prim::Less, &[magnitude, candidate]);
-            let below = g.reduce(variant, Reduction::Sum, is_below, Level::Element, Level::Tensor);
+            let below = g.reduce(variant, Reduction::Sum, is_below, [Level::Element, Level::Tensor], Cover::Active);
             let fits = g.apply(Prim::AtMost, &[below, rank]);
             best = g.select(fits, bits, best);
         }

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::super::ast::{Expr, Kind, Rule, Statement};
-use super::super::expr::{Scope, Typed, Value};
+use super::super::ast::{Expr, Kind, Rule, State, Statement};
+use super::super::expr::{Scope, Typed, Value, is_constant};
 use super::super::source::Span;
 use super::state::Declared;
 use super::{Inputs, Lowering};
 use crate::Result;
-use crate::compiler::ir::{Id, Level, Var};
+use crate::compiler::ir::{Cover, Id, Level, Var};
 
 /// What a rule computes. Its state and reports are stored once the verdict is known.
 pub struct Lowered {
@@ -30,7 +30,7 @@ impl Lowering<'_> {
         inputs: &[Inputs],
     ) -> Result<Lowered> {
         let lanes = variants.iter().map(|&variant| self.lane(variant)).collect();
-        let mut scope = Scope { lanes, variants: self.classes.len(), names: HashMap::new() };
+        let mut scope = Scope { lanes, variants: self.classes.len(), names: HashMap::new(), cover: Cover::Active };
         let step = self.var(Var::Step);
         let input =
             |pick: fn(&Inputs) -> Id, level| variants.iter().map(|&v| Typed { id: pick(&inputs[v]), level }).collect();
@@ -45,7 +45,7 @@ impl Lowering<'_> {
         );
         scope.names = names.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         // A start value is also needed for a tensor without a gradient.
-        let mut at_start = scope.clone();
+        let mut at_start = Scope { cover: Cover::All, ..scope.clone() };
         at_start.names.retain(|name, _| name == "param" || rule.hyper(name).is_some());
 
         let is_optimizer = rule.kind == Kind::Optimizer;
@@ -54,6 +54,7 @@ impl Lowering<'_> {
             let (name, value) = match statement {
                 Statement::State(state) => {
                     check_new(rule, &state.name, &lowered)?;
+                    check_start(state, &scope, &at_start)?;
                     let declared = self.declare(rule, state, &at_start)?;
                     let value = declared.value.clone();
                     lowered.states.push(declared);
@@ -148,6 +149,19 @@ fn mismatch_hint(found: Level) -> String {
     let groups =
         if found == Level::Tensor { "; an optimizer's hyperparameters are per tensor unless `const`" } else { "" };
     format!("reduce it first, with sum, mean, norm, rms or amax{groups}")
+}
+
+/// Refuses a start value that uses a name which only the rule's body has.
+fn check_start(state: &State, body: &Scope, at_start: &Scope) -> Result<()> {
+    let is_hidden = |name: &str| body.names.contains_key(name) && !at_start.names.contains_key(name);
+    let Some(start) = &state.start else { return Ok(()) };
+    // `pi` and `inf` are there for a start value even where the body has hidden them.
+    let Some((name, span)) = start.names().into_iter().find(|(name, _)| is_hidden(name) && !is_constant(name)) else {
+        return Ok(());
+    };
+    let (state, value) = (state.name.text(), start.span.text());
+    let hint = format!("to set it in every step, write `state {state}`, and on the next line `{state} = {value}`");
+    Err(span.error(format!("a start value may use `param` and hyperparameters, but not `{name}`"), hint))
 }
 
 /// Refuses a new name that would hide something that the rule must assign.

@@ -1,13 +1,15 @@
 //! A rule's state: where it lives, what a step starts from, and when it is stored.
 
-use super::super::ast::{Kind, Rule, State};
+use super::super::ast::{Kind, Rule, State, Statement};
 use super::super::expr::{Lane, Scope, Typed, Value};
 use super::super::source::Span;
 use super::super::tables::Storage;
-use super::Lowering;
 use super::rule::shared;
+use super::{CLIP_STARTED, Lowering};
 use crate::Result;
-use crate::compiler::ir::{Array, DType, Format, Id, Input, Level, Op, Place, Prim, Reduction, Turn, Update, Var};
+use crate::compiler::ir::{
+    Array, DType, Format, Id, Input, Level, Op, Place, Prim, Program, Reduction, Turn, Update, Var,
+};
 
 /// One state of a rule.
 pub struct Declared {
@@ -17,6 +19,8 @@ pub struct Declared {
     held: Vec<Held>,
     /// What its array or variable is called.
     stored_as: String,
+    /// For run-level state, the variable that restarts it.
+    restart: Option<Place>,
 }
 
 /// That state in one variant that holds it.
@@ -28,7 +32,9 @@ struct Held {
     old: Id,
     /// What the rule starts from: the start value where the state is new or reset, else `old`.
     first: Id,
-    /// For which tensors those two may differ.
+    /// Where that is the start value.
+    again: Id,
+    /// For which tensors it may be.
     restarts: Id,
     starts_at_zero: bool,
 }
@@ -49,7 +55,9 @@ impl Lowering<'_> {
         };
         let variable = (levels[0] == Level::Run).then(|| self.variable(stored_as.clone(), &state.name)).transpose()?;
 
-        let mut declared = Declared { name: state.name.clone(), value: vec![], held: vec![], stored_as };
+        let restart = variable.map(|_| self.new_restart(&stored_as));
+
+        let mut declared = Declared { name: state.name.clone(), value: vec![], held: vec![], stored_as, restart };
         for (lane, ((&Lane { variant, .. }, &level), start)) in scope.lanes.iter().zip(&levels).zip(start).enumerate() {
             if start.level > level {
                 let message = format!(
@@ -66,13 +74,16 @@ impl Lowering<'_> {
             let place = variable
                 .map_or_else(|| self.new_array(rule, state, variant, level, &declared.stored_as), Place::Variable);
             let old = self.graph.insert(Op::Read(place), level, Some(variant));
-            let fresh = match level {
-                _ if start.id == zero => zero,
-                Level::Run => {
+            let fresh = match restart {
+                Some(restart) => {
                     let applied = self.var(Var::Applied);
-                    self.graph.not(applied)
+                    let is_first = if start.id == zero { zero } else { self.graph.not(applied) };
+                    let asked = self.graph.insert(Op::Read(restart), Level::Run, None);
+                    self.graph.or(is_first, asked)
                 }
-                _ => self.fresh(variant),
+                None if start.id == zero => zero,
+                None if rule.kind == Kind::Clip => self.clip_is_fresh(variant).1,
+                None => self.fresh(variant),
             };
             let (due, cleared) = match (rule.kind, level) {
                 (Kind::Optimizer, Level::Run) => {
@@ -88,9 +99,50 @@ impl Lowering<'_> {
             let first = self.graph.select(again, start.id, old);
             self.graph.name(old, name);
             declared.value.push(Typed { id: first, level });
-            declared.held.push(Held { lane, variant, place, old, first, restarts, starts_at_zero: start.id == zero });
+            let starts_at_zero = start.id == zero;
+            declared.held.push(Held { lane, variant, place, old, first, again, restarts, starts_at_zero });
         }
         Ok(declared)
+    }
+
+    /// Restarts come after every rule's state and reports, which therefore have to be counted first.
+    fn new_restart(&mut self, state: &str) -> Place {
+        let count = |rule: &Rule| {
+            rule.run_states().count() + rule.body.iter().filter(|line| matches!(line, Statement::Report(..))).count()
+        };
+        let optimizers = self.by_rule().into_iter().map(|variants| &self.classes[variants[0]].bound);
+        let bounds = optimizers.chain(&self.recipe.clip).chain(&self.recipe.schedule);
+        let before = Var::NAMES.len() + bounds.map(|bound| count(&bound.rule)).sum::<usize>();
+        self.restarts.push(format!("{}{state}", Program::RESTART));
+        Place::Variable(before + self.restarts.len() - 1)
+    }
+
+    /// The [`CLIP_STARTED`] array, and whether the clip rule's state has yet to start. The update count
+    /// cannot tell alone, because a reset restarts it and leaves this state as it is.
+    fn clip_is_fresh(&mut self, variant: usize) -> (usize, Id) {
+        let arrays = &mut self.variants[variant].arrays;
+        let array = arrays.iter().position(|array| array.name == CLIP_STARTED).unwrap_or_else(|| {
+            arrays.push(Array { name: CLIP_STARTED.to_owned(), level: Level::Tensor, format: Format::F32 });
+            arrays.len() - 1
+        });
+        let (started, uncounted) = (self.read(variant, array), self.fresh(variant));
+        let is_due = self.graph.with(Prim::Less, started, 0.0);
+        (array, self.graph.select(started, is_due, uncounted))
+    }
+
+    /// Notes, where that is kept, that the clip rule's state has started.
+    pub(super) fn record_clip_start(&mut self, applied: Id) {
+        for variant in 0..self.variants.len() {
+            if self.variants[variant].arrays.iter().any(|array| array.name == CLIP_STARTED) {
+                let (array, fresh) = self.clip_is_fresh(variant);
+                let (old, g) = (self.read(variant, array), &mut self.graph);
+                let (active, one) = (g.input(variant, Input::Active), g.number(1.0));
+                let when_idle = g.select(fresh, old, one);
+                let new = g.select(active, one, when_idle);
+                let new = g.select(applied, new, old);
+                g.write(Place::Array(array), Level::Tensor, Some(variant), new);
+            }
+        }
     }
 
     fn new_array(&mut self, rule: &Rule, state: &State, variant: usize, level: Level, name: &str) -> Place {
@@ -113,11 +165,16 @@ impl Lowering<'_> {
             let &Held { variant, place, old, first, .. } = held;
             let Typed { id: new, level } = state.value[held.lane];
             let mut active = self.graph.input(variant, Input::Active);
-            if level == Level::Run {
+            if let Some(restart) = state.restart {
                 shared(&state.value, &state.name)?;
                 let mut present = vec![zero; self.classes.len()];
                 state.held.iter().for_each(|held| present[held.variant] = one);
                 active = self.graph.total(Reduction::Sum, &present);
+                // The start value may be a reduction over the tensors with a gradient, so it waits for one.
+                let asked = self.graph.insert(Op::Read(restart), Level::Run, None);
+                let pending = self.graph.select(active, zero, held.again);
+                let pending = self.graph.select(applied, pending, asked);
+                self.graph.write(restart, Level::Run, None, pending);
             } else if held.starts_at_zero && (new == zero || new == first) {
                 self.absent.insert((variant, state.stored_as.clone()));
             }
@@ -131,6 +188,12 @@ impl Lowering<'_> {
                 let value = self.graph.select(active, new, first);
                 let value = self.graph.select(applied, value, old);
                 self.graph.write(place, level, Some(variant), value);
+                if new != first {
+                    let size = self.graph.apply(Prim::Abs, &[new]);
+                    let largest = if level == Level::Run { f64::MAX } else { f32::MAX.into() };
+                    let is_finite = self.graph.with(Prim::AtMost, size, largest);
+                    self.sound[variant] = self.graph.only(self.sound[variant], is_finite);
+                }
             }
         }
         Ok(())
@@ -151,7 +214,7 @@ impl Lowering<'_> {
                 }
                 update.stores.push(store);
             }
-            None => updates.push(Update { turn: Turn::Seldom, guard, stores: vec![store] }),
+            None => updates.push(Update { turn: Turn::Seldom, guard, stores: vec![store], watch: None }),
         }
     }
 }
