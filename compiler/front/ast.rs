@@ -56,12 +56,15 @@ impl Rule {
         self.hypers.iter().position(|hyper| hyper.name.text() == name)
     }
 
+    /// The state that it declares.
+    pub fn states(&self) -> impl Iterator<Item = &State> {
+        self.body.iter().filter_map(|line| if let Statement::State(state) = line { Some(state) } else { None })
+    }
+
     /// The names of its run-level state.
     pub fn run_states(&self) -> impl Iterator<Item = &str> {
-        self.body.iter().filter_map(|statement| match statement {
-            Statement::State(State { name, level: Some(level), .. }) if level.text() == "run" => Some(name.text()),
-            _ => None,
-        })
+        let is_run_level = |state: &&State| state.level.as_ref().is_some_and(|level| level.text() == "run");
+        self.states().filter(is_run_level).map(|state| state.name.text())
     }
 }
 

@@ -171,6 +171,8 @@ impl Scope {
                 let hint = format!("`{name}` needs a value that varies within its scope, `{}`", scope.span.text());
                 return Err(operand.span.error(message, hint));
             }
+            // The square of a single element could leave f32.
+            let kind = if to == Level::Element && kind == Reduction::SumSquares { Reduction::AbsMax } else { kind };
             reduced.push(graph.reduce(lane.variant, kind, value.id, [value.level, to.max(Level::Tensor)], self.cover));
             if chain(graph, reduced[reduced.len() - 1]) > MAX_CHAIN {
                 let message = format!("too many passes: this reduction waits for a chain of {MAX_CHAIN} others");
@@ -188,7 +190,7 @@ impl Scope {
             if matches!(name, "mean" | "rms") {
                 id = graph.div(id, count);
             }
-            if kind == Reduction::SumSquares {
+            if kind == Reduction::SumSquares && level < Level::Element {
                 id = graph.apply(Prim::Sqrt, &[id]);
             }
             Typed { id, level }

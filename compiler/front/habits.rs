@@ -55,7 +55,7 @@ pub fn in_syntax(before: &str, rest: &str, expected: &[&str]) -> Option<String> 
     }
     let hint = match (sign, next) {
         (_, "elif") => "write `else if`",
-        (_, "if" | "else") if !expected.contains(&"a name") => CHOICE,
+        (_, "if" | "else") if !expected.contains(&"a name") || expected.contains(&"a statement") => CHOICE,
         ('{' | ':', _)
             if expected.contains(&"`then`") || expected.contains(&"a value") && ["then", "else"].contains(&last) =>
         {

@@ -316,7 +316,7 @@ impl Origin {
         for kind in [Kind::Optimizer, Kind::Clip, Kind::Schedule] {
             let table = self.table(&kind.to_string())?.unwrap_or_default();
             let declares = self.rules.chosen(&table, kind)?.is_some_and(|rule| rule.hyper(key).is_some());
-            homes.extend((declares || (kind == Kind::Optimizer && key == "rule")).then(|| kind.to_string()));
+            homes.extend((declares || (kind == Kind::Optimizer && span.text() == "rule")).then(|| kind.to_string()));
         }
         homes.extend(fixed.iter().filter(|table| table.1.contains(&key.as_str())).map(|table| table.0.to_owned()));
         if homes.is_empty() || matches!(item.value, super::document::Value::Table(_)) {

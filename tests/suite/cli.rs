@@ -3,6 +3,7 @@
 mod cache;
 #[cfg(target_os = "linux")]
 mod limits;
+mod settings;
 
 use std::collections::BTreeSet;
 use std::fs;

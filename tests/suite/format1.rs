@@ -41,13 +41,16 @@ fn the_recipe_means_the_same_and_its_manifest_keeps_every_entry() {
         fs::copy(path(name), desk.path(name)).unwrap();
     }
     desk.run("build recipe.toml").exits(0);
-    let (mut old, new) = (json(fs::read(path("manifest.json"))), json(fs::read(desk.path("build/recipe.json"))));
+    let (mut old, mut new) = (json(fs::read(path("manifest.json"))), json(fs::read(desk.path("build/recipe.json"))));
     // These describe the kernel beside the manifest, which may improve. A launcher needs only their form.
     for pointer in ["/generator", "/launch/threads", "/launch/piece", "/cells", "/plan/phases"] {
         let (old, new) = (old.pointer_mut(pointer).unwrap(), new.pointer(pointer).unwrap());
         assert_eq!(std::mem::discriminant(old), std::mem::discriminant(new), "{pointer}");
         old.clone_from(new);
     }
+    // A launcher finds a variable by its position, so new ones come last.
+    let known = old["variables"].as_array().unwrap().len();
+    new["variables"].as_array_mut().unwrap().truncate(known);
     assert_kept("manifest", &old, &new);
 }
 

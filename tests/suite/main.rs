@@ -14,6 +14,7 @@ mod format1;
 mod fuzz;
 mod harness;
 mod independent;
+mod interpreter;
 mod library;
 mod machine_code;
 mod names;

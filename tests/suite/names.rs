@@ -53,7 +53,7 @@ fn load(names: &str) -> Recipe {
 /// The code without its comments, and without the words that follow the number in a value's name.
 fn skeleton(source: &str) -> Vec<String> {
     let word = |word: &str| match word.as_bytes() {
-        [b'u' | b'v', b'0'..=b'9', ..] if word.contains('_') => {
+        [b'c' | b'f' | b'v', b'0'..=b'9', ..] if word.contains('_') => {
             let end = word.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
             format!("{}{end}", word.split('_').next().unwrap())
         }

@@ -24,9 +24,11 @@ macro_rules! on_every_backend {
 }
 
 mod clock;
+mod diverging;
 mod groups;
 mod interface;
 mod layout;
+mod meaning;
 mod norm;
 mod precision;
 mod resume;

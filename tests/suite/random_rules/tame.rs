@@ -1,28 +1,14 @@
-//! Random well-formed rules, on which the reference evaluator and both back ends must agree.
-//!
-//! The seed is fixed. `PROPTEST_CASES=5000` tries more of them.
+//! Well-conditioned rules, on which the reference evaluator and both back ends must agree.
 
-use proptest::collection::vec;
-use proptest::prelude::any;
-use proptest::test_runner::{Config, RngAlgorithm, TestCaseError, TestError, TestRng, TestRunner};
 use recipe::internal::compare::Difference;
-use recipe::internal::ir::Level;
 use recipe::internal::{Engine, Options, verify};
 use recipe::{Device, ParamSpec, Recipe};
 
-/// A level in each of the recipe's two groups, which differ in their blocks, and outside them.
-type Levels = [Level; 3];
-
-const RUN: Levels = [Level::Run; 3];
-const TENSOR: Levels = [Level::Tensor; 3];
-const ELEMENT: Levels = [Level::Element; 3];
+use super::{ELEMENT, Levels, RUN, TENSOR, Tape, fits, for_each_tape};
+use crate::interpreter::Level;
 
 /// No input or state is larger than this.
 const SMALL: f64 = 3.0;
-
-fn fits(levels: Levels, within: Levels) -> bool {
-    levels.iter().zip(&within).all(|(level, finest)| level <= finest)
-}
 
 /// An expression, with what it takes to keep a rule well-formed and well-conditioned.
 #[derive(Clone)]
@@ -66,49 +52,39 @@ impl Term {
     }
 }
 
-/// Writes a recipe, with each choice read from a tape. Past its end every choice is the simplest.
+/// Writes a recipe.
 struct Writer<'a> {
-    tape: std::slice::Iter<'a, u8>,
+    tape: Tape<'a>,
     block: Levels,
     names: Vec<Term>,
 }
 
 impl Writer<'_> {
-    fn below(&mut self, count: usize) -> usize {
-        self.tape.next().map_or(0, |&choice| usize::from(choice) % count)
-    }
-
-    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())].clone()
-    }
-
-    /// One of the levels that `keep` accepts, with its word.
     fn level(&mut self, keep: impl Fn(Levels) -> bool) -> (&'static str, Levels) {
-        let all =
-            [("element", ELEMENT), ("row", [Level::Row; 3]), ("block", self.block), ("tensor", TENSOR), ("run", RUN)];
-        self.pick(&all.into_iter().filter(|level| keep(level.1)).collect::<Vec<_>>())
+        self.tape.level(self.block, keep)
     }
 
     fn term(&mut self, within: Levels, depth: usize) -> Term {
-        match if depth == 0 { 0 } else { self.below(10) } {
+        match if depth == 0 { 0 } else { self.tape.below(10) } {
             0 => {
                 // The finest names get a second chance, or constants would crowd them out.
                 let names = self.names.iter().filter(|name| fits(name.levels, within));
                 let names = names.clone().chain(names.filter(|name| name.levels == within));
-                self.pick(&names.cloned().collect::<Vec<_>>())
+                self.tape.pick(&names.cloned().collect::<Vec<_>>())
             }
             1..=3 => self.reduction(within, depth),
             4 => {
                 let coarser = self.level(|levels| fits(levels, within)).1;
                 let (condition, a, b) =
                     (self.condition(coarser, depth - 1), self.term(within, depth - 1), self.term(within, depth - 1));
-                let pattern = self.pick(&["if $0 then $1 else $2", "if $0 then $1 else 0", "if $0 then 0 else $2"]);
+                let pattern =
+                    self.tape.pick(&["if $0 then $1 else $2", "if $0 then $1 else 0", "if $0 then 0 else $2"]);
                 Term::of(pattern, &[&condition, &a, &b], a.bound.max(b.bound))
             }
             5 | 6 => {
                 let coarser = self.level(|levels| fits(levels, within)).1;
                 let (a, b) = (self.term(within, depth - 1), self.term(coarser, depth - 1));
-                let pattern = self.pick(&["$0 * $1", "$1 * $0", "$0 / (1 + abs($1))"]);
+                let pattern = self.tape.pick(&["$0 * $1", "$1 * $0", "$0 / (1 + abs($1))"]);
                 Term::of(pattern, &[&a, &b], a.bound * b.bound.max(1.0))
             }
             _ => self.arithmetic(within, depth),
@@ -136,8 +112,8 @@ impl Writer<'_> {
             exact.extend([("sign($0)", 1.0), ("floor(3 * $0) / 3", 1.0 + a.bound)]);
         }
         let rounded = [("exp(-abs($0))", 1.0), ("log(1 + abs($0))", a.bound), ("cos($0)", 1.0), ("0.5^abs($0)", 1.0)];
-        let is_rounded = self.below(5) == 4;
-        let (pattern, bound) = self.pick(if is_rounded { &rounded } else { &exact });
+        let is_rounded = self.tape.below(5) == 4;
+        let (pattern, bound) = self.tape.pick(if is_rounded { &rounded } else { &exact });
         let term = Term::of(pattern, &[&a, &b], bound);
         if is_rounded { term.inexact() } else { term }
     }
@@ -145,7 +121,7 @@ impl Writer<'_> {
     fn condition(&mut self, within: Levels, depth: usize) -> Term {
         let (a, b) = (self.term(within, depth), self.term(within, depth));
         let pattern = if a.exact && b.exact {
-            self.pick(&["$0 < $1", "$0 >= $1", "$0 == $1", "$0 != 0 and $1 > 0", "not $0 <= 0.1 or $1"])
+            self.tape.pick(&["$0 < $1", "$0 >= $1", "$0 == $1", "$0 != 0 and $1 > 0", "not $0 <= 0.1 or $1"])
         } else if a.levels.contains(&Level::Element) && !a.exact {
             // Among so many values, one would lie within a rounding of any threshold.
             "step > 2"
@@ -171,7 +147,7 @@ impl Writer<'_> {
             operand = Term::of("$0 * $1", &[&varying, &operand], SMALL * operand.bound);
         }
         // A sum of values of both signs is taken as a mean, whose error does not grow with their number.
-        let (pattern, bound) = self.pick(&[
+        let (pattern, bound) = self.tape.pick(&[
             ("mean($0, @)", operand.bound),
             ("rms($0, @)", operand.bound),
             ("amax($0, @)", operand.bound),
@@ -195,13 +171,13 @@ impl Writer<'_> {
             Term::new("flag", RUN, 1.0),
             Term::new("0.7", RUN, 0.7),
         ];
-        let mut lines = vec![format!("{kind} random(lr = 0.05, gain = 0.6, const flag = {}) {{", self.below(2))];
+        let mut lines = vec![format!("{kind} random(lr = 0.05, gain = 0.6, const flag = {}) {{", self.tape.below(2))];
         let mut states = Vec::new();
-        for n in 0..self.below(4) {
+        for n in 0..self.tape.below(4) {
             let (word, levels) = self.level(|_| true);
             let starts = [("0", RUN), ("0.25", RUN), ("gain", hypers), ("param", ELEMENT)];
             let starts: Vec<_> = starts.into_iter().filter(|start| fits(start.1, levels)).collect();
-            let (mark, start) = (self.pick(&["", "", "nonnegative", "exact"]), self.pick(&starts).0);
+            let (mark, start) = (self.tape.pick(&["", "", "nonnegative", "exact"]), self.tape.pick(&starts).0);
             lines.push(format!("state s{n} per {word} {mark} = {start}"));
             states.push(self.names.len());
             self.names.push(Term::new(&format!("s{n}"), levels, SMALL));
@@ -216,10 +192,10 @@ impl Writer<'_> {
             lines.push(format!("s{n} = {}", value.text));
             (self.names[at].exact, self.names[at].chain) = (value.exact, value.chain);
         }
-        if self.below(2) == 1 {
+        if self.tape.below(2) == 1 {
             lines.push(format!("report {kind}_value = {}", self.term(RUN, 2).stored().text));
         }
-        if kind == "clip" && self.below(4) == 3 {
+        if kind == "clip" && self.tape.below(4) == 3 {
             lines.push(format!("skip if step == 3 and {}", self.condition(RUN, 1).text));
         }
         let within = if kind == "clip" { self.level(|_| true).1 } else { ELEMENT };
@@ -230,27 +206,27 @@ impl Writer<'_> {
     }
 
     fn recipe(tape: &[u8]) -> String {
-        let mut writer = Writer { tape: tape.iter(), block: TENSOR, names: vec![] };
+        let mut writer = Writer { tape: Tape(tape.iter()), block: TENSOR, names: vec![] };
         let blocks = [
             ("'tensor'", Level::Tensor),
             ("'row'", Level::Row),
             ("{ rows = 2 }", Level::Block),
             ("'element'", Level::Element),
         ];
-        let blocks = [writer.pick(&blocks), writer.pick(&blocks)];
+        let blocks = [writer.tape.pick(&blocks), writer.tape.pick(&blocks)];
         writer.block = [blocks[0].1, blocks[1].1, Level::Tensor];
-        let precision = writer.pick(&[
+        let precision = writer.tape.pick(&[
             "",
             "dtype = 'fp16'",
             "dtype = 'bf16', master = '24bit', state = 'int8'",
             "dtype = 'bf16', master = 'stochastic', state = 'bf16'",
         ]);
-        let scaler = writer.pick(&["false", "{ init = 48 }"]);
+        let scaler = writer.tape.pick(&["false", "{ init = 48 }"]);
         let reset =
-            writer.pick(&["false", "{ every = 4, match = 'b*' }", "{ at = [4], mode = 'random', ratio = 0.5 }"]);
+            writer.tape.pick(&["false", "{ every = 4, match = 'b*' }", "{ at = [4], mode = 'random', ratio = 0.5 }"]);
         let mut toml = format!("precision = {{ {precision} }}\nscaler = {scaler}\nreset = {reset}\n");
         let mut grad = Term::new("(8 * grad)", ELEMENT, SMALL);
-        if writer.below(3) > 0 {
+        if writer.tape.below(3) > 0 {
             let source;
             (source, grad) = writer.rule("clip", &grad);
             toml += &format!("clip.source = '''\n{source}'''\n");
@@ -273,24 +249,14 @@ fn disagreement(toml: &str, shapes: &[(&str, &[usize])], device: &Device) -> rec
     Ok(difference.failure)
 }
 
-fn check(cases: u32, shapes: &[(&str, &[usize])], devices: &[Device]) {
-    let mut config = Config { failure_persistence: None, max_shrink_time: 30_000, ..Config::default() };
-    if std::env::var_os("PROPTEST_CASES").is_none() {
-        config.cases = cases;
-    }
-    let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
-    let result = runner.run(&vec(any::<u8>(), 400), |tape| {
-        let toml = Writer::recipe(&tape);
-        for device in devices {
-            if let Some(failure) = disagreement(&toml, shapes, device).unwrap_or_else(|error| Some(error.to_string())) {
-                return Err(TestCaseError::fail(format!("on {device}: {failure}\n{toml}")));
-            }
-        }
-        Ok(())
+fn check(cases: usize, shapes: &[(&str, &[usize])], devices: &[Device]) {
+    for_each_tape(cases, 400, |tape| {
+        let toml = Writer::recipe(tape);
+        devices.iter().try_for_each(|device| {
+            let failure = disagreement(&toml, shapes, device).unwrap_or_else(|error| Some(error.to_string()));
+            failure.map_or(Ok(()), |failure| Err(format!("on {device}: {failure}\n{toml}")))
+        })
     });
-    if let Err(TestError::Fail(reason, _) | TestError::Abort(reason)) = result {
-        panic!("{reason}");
-    }
 }
 
 #[test]
