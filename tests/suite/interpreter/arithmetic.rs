@@ -87,6 +87,10 @@ impl Precision {
             (">", &[a, b]) => self.call("<", &[b, a]),
             (">=", &[a, b]) => self.call("<=", &[b, a]),
             ("!=", _) => self.call("not", &[own(self.call("==", operands))]),
+            ("^" | "**", &[a, Operand(exponent, _)]) if exponent.constant && a.0.constant => {
+                let spelled = self.call(name, &[Operand(Number { constant: false, ..a.0 }, a.1), operands[1]]);
+                Number { constant: true, ..spelled.with(spelled.range.union(self.plain(name, operands).range)) }
+            }
             ("^" | "**", &[a, Operand(exponent, _)]) if exponent.constant => match exponent.range.point() {
                 Some(0.5) => self.call("sqrt", &[a]),
                 Some(1.0) => a.0,
