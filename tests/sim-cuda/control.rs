@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use std::ffi::CString;
 use std::mem::ManuallyDrop;
 
+use crate::capture::Captures;
 use crate::fault::{Fault, Result, bail};
 
-const DEFAULTS: &str = "sms=2 order=forward lockstep=1 cooperative=1 driver_version=13000 devices=1 fail=";
+const DEFAULTS: &str = "sms=2 order=forward lockstep=1 cooperative=1 share=100 driver_version=13000 devices=1 fail=";
 pub const COUNTERS: &str =
     "launches syncs allocations frees copies bytes_read bytes_written stream_bytes_read stream_bytes_written";
 
@@ -26,6 +27,8 @@ pub struct Settings {
     pub order: Order,
     pub lockstep: bool,
     pub cooperative: bool,
+    /// The percentage of the device that a cooperative launch may use.
+    pub share: u8,
     pub driver_version: u16,
     pub devices: u8,
 }
@@ -45,6 +48,7 @@ pub struct Control {
     pub counters: HashMap<&'static str, u64>,
     /// The depth of the context stack. There is only the primary context to push.
     pub contexts: usize,
+    pub captures: Captures,
     pub last_fault: CString,
     injection: Option<Injection>,
     bad_variable: Option<String>,
@@ -86,6 +90,7 @@ impl Control {
             ("order", seed) => settings.order = Order::Shuffle(seed.parse().ok()?),
             ("lockstep", "0" | "1") => settings.lockstep = value == "1",
             ("cooperative", "0" | "1") => settings.cooperative = value == "1",
+            ("share", _) => settings.share = value.parse().ok().filter(|&share| share <= 100)?,
             ("driver_version", _) => settings.driver_version = value.parse().ok()?,
             ("devices", _) => settings.devices = value.parse().ok()?,
             ("fail", "") => self.injection = None,

@@ -1,7 +1,7 @@
 //! The exported functions: part of the CUDA driver API, and the `simCuda` controls.
 //!
-//! All work is done before a call returns, so streams are ignored. Handles are numbers that are looked up, never
-//! pointers. For every function, the caller promises what `cuda.h` asks: each pointer is valid for its purpose.
+//! All work is done before a call returns, unless its stream is capturing. Handles are numbers that are looked up,
+//! never pointers. For every function, the caller promises what `cuda.h` asks: each pointer is valid for its purpose.
 #![allow(non_snake_case)]
 
 use std::collections::{BTreeMap, HashMap};
@@ -11,16 +11,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use crate::capture::{self, Stream};
 use crate::control::{self, COUNTERS, Control};
 use crate::fault::{self, Fault, Result, bail, ensure};
 use crate::kernel::Kernel;
-use crate::memory::{self, Allocation, Bytes, Memory, lock};
+use crate::launch::{BLOCKS_PER_SM, Launch};
+use crate::memory::{self, Allocation, lock};
 use crate::opcode::Space;
-use crate::schedule::{self, Grid};
 use crate::{decode::decode, parse::Tokens};
 
 const NAME: &str = "recipe stand-in driver (no GPU)";
-const BLOCKS_PER_SM: u32 = 2;
 const PRIMARY_CONTEXT: usize = 0xc0de;
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
@@ -75,6 +75,7 @@ macro_rules! driver_calls {
                 let (needs, has_context) = (Needs::$needs, $control.contexts > 0 && RETAINED.load(Relaxed) > 0);
                 ensure!(needs == Needs::Nothing || INITIALISED.load(Relaxed), NOT_INITIALIZED, "cuInit was not called");
                 ensure!(needs != Needs::Context || has_context, INVALID_CONTEXT, "no context is current");
+                $control.captures.admit(stringify!($name))?;
                 $body;
                 Ok(())
             })
@@ -106,8 +107,6 @@ impl Text {
         Ok(unsafe { CStr::from_ptr(self.0) }.to_string_lossy())
     }
 }
-
-type Stream = usize;
 
 driver_calls! { control;
     Nothing fn cuInit(_flags: u32) {
@@ -173,16 +172,48 @@ driver_calls! { control;
         control.count("syncs", 1);
     }
 
-    Context fn cuStreamSynchronize(_stream: Stream) {
+    Context fn cuStreamCreate(stream: Out<Stream>, flags: u32) {
+        stream.put(capture::create_stream(flags))?;
+    }
+
+    Context fn cuStreamDestroy_v2(stream: Stream) {
+        capture::destroy_stream(stream)?;
+    }
+
+    Context fn cuStreamSynchronize(stream: Stream) {
+        control.captures.run_now(stream)?;
         control.count("syncs", 1);
     }
 
-    Context fn cuStreamQuery(_stream: Stream) {
+    Context fn cuStreamQuery(stream: Stream) {
+        control.captures.run_now(stream)?;
         control.count("syncs", 1);
     }
 
-    Context fn cuStreamIsCapturing(_stream: Stream, status: Out<u32>) {
-        status.put(0)?;
+    Context fn cuStreamIsCapturing(stream: Stream, status: Out<u32>) {
+        status.put(control.captures.status(stream)?)?;
+    }
+
+    Nothing fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) {
+        control.captures.exchange_mode(mode)?;
+    }
+
+    Context fn cuStreamBeginCapture_v2(stream: Stream, mode: u32) {
+        control.captures.begin(stream, mode)?;
+    }
+
+    Context fn cuStreamEndCapture(stream: Stream, graph: Out<usize>) {
+        graph.put(control.captures.end(stream)?)?;
+    }
+
+    Context fn cuGraphInstantiateWithFlags(executable: Out<usize>, graph: usize, _flags: u64) {
+        control.captures.graph(graph)?;
+        executable.put(graph)?;
+    }
+
+    Context fn cuGraphLaunch(executable: usize, stream: Stream) {
+        control.captures.run_now(stream)?;
+        control.captures.graph(executable)?.iter().try_for_each(|launch| launch.run(control))?;
     }
 
     Context fn cuModuleLoadData(module: Out<usize>, image: Text) {
@@ -245,24 +276,28 @@ driver_calls! { control;
         control.count("frees", 1);
     }
 
-    Context fn cuMemsetD8Async(to: u64, value: u8, size: usize, _stream: Stream) {
+    Context fn cuMemsetD8Async(to: u64, value: u8, size: usize, stream: Stream) {
+        control.captures.run_now(stream)?;
         memory::with_range(to, size, |bytes, range| bytes.write(range).fill(value))?;
     }
 
-    Context fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, _stream: Stream) {
+    Context fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, stream: Stream) {
+        control.captures.run_now(stream)?;
         // SAFETY: the caller passes `size` readable bytes, and the range is as long.
         memory::with_range(to, size, |bytes, range| unsafe { from.copy_to(bytes.write(range).as_mut_ptr(), size) })?;
         control.count("copies", 1);
     }
 
-    Context fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, _stream: Stream) {
+    Context fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, stream: Stream) {
+        control.captures.run_now(stream)?;
         // SAFETY: the caller passes room for `size` bytes, and the range is as long.
         memory::with_range(from, size, |bytes, range| unsafe { to.copy_from(bytes.data[range].as_ptr(), size) })?;
         control.count("syncs", 1);
         control.count("copies", 1);
     }
 
-    Context fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, _stream: Stream) {
+    Context fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, stream: Stream) {
+        control.captures.run_now(stream)?;
         let (data, written) = memory::with_range(from, size, |bytes, range| {
             (bytes.data[range.clone()].to_vec(), bytes.written[range].to_vec())
         })?;
@@ -275,19 +310,19 @@ driver_calls! { control;
 
     Context fn cuLaunchKernel(
         function: usize, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32,
-        _shared: u32, _stream: Stream, arguments: *const *const u8, extra: *const c_void,
+        _shared: u32, stream: Stream, arguments: *const *const u8, extra: *const c_void,
     ) {
         ensure!(extra.is_null(), NOT_SUPPORTED, "`extra` is not supported");
         // SAFETY: the caller passes a pointer to each of the kernel's parameters.
-        unsafe { launch(control, function, [gx, gy, gz], [bx, by, bz], arguments, false) }?;
+        unsafe { Launch::new(control, function, [gx, gy, gz], [bx, by, bz], arguments, false) }?.queue(control, stream)?;
     }
 
     Context fn cuLaunchCooperativeKernel(
         function: usize, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32,
-        _shared: u32, _stream: Stream, arguments: *const *const u8,
+        _shared: u32, stream: Stream, arguments: *const *const u8,
     ) {
         // SAFETY: the caller passes a pointer to each of the kernel's parameters.
-        unsafe { launch(control, function, [gx, gy, gz], [bx, by, bz], arguments, true) }?;
+        unsafe { Launch::new(control, function, [gx, gy, gz], [bx, by, bz], arguments, true) }?.queue(control, stream)?;
     }
 }
 
@@ -333,7 +368,7 @@ fn check_device(control: &Control, device: i32) -> Result {
     Ok(())
 }
 
-fn find_kernel(function: usize) -> Result<Arc<Kernel>> {
+pub fn find_kernel(function: usize) -> Result<Arc<Kernel>> {
     let modules = lock(&MODULES);
     let kernel =
         modules.range(..function).next_back().and_then(|(handle, module)| module.kernels.get(function - handle - 1));
@@ -363,39 +398,4 @@ fn load(image: &str, driver_version: u32) -> Result<Module> {
         module.kernels.push(Arc::new(kernel));
     }
     Ok(module)
-}
-
-/// # Safety
-/// Unless it is null, `arguments` holds one pointer for each parameter of the kernel, to a value of its size.
-unsafe fn launch(
-    control: &mut Control,
-    function: usize,
-    grid: [u32; 3],
-    block: [u32; 3],
-    arguments: *const *const u8,
-    cooperative: bool,
-) -> Result {
-    let kernel = find_kernel(function)?;
-    let ([blocks, 1, 1], [threads, 1, 1]) = (grid, block) else { bail!(NOT_SUPPORTED, "grids and blocks must be 1-D") };
-    let (name, resident) = (&kernel.name, u32::from(control.settings.sms) * BLOCKS_PER_SM);
-    let fits = (1..1 << 31).contains(&blocks) && (1..=kernel.max_threads).contains(&threads);
-    ensure!(fits, INVALID_VALUE, "kernel `{name}` cannot run as {blocks} blocks of {threads} threads");
-    ensure!(!arguments.is_null() || kernel.parameters == 0, INVALID_VALUE, "no arguments for kernel `{name}`");
-    ensure!(!cooperative || control.settings.cooperative, NOT_SUPPORTED, "the device has no cooperative launch");
-    if cooperative && blocks > resident {
-        bail!(COOPERATIVE_LAUNCH_TOO_LARGE, "{blocks} blocks of kernel `{name}`, but only {resident} can be resident");
-    }
-    let mut parameters = Bytes::new(kernel.bytes[Space::Param as usize], true);
-    for (i, parameter) in kernel.variables[..kernel.parameters].iter().enumerate() {
-        // SAFETY: by this function's condition, the ith pointer exists and leads to `parameter.size` bytes.
-        let value = unsafe { std::slice::from_raw_parts(*arguments.add(i), parameter.size) };
-        parameters.data[parameter.offset..][..parameter.size].copy_from_slice(value);
-    }
-    control.count("launches", 1);
-    let grid = Grid { blocks: blocks as usize, threads: threads as usize, cooperative };
-    let mut memory = Memory::new(&kernel, parameters);
-    let outcome = schedule::launch(&kernel, &mut memory, &grid, control.settings);
-    let counters = COUNTERS.split(' ').filter(|name| name.contains("bytes"));
-    counters.zip(memory.traffic).for_each(|(counter, bytes)| control.count(counter, bytes));
-    outcome
 }

@@ -47,6 +47,7 @@ codes! {
     INVALID_PTX = 218, c"a PTX JIT compilation failed";
     UNSUPPORTED_PTX_VERSION = 222, c"the provided PTX was compiled with an unsupported toolchain.";
     INVALID_HANDLE = 400, c"invalid resource handle";
+    ILLEGAL_STATE = 401, c"the operation cannot be performed in the present state";
     NOT_FOUND = 500, c"named symbol not found";
     ILLEGAL_ADDRESS = 700, c"an illegal memory access was encountered";
     LAUNCH_TIMEOUT = 702, c"the launch timed out and was terminated";
@@ -56,5 +57,8 @@ codes! {
     LAUNCH_FAILED = 719, c"unspecified launch failure";
     COOPERATIVE_LAUNCH_TOO_LARGE = 720, c"too many blocks in cooperative launch";
     NOT_SUPPORTED = 801, c"operation not supported";
+    CAPTURE_UNSUPPORTED = 900, c"operation not permitted when stream is capturing";
+    CAPTURE_INVALIDATED = 901, c"operation failed due to a previous error during capture";
+    CAPTURE_IMPLICIT = 906, c"operation would make the legacy stream depend on a capturing blocking stream";
     UNKNOWN = 999, c"unknown error";
 }

@@ -11,6 +11,9 @@ fn launch_limits() {
     assert_fault(launch(empty, 1, 257, 0), 1, "257 threads");
     set(c"sms", c"3");
     assert_eq!(launch(empty, 6, 256, 0), 0);
+    set(c"share", c"50");
+    assert_fault(launch(empty, 6, 256, 0), 720, "only 3 can be resident");
+    assert_eq!(launch_plain(empty, 6, 256, 0), 0);
     set(c"cooperative", c"0");
     assert_fault(launch(empty, 1, 1, 0), 801, "no cooperative launch");
 }

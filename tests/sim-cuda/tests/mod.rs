@@ -1,5 +1,6 @@
 //! Small PTX kernels, run through the exported functions. Each test has a thread, and so settings, of its own.
 
+mod capture;
 mod detectors;
 mod driver_calls;
 mod instructions;
