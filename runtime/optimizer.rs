@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::ops::Range;
 
 use super::builder::OptimizerBuilder;
+use super::cpu::Ieee;
 use super::device::Device;
 use super::param::{Param, RawParam};
 use super::ranks::Ranks;
@@ -178,6 +179,7 @@ impl Optimizer {
     ///
     /// As for `step_raw`, for what `lend` was given.
     unsafe fn launch(&mut self, stream: Stream) -> Result<()> {
+        let _ieee = Ieee::enter();
         self.flush(stream)?;
         let Compiled { step, search, workspace, ranks, .. } = &mut self.compiled;
         let frame = workspace.frame;
@@ -280,6 +282,7 @@ impl Optimizer {
 
     /// Binds another recipe, if the code and state that there are would serve it.
     pub(super) fn rebind(&self, recipe: &Recipe) -> Result<Option<Binding>> {
+        let _ieee = Ieee::enter();
         let binding = Binding::new(recipe, &self.specs, self.head_dim)?;
         let same = binding.tensors == self.binding.tensors
             && lower::step(recipe, &binding.classes, self.compiled.fusion)? == self.compiled.program;

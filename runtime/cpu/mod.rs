@@ -3,6 +3,7 @@
 mod blend;
 pub mod codec;
 mod grouped;
+mod ieee;
 mod isa;
 mod kernels;
 mod lanes;
@@ -15,6 +16,7 @@ mod whole;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub(super) use ieee::Ieee;
 pub use isa::Isa;
 pub(super) use noise::fraction;
 pub(super) use pool::Pool;

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
+use super::Ieee;
+
 /// Takes a lock. No code here leaves its data half changed, so a panic elsewhere does not matter.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -85,6 +87,7 @@ impl Pool {
 
 impl Shared {
     fn help(&self, thread: usize) {
+        let _ieee = Ieee::enter();
         let (mut board, mut joined) = (lock(&self.board), 0);
         while !board.closed {
             let Some(task) = board.task.filter(|_| board.round != joined) else {

@@ -1,5 +1,6 @@
 //! Decodes and encodes whole tensors, with the kernels that a step uses.
 
+use super::ieee::Ieee;
 use super::isa::Isa;
 use super::kernels::{self, HEAVY, Stream, Tile};
 use crate::compiler::back::tiles::{Access, TileOp};
@@ -7,6 +8,7 @@ use crate::compiler::ir::{Format, GROUP};
 
 /// Runs a load or a store on each row of a tensor, whose f32 values are at `address`.
 unsafe fn each_row(isa: Isa, op: TileOp, parts: [u64; 2], address: usize, [elements, rows]: [usize; 2], key: u32) {
+    let _ieee = Ieee::enter();
     let (kernel, length) = (kernels::choose(&op, isa), (elements / rows.max(1)).max(1));
     for (row, start) in (0..elements).step_by(length).enumerate() {
         let mut tile = Tile {

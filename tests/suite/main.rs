@@ -8,6 +8,8 @@ mod checkpoint;
 mod cli;
 mod codec;
 mod desk;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod environment;
 mod errors;
 mod files;
 mod format1;
