@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Executor;
-use super::cpu::{self, Cpu, Isa};
+use super::cpu::{self, Cpu, Ieee, Isa};
 use super::cuda::Kernel;
 use super::device::Device;
 use super::geometry::{Geometry, Tiling};
@@ -48,6 +48,8 @@ pub struct Options {
     pub tuning: Option<Tuning>,
     /// On CUDA, the most blocks in a launch.
     pub max_blocks: Option<usize>,
+    /// On CUDA, the blocks in the fused launch, even if the GPU cannot hold them.
+    pub fused_blocks: Option<usize>,
 }
 
 /// The choices that are made once for an [`Optimizer`].
@@ -119,6 +121,7 @@ impl OptimizerBuilder {
 
     /// Compiles the step for these parameters, and makes all their state.
     pub fn build(self, params: &[ParamSpec]) -> Result<Optimizer> {
+        let _ieee = Ieee::enter();
         let params = self.placed(params)?;
         let Self { recipe, device, steps, head_dim, ranks, lender, mut options } = self;
         let recipe = steps.map_or(Ok(recipe.clone()), |steps| recipe.for_steps(steps))?;
@@ -169,13 +172,15 @@ impl OptimizerBuilder {
             plan,
         };
         let mut optimizer = Optimizer::assemble(recipe, device, params, head_dim, binding, compiled);
+        let setup = optimizer.device.setup_stream();
         if lender.is_none() {
             let scale = optimizer.recipe.scaler.as_ref().map_or(1.0, |scaler| scaler.init);
-            optimizer.compiled.workspace.variables.write(8 * Var::Scale as usize, &[scale], 0)?;
+            optimizer.compiled.workspace.variables.write(8 * Var::Scale as usize, &[scale], setup)?;
         }
-        optimizer.flush(0)?;
+        optimizer.flush(setup)?;
         // The first step may be on any stream.
-        optimizer.device.synchronize()?;
+        optimizer.device.finish_setup()?;
+        optimizer.stream = 0;
         Ok(optimizer)
     }
 }

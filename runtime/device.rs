@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
+use super::Stream;
 use super::cpu::Isa;
 use super::cuda::Context;
 use super::memory::Memory;
@@ -49,7 +50,8 @@ impl Device {
     /// A new buffer with a copy of the data.
     pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer> {
         let mut buffer = self.zeros(T::DTYPE, data.len())?;
-        buffer.write(data)?;
+        buffer.memory.write(0, data, self.setup_stream())?;
+        self.finish_setup()?;
         Ok(buffer)
     }
 
@@ -61,6 +63,16 @@ impl Device {
     /// Waits until the device has ended all its work.
     pub fn synchronize(&self) -> Result<()> {
         self.context().map_or(Ok(()), |context| context.synchronize())
+    }
+
+    /// The stream for filling new memory. Unlike the default stream, it disturbs no graph capture.
+    pub(crate) fn setup_stream(&self) -> Stream {
+        self.context().map_or(0, |context| context.setup)
+    }
+
+    /// Waits for that stream, after which the memory may be used on any other.
+    pub(crate) fn finish_setup(&self) -> Result<()> {
+        self.context().map_or(Ok(()), |context| context.finish_setup())
     }
 
     pub(crate) fn context(&self) -> Option<&Arc<Context>> {

@@ -51,7 +51,8 @@ impl Memory {
                 context: Some(context.clone()),
                 owner: Owner::Driver,
             };
-            memory.zero(0, len, 0)?;
+            memory.zero(0, len, context.setup)?;
+            context.finish_setup()?;
             return Ok(memory);
         }
         // Aligned by hand, because only a plainly aligned request gets untouched zero pages.

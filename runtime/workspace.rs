@@ -144,9 +144,13 @@ impl Workspace {
         };
         let mut memory = allocate(Block::Tables, size)?;
         let variables = allocate(Block::Variables, 8 * plan.variables.len() * (1 + HISTORY))?;
-        let base = memory.address();
-        memory.write(frame.records as usize, &geometry.records, 0)?;
-        frame.jobs.iter().zip(&geometry.jobs).try_for_each(|(&offset, jobs)| memory.write(offset as usize, jobs, 0))?;
+        let (base, setup) = (memory.address(), device.setup_stream());
+        memory.write(frame.records as usize, &geometry.records, setup)?;
+        frame
+            .jobs
+            .iter()
+            .zip(&geometry.jobs)
+            .try_for_each(|(&offset, jobs)| memory.write(offset as usize, jobs, setup))?;
         let tables =
             [&mut frame.records, &mut frame.pointers, &mut frame.settings, &mut frame.columns, &mut frame.shared];
         tables.into_iter().chain(&mut frame.cells).chain(&mut frame.jobs).for_each(|offset| *offset += base);

@@ -67,9 +67,7 @@ impl Floor {
                     let count = *vectors as u64;
                     let mut arguments = [(&raw const address).cast(), (&raw const count).cast()];
                     // SAFETY: the kernels take an address and the number of vectors there.
-                    unsafe {
-                        kernels[writes].launch([vectors.div_ceil(4 * THREADS), THREADS], false, &mut arguments, 0)?
-                    };
+                    unsafe { kernels[writes].launch([vectors.div_ceil(4 * THREADS), THREADS], &mut arguments, 0)? };
                 }
             }
         }

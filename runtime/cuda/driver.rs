@@ -48,7 +48,8 @@ pub fn version() -> Result<(u32, u32)> {
 
 /// A GPU's primary context, which other libraries in the process share.
 ///
-/// It is current only during a call, so the caller's own choice of device is left alone.
+/// It is current only during a call, so the caller's own choice of device is left alone. Another library may be
+/// capturing a graph at any time, which only [`synchronize`](Self::synchronize) and reading memory would end.
 pub struct Context {
     /// The GPU's number.
     pub ordinal: usize,
@@ -62,6 +63,8 @@ pub struct Context {
     pub driver: (u32, u32),
     /// The compiler.
     pub nvrtc: &'static Nvrtc,
+    /// A stream that is ordered with no other, for filling new memory.
+    pub(crate) setup: Stream,
     name: String,
     device: sys::CUdevice,
     handle: usize,
@@ -106,13 +109,28 @@ impl Context {
         // SAFETY: as above. `drop` releases it.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut handle, device))? };
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { ordinal, arch, multiprocessors, cooperative, driver, nvrtc, name, device, handle: handle as usize })
+        let (handle, mut setup) = (handle as usize, null_mut());
+        let mut context =
+            Self { ordinal, arch, multiprocessors, cooperative, driver, nvrtc, setup: 0, name, device, handle };
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: as above. `drop` destroys it.
+        context.enter(|| unsafe { call!(cuStreamCreate(&mut setup, flags)) })?;
+        context.setup = setup as Stream;
+        Ok(context)
     }
 
+    /// Makes driver calls in the context, and in the relaxed capture mode. In any other, a call that allocates, frees
+    /// or waits would end every graph capture in the process, although no graph depends on it.
     fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the call swaps one value with the thread's.
+        let mut swap_mode = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
         // SAFETY: the context is retained.
         unsafe { call!(cuCtxPushCurrent_v2(self.handle as sys::CUcontext))? };
-        let result = work();
+        let result = swap_mode().and_then(|()| {
+            let (result, swapped_back) = (work(), swap_mode());
+            result.and_then(|value| swapped_back.map(|()| value))
+        });
         // SAFETY: this undoes the push.
         let popped = unsafe { call!(cuCtxPopCurrent_v2(&mut null_mut())) };
         result.and_then(|value| popped.map(|()| value))
@@ -122,6 +140,12 @@ impl Context {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the call takes nothing.
         self.enter(|| unsafe { call!(cuCtxSynchronize()) })
+    }
+
+    /// Waits for the set-up stream alone.
+    pub(crate) fn finish_setup(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        self.enter(|| unsafe { call!(cuStreamSynchronize(self.setup as sys::CUstream)) })
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<u64> {
@@ -151,12 +175,12 @@ impl Context {
 /// already reported.
 #[allow(clippy::undocumented_unsafe_blocks, reason = "the condition above holds for all of them")]
 impl Context {
+    /// The driver first waits for all queued work.
     pub(crate) unsafe fn free(&self, address: u64) {
         let _ = self.enter(|| unsafe { call!(cuMemFree_v2(address)) });
     }
 
     pub(crate) unsafe fn free_mapped(&self, host: usize) {
-        let _ = self.synchronize();
         let _ = self.enter(|| unsafe { call!(cuMemFreeHost(host as *mut c_void)) });
     }
 
@@ -212,6 +236,10 @@ impl fmt::Display for Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if self.setup != 0 {
+            // SAFETY: this is the stream of `new`.
+            let _ = self.enter(|| unsafe { call!(cuStreamDestroy_v2(self.setup as sys::CUstream)) });
+        }
         // SAFETY: this undoes the retain of `new`.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
     }
@@ -258,8 +286,7 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        let _ = self.context.synchronize();
-        // SAFETY: no function of it is left, and none is running.
+        // SAFETY: no function of it is left, and whoever launched one has waited for it.
         let _ = self.context.enter(|| unsafe { call!(cuModuleUnload(self.handle as sys::CUmodule)) });
     }
 }
@@ -275,16 +302,16 @@ impl Function {
         Ok(blocks as usize * context.multiprocessors)
     }
 
-    /// Queues a launch. In a cooperative one all blocks are resident at once.
+    /// Queues a launch.
     ///
     /// # Safety
     ///
     /// There must be a pointer to each of the kernel's arguments, with values that it is safe to run
-    /// with, and the stream must be a live one of this context.
+    /// with, and the stream must be a live one of this context. The launch must have ended before the
+    /// module is dropped.
     pub unsafe fn launch(
         &self,
         [blocks, threads]: [usize; 2],
-        cooperative: bool,
         arguments: &mut [*const c_void],
         stream: Stream,
     ) -> Result<()> {
@@ -293,10 +320,31 @@ impl Function {
         let (blocks, threads) = (blocks as u32, threads as u32);
         // SAFETY: the caller's promise.
         self.module.context.enter(|| unsafe {
-            if cooperative {
-                call!(cuLaunchCooperativeKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments))
-            } else {
-                call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, null_mut()))
+            call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, null_mut()))
+        })
+    }
+
+    /// Queues a launch whose blocks are all resident at once, or says that the driver has refused to. It does where
+    /// the process has only a part of the GPU, as under MPS, which [`resident_blocks`](Self::resident_blocks) cannot see.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_cooperative(
+        &self,
+        [blocks, threads]: [usize; 2],
+        arguments: &mut [*const c_void],
+        stream: Stream,
+    ) -> Result<bool> {
+        let (function, stream, arguments) =
+            (self.handle as sys::CUfunction, stream as sys::CUstream, arguments.as_mut_ptr().cast());
+        let (blocks, threads) = (blocks as u32, threads as u32);
+        self.module.context.enter(|| {
+            // SAFETY: the caller's promise.
+            match unsafe { sys::cuLaunchCooperativeKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments) }
+            {
+                CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE | CUresult::CUDA_ERROR_NOT_SUPPORTED => Ok(false),
+                status => check("cuLaunchCooperativeKernel", status).map(|()| true),
             }
         })
     }

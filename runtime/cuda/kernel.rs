@@ -33,18 +33,48 @@ const GRADS: usize = 4;
 
 /// A plan, loaded on a GPU.
 pub struct Kernel {
+    /// The barrier's counters, and then room for gradient addresses that do not fit in a launch.
+    ///
+    /// It comes first, because freeing it waits for the queued steps that use the other fields. No other wait
+    /// covers the replays of graphs, and also spares a capture.
+    memory: Memory,
     context: Arc<Context>,
+    plan: Plan,
+    form: Form,
+    most_blocks: usize,
+    /// The plan in that form.
+    code: Code,
+    /// The fused form, once the driver has refused it. A graph that was captured earlier still launches it.
+    refused: Option<Code>,
+    /// Only a plan that counts stalls has one.
+    mailbox: Option<Mailbox>,
+    call: Vec<u64>,
+}
+
+/// The kernels of one form.
+struct Code {
     /// The launches of a step, and the blocks in each.
     launches: Vec<(Function, usize)>,
     /// What the ranks exchange after each.
     exchanges: Vec<Option<Range<Offset>>>,
     upload: Option<Function>,
-    form: Form,
-    /// The barrier's counters, and then room for gradient addresses that do not fit in a launch.
-    memory: Memory,
-    /// Only a plan that counts stalls has one.
-    mailbox: Option<Mailbox>,
-    call: Vec<u64>,
+}
+
+impl Code {
+    fn load(context: &Arc<Context>, plan: &Plan, form: Form, most_blocks: usize) -> Result<Self> {
+        let source = cuda::print(plan, form);
+        let module = Module::new(context, &source.text)?;
+        let launch = |entry: &String| {
+            let function = module.function(entry)?;
+            let blocks = function.resident_blocks(form.tuning.threads)?.min(most_blocks);
+            Ok((function, blocks.max(1)))
+        };
+        Ok(Self {
+            launches: source.entries.iter().map(launch).collect::<Result<_>>()?,
+            exchanges: source.exchanges,
+            upload: form.uploaded.then(|| module.function(UPLOAD)).transpose()?,
+        })
+    }
 }
 
 impl Kernel {
@@ -66,22 +96,20 @@ impl Kernel {
             uploaded: tensors > grads,
             tuning: options.tuning.unwrap_or_default(),
         };
-        let source = cuda::print(plan, form);
-        let module = Module::new(context, &source.text)?;
         let jobs = geometry.jobs.iter().map(Vec::len).max().unwrap_or(0);
-        let launch = |entry: &String| {
-            let function = module.function(entry)?;
-            let blocks =
-                function.resident_blocks(form.tuning.threads)?.min(jobs).min(options.max_blocks.unwrap_or(usize::MAX));
-            Ok((function, blocks.max(1)))
-        };
+        let most_blocks = jobs.min(options.max_blocks.unwrap_or(usize::MAX));
+        let mut code = Code::load(context, plan, form, most_blocks)?;
+        if let Some(blocks) = options.fused_blocks.filter(|_| !form.split) {
+            code.launches[0].1 = blocks;
+        }
         Ok(Self {
-            context: context.clone(),
-            launches: source.entries.iter().map(launch).collect::<Result<_>>()?,
-            exchanges: source.exchanges,
-            upload: form.uploaded.then(|| module.function(UPLOAD)).transpose()?,
-            form,
             memory: Memory::new(device, ALIGN + 8 * tensors)?,
+            context: context.clone(),
+            plan: plan.clone(),
+            form,
+            most_blocks,
+            code,
+            refused: None,
             mailbox: plan.writes(Place::Variable(Var::Stalls as usize)).then(|| Mailbox::new(context)).transpose()?,
             call: vec![0; GRADS + grads],
         })
@@ -101,23 +129,27 @@ impl Executor for Kernel {
             // Addresses travel by value, so they cannot race with a launch that is still queued.
             for (n, part) in grads.chunks(self.form.grads).enumerate() {
                 self.call[GRADS..][..part.len()].copy_from_slice(part);
-                if let Some(upload) = &self.upload {
+                if let Some(upload) = &self.code.upload {
                     self.call[TABLE] = table + (8 * n * self.form.grads) as u64;
                     let count = part.len() as u32;
-                    upload.launch(
-                        [1, threads],
-                        false,
-                        &mut [self.call.as_ptr().cast(), (&raw const count).cast()],
-                        stream,
-                    )?;
+                    upload.launch([1, threads], &mut [self.call.as_ptr().cast(), (&raw const count).cast()], stream)?;
                 }
             }
             (self.call[SYNC], self.call[TABLE]) = (self.memory.address(), table);
             (self.call[MAIL], self.call[NUMBER]) = mailbox.as_ref().map_or((0, 0), |mailbox| mailbox.next());
             let mut arguments: [*const c_void; 2] = [std::ptr::from_ref(frame).cast(), self.call.as_ptr().cast()];
-            for ((function, blocks), stretch) in self.launches.iter().zip(&self.exchanges) {
-                function.launch([*blocks, threads], !self.form.split, &mut arguments, stream)?;
-                stretch.iter().try_for_each(&mut *exchange)?;
+            let (first, blocks) = &self.code.launches[0];
+            if !self.form.split && !first.launch_cooperative([*blocks, threads], &mut arguments, stream)? {
+                // Nothing has run, and both forms work in the same memory and give the same bits.
+                let form = Form { split: true, ..self.form };
+                let split = Code::load(&self.context, &self.plan, form, self.most_blocks)?;
+                (self.form, self.refused) = (form, Some(std::mem::replace(&mut self.code, split)));
+            }
+            if self.form.split {
+                for ((function, blocks), stretch) in self.code.launches.iter().zip(&self.code.exchanges) {
+                    function.launch([*blocks, threads], &mut arguments, stream)?;
+                    stretch.iter().try_for_each(&mut *exchange)?;
+                }
             }
             mailbox.into_iter().for_each(|mailbox| mailbox.sent += 1);
             Ok(stalls)

@@ -4,6 +4,7 @@
 mod cache;
 mod driver;
 mod kernel;
+mod library;
 mod locate;
 mod nvrtc;
 

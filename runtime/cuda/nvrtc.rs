@@ -5,9 +5,10 @@ use std::fmt;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use serde::Serialize;
 
+use super::library::Functions;
 use super::{driver, locate};
 use crate::Result;
 use crate::compiler::back::cuda::{OPTIONS, RESIDENT};
@@ -20,6 +21,7 @@ pub struct Nvrtc {
     pub version: (u32, u32),
     /// The compute capabilities that it knows, such as 90.
     archs: Vec<u32>,
+    functions: Functions,
 }
 
 /// A source, compiled for one architecture.
@@ -55,14 +57,14 @@ impl Nvrtc {
 
     fn open() -> Result<Self> {
         let driver_major = driver::version().ok().map(|version| version.0);
-        locate::nvrtc(driver_major)?;
+        let functions = locate::nvrtc(driver_major)?;
         let (mut major, mut minor, mut count) = (0, 0, 0);
         // SAFETY: the functions exist, and each writes the integers that it is given room for.
         let archs = unsafe {
-            check("nvrtcVersion", sys::nvrtcVersion(&mut major, &mut minor))?;
-            check("nvrtcGetNumSupportedArchs", sys::nvrtcGetNumSupportedArchs(&mut count))?;
+            check("nvrtcVersion", (functions.nvrtcVersion)(&mut major, &mut minor))?;
+            check("nvrtcGetNumSupportedArchs", (functions.nvrtcGetNumSupportedArchs)(&mut count))?;
             let mut archs = vec![0; count as usize];
-            check("nvrtcGetSupportedArchs", sys::nvrtcGetSupportedArchs(archs.as_mut_ptr()))?;
+            check("nvrtcGetSupportedArchs", (functions.nvrtcGetSupportedArchs)(archs.as_mut_ptr()))?;
             archs
         };
         if major < 12 {
@@ -70,7 +72,7 @@ impl Nvrtc {
         }
         // The barrier's release and acquire need Volta.
         let archs = archs.into_iter().map(|arch| arch as u32).filter(|&arch| arch >= 70).collect();
-        Ok(Self { version: (major as u32, minor as u32), archs })
+        Ok(Self { version: (major as u32, minor as u32), archs, functions })
     }
 
     /// Refuses an architecture that it has no machine code for.
@@ -113,22 +115,23 @@ impl Nvrtc {
         let text = |text: &str| CString::new(text).expect("generated text has no NUL");
         let (source, options) = (text(source), options.iter().map(|option| text(option)).collect::<Vec<_>>());
         let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
-        let mut program = Program(null_mut());
+        let functions = &self.functions;
+        let mut program = Program(null_mut(), functions);
         // SAFETY: the strings outlive the calls, and `program` frees what the first one makes.
         let status = unsafe {
             let created =
-                sys::nvrtcCreateProgram(&mut program.0, source.as_ptr(), c"step.cu".as_ptr(), 0, null(), null());
+                (functions.nvrtcCreateProgram)(&mut program.0, source.as_ptr(), c"step.cu".as_ptr(), 0, null(), null());
             check("nvrtcCreateProgram", created)?;
-            sys::nvrtcCompileProgram(program.0, pointers.len() as i32, pointers.as_ptr())
+            (functions.nvrtcCompileProgram)(program.0, pointers.len() as i32, pointers.as_ptr())
         };
-        let log = program.get(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+        let log = program.get(functions.nvrtcGetProgramLogSize, functions.nvrtcGetProgramLog)?;
         let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
         if status != nvrtcResult::NVRTC_SUCCESS {
             bail!(Device, "{self} could not compile the kernel for {target} ({status:?}):\n{log}");
         }
-        let mut ptx = program.get(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?;
+        let mut ptx = program.get(functions.nvrtcGetPTXSize, functions.nvrtcGetPTX)?;
         ptx.pop_if(|last| *last == 0);
-        Ok(Compiled { ptx, cubin: program.get(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?, log })
+        Ok(Compiled { ptx, cubin: program.get(functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN)?, log })
     }
 }
 
@@ -160,14 +163,14 @@ impl Compiled {
     }
 }
 
-struct Program(nvrtcProgram);
+struct Program<'a>(nvrtcProgram, &'a Functions);
 
-impl Program {
+impl Program<'_> {
     /// One of the compiler's outputs.
     fn get(
         &self,
-        size: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
-        get: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+        size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        get: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
     ) -> Result<Vec<u8>> {
         let mut length = 0;
         // SAFETY: the program is live, and the buffer has the size that NVRTC asked for.
@@ -182,10 +185,10 @@ impl Program {
     }
 }
 
-impl Drop for Program {
+impl Drop for Program<'_> {
     fn drop(&mut self) {
         // SAFETY: the program is live or null, and NVRTC refuses null.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        unsafe { (self.1.nvrtcDestroyProgram)(&mut self.0) };
     }
 }
 

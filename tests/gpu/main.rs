@@ -1,12 +1,13 @@
 //! The checks that need a real GPU. `scripts/gpu-check` bundles and runs them.
 //!
-//! Usage: `gpu-check stress | graph | huge | sweep RECIPE WORKLOAD [THREADS,PIECE,IN_FLIGHT]...`
+//! Usage: `gpu-check stress | graph | capture | refused | huge | sweep RECIPE WORKLOAD [THREADS,PIECE,IN_FLIGHT]...`
+
+mod capture;
 
 use std::error::Error;
-use std::ptr::null_mut;
 
 use clap::ValueEnum;
-use cudarc::driver::sys;
+use cudarc::driver::sys::CUstream_flags;
 use half::bf16;
 use recipe::internal::Options;
 use recipe::internal::back::cuda::Tuning;
@@ -22,9 +23,11 @@ fn main() -> Result {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["stress"] => stress(&device),
         ["graph"] => graph(&device),
+        ["capture"] => capture::survives_other_optimizers(1 << 26).map(|()| println!("both kinds of capture survived")),
+        ["refused"] => refused(&device),
         ["huge"] => huge(&device),
         ["sweep", recipe, workload, ref tunings @ ..] => sweep(&device, recipe, workload, tunings),
-        _ => Err("usage: gpu-check stress | graph | huge | sweep RECIPE WORKLOAD [THREADS,PIECE,IN_FLIGHT]...".into()),
+        _ => Err("usage: gpu-check stress | graph | capture | refused | huge | sweep RECIPE WORKLOAD [THREADS,PIECE,IN_FLIGHT]...".into()),
     }
 }
 
@@ -76,24 +79,14 @@ fn graph(device: &Device) -> Result {
     captured.step()?;
     device.synchronize()?;
 
-    let context = cudarc::driver::CudaContext::new(0)?;
-    let stream = context.new_stream()?;
-    let (addresses, mut graph, mut replay) = (captured.addresses().to_vec(), null_mut(), null_mut());
-    // SAFETY: the handles are live, and the addresses are the trial's own.
-    unsafe {
-        sys::cuStreamBeginCapture_v2(stream.cu_stream(), sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
-            .result()?;
-        captured.optimizer.step_raw(&addresses, stream.cu_stream() as usize)?;
-        sys::cuStreamEndCapture(stream.cu_stream(), &mut graph).result()?;
-        sys::cuGraphInstantiateWithFlags(&mut replay, graph, 0).result()?;
-    }
+    let replay =
+        capture::Stream::new(CUstream_flags::CU_STREAM_NON_BLOCKING)?.capture(&mut captured, Box::new(|| Ok(())))?;
     for step in 0..REPLAYS {
         let grad = if step == 7 { vec![f32::INFINITY] } else { random(step, 1000, 20.0) };
         [&mut plain, &mut captured].into_iter().try_for_each(|trial| trial.set_grad(2, Some(&grad)))?;
         plain.step()?;
         device.synchronize()?;
-        // SAFETY: the graph and all that it refers to are live.
-        unsafe { sys::cuGraphLaunch(replay, stream.cu_stream()).result()? };
+        replay()?;
         // As text, because the skipped step's norm is not equal to itself if it is NaN.
         assert_eq!(format!("{:?}", captured.optimizer.stats()?), format!("{:?}", plain.optimizer.stats()?));
     }
@@ -101,6 +94,19 @@ fn graph(device: &Device) -> Result {
     assert_eq!((stats.applied, stats.skipped_total), (REPLAYS as u64, 1));
     assert_same(&plain, &captured)?;
     println!("{REPLAYS} replays of a captured step, one of them skipped, equal ordinary steps bit for bit");
+    Ok(())
+}
+
+/// A grid that no GPU can hold gets the driver's own refusal, after which the split form must take over.
+fn refused(device: &Device) -> Result {
+    let recipe = Recipe::load("adam_fp16")?;
+    let specs = Workload::Tiny.specs(recipe.dtype(), true);
+    let mut plain = bench::prepare(&recipe, &specs, device, Options::default())?;
+    let mut large =
+        bench::prepare(&recipe, &specs, device, Options { fused_blocks: Some(1 << 20), ..Options::default() })?;
+    (0..3).try_for_each(|_| plain.step().and(large.step()))?;
+    assert_same(&plain, &large)?;
+    println!("after a refused cooperative launch, the steps equal fused ones bit for bit");
     Ok(())
 }
 

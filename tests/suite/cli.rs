@@ -3,6 +3,8 @@
 mod cache;
 #[cfg(target_os = "linux")]
 mod limits;
+#[cfg(target_os = "linux")]
+mod nvrtc;
 mod settings;
 
 use std::collections::BTreeSet;

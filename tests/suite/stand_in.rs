@@ -1,6 +1,10 @@
 //! What only the stand-in driver can show: counts of calls and bytes, other schedules, and failures.
 //! On a real GPU, leave these out with `--skip stand_in`.
 
+#[path = "../gpu/capture.rs"]
+mod capture;
+mod sharing;
+
 use std::ffi::{CString, c_char};
 
 use half::f16;
@@ -18,7 +22,8 @@ use crate::harness::*;
 struct Driver(Library);
 
 impl Driver {
-    const DEFAULTS: &str = "sms=2 order=forward lockstep=1 cooperative=1 driver_version=13000 devices=1 fail=";
+    const DEFAULTS: &str =
+        "sms=2 order=forward lockstep=1 cooperative=1 share=100 driver_version=13000 devices=1 fail=";
 
     fn new() -> Self {
         assert!(std::env::var_os("SIM_CUDA").is_some(), "run this under scripts/with-sim-cuda");
