@@ -1,9 +1,11 @@
 //! Patterns on parameter names.
 
-use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use std::collections::HashSet;
 
-use super::limits;
+use globset::GlobBuilder;
+
 use super::source::Span;
+use super::{limits, wildcards};
 use crate::Result;
 
 /// Globs that match a whole name in any letter case.
@@ -13,24 +15,31 @@ pub struct Globs {
     pub span: Span,
     /// Their text.
     pub patterns: Vec<String>,
-    set: GlobSet,
+    /// Those that are plain names, in lower case. Programs write lists of thousands.
+    names: HashSet<String>,
+    /// The positions of the others.
+    wild: Vec<usize>,
 }
 
 impl Globs {
-    /// Compiles patterns. `span` is blamed if there are none.
+    /// Checks patterns. `span` is blamed if there are none.
     pub fn new(span: &Span, patterns: Vec<(Span, String)>) -> Result<Self> {
         let hint = "a glob is a name with `*`, `?`, `[a-z]` or `{a,b}` in it, such as \"*.bias\"";
         let Some(first) = patterns.first().map(|(span, _)| span.clone()) else {
             return Err(span.error("an empty list of globs matches nothing", hint));
         };
-        let mut set = GlobSetBuilder::new();
-        for (span, pattern) in &patterns {
+        let (mut names, mut wild) = (HashSet::new(), Vec::new());
+        for (n, (span, pattern)) in patterns.iter().enumerate() {
             limits::GLOB_BYTES.check(pattern.len(), span)?;
-            let glob = GlobBuilder::new(pattern).case_insensitive(true).build();
-            set.add(glob.map_err(|error| span.error(format!("bad glob: {}", error.kind()), hint))?);
+            if pattern.contains(['*', '?', '[', '{', '}', '\\']) {
+                let syntax = GlobBuilder::new(pattern).backslash_escape(true).build();
+                syntax.map_err(|error| span.error(format!("bad glob: {}", error.kind()), hint))?;
+                wild.push(n);
+            } else {
+                names.insert(pattern.to_ascii_lowercase());
+            }
         }
-        let set = set.build().map_err(|error| first.error(format!("bad glob: {}", error.kind()), hint))?;
-        Ok(Self { span: first, patterns: patterns.into_iter().map(|(_, pattern)| pattern).collect(), set })
+        Ok(Self { span: first, patterns: patterns.into_iter().map(|(_, pattern)| pattern).collect(), names, wild })
     }
 
     /// A name that the first glob is likely to match.
@@ -40,7 +49,7 @@ impl Globs {
             let mut until = |end: char| rest.by_ref().take_while(|&c| c != end).collect::<String>();
             match c {
                 '*' | '?' => name.push('0'),
-                '[' => name.extend(until(']').chars().next().map(|c| if c == '!' { '_' } else { c })),
+                '[' => name.extend(until(']').chars().next().map(|c| if c == '!' || c == '^' { '_' } else { c })),
                 '{' => name.extend(until('}').split(',').next()),
                 '\\' => name.extend(rest.next()),
                 c => name.push(c),
@@ -51,6 +60,7 @@ impl Globs {
 
     /// Whether any glob matches any of a parameter's names.
     pub fn matches(&self, names: &[String]) -> bool {
-        names.iter().any(|name| self.set.is_match(name))
+        let is_wild_match = |name: &str| self.wild.iter().any(|&n| wildcards::matches(&self.patterns[n], name));
+        names.iter().any(|name| self.names.contains(&name.to_ascii_lowercase()) || is_wild_match(name))
     }
 }

@@ -32,6 +32,7 @@ mod spec;
 mod spelling;
 mod syntax;
 mod tables;
+pub mod wildcards;
 
 pub use ast::Kind;
 pub use bind::{Binding, Class, Tensor, choose, foreseen};

@@ -220,17 +220,15 @@ impl Recipe {
     /// of rows that each of its blocks divides.
     pub(crate) fn examples(&self) -> (Vec<String>, usize) {
         let defaults = self.groups.iter().map(|group| self.base.rule(&[group]).clone()).chain([self.base.rule.clone()]);
-        let mut names: Vec<String> =
-            defaults.flat_map(|rule| rule.defaults.iter().map(|d| d.globs.example()).collect::<Vec<_>>()).collect();
+        let mut names = std::collections::BTreeSet::new();
+        defaults.for_each(|rule| names.extend(rule.defaults.iter().map(|default| default.globs.example())));
         let globs = self.groups.iter().map(|group| &group.globs).chain(self.reset.iter().map(|reset| &reset.globs));
         names.extend(globs.flatten().map(|globs| globs.example()));
-        names.sort();
-        names.dedup();
         let blocks = self.groups.iter().filter_map(|group| {
             if let Some((Block::Rows(rows), _)) = group.block { Some(rows as usize) } else { None }
         });
         (
-            names,
+            names.into_iter().collect(),
             blocks.fold(2, |rows, block| if rows.is_multiple_of(block) { rows } else { rows.saturating_mul(block) }),
         )
     }

@@ -14,6 +14,7 @@ mod errors;
 mod files;
 mod format1;
 mod fuzz;
+mod globs;
 mod harness;
 mod independent;
 mod interpreter;

@@ -103,6 +103,21 @@ fn up_to_the_limits_a_recipe_is_compiled() {
 }
 
 #[test]
+fn globs_take_little_more_memory_than_their_text() {
+    let long = ["a", "*a", "?", "{a,b}", "[!a]"].map(|part| part.repeat(4000 / part.len()));
+    let groups = long.iter().map(|glob| adamw(&numbered(250, &format!("[[group]]\nmatch = '{glob}@'\n"))));
+    let others = [
+        adamw(&numbered(4096, "[[group]]\nmatch = '*.layers.@.*'\n")),
+        adamw(&format!("[[group]]\nmatch = [{}]", numbered(32_000, "'*.layers.@.{q,k}_proj.*',"))),
+        inline("", &numbered(15, &format!("default lr = 1 for \"{}@\"\n", long[1]))),
+        inline("", &format!("default lr = 1 for \"a\"{}", numbered(6000, ",\"*@*\""))),
+    ];
+    for text in groups.chain(others) {
+        check(&text).exits(0).prints("passes in one launch");
+    }
+}
+
+#[test]
 fn a_mistake_in_a_huge_line_gets_a_short_message() {
     check(&adamw(&format!("{}lrr = 1", " ".repeat(100_000)))).exits(2).says("large.toml:3:100001").says("`lr`?");
     check(&format!("optimizer.rule = '{}'", "a".repeat(1_000_000))).exits(2).says("unknown optimizer rule `aaa");
