@@ -19,10 +19,12 @@ pub struct Difference {
     pub failure: Option<String>,
 }
 
-/// The gap between the values that a format can hold near `value`, in a tensor that reaches `peak`.
+/// The gap between the values that a format can hold near `value`. In a grouped format it is one code at the scale
+/// of the value's own group, whose largest size is `peak`.
 fn gap(format: Format, value: f64, peak: f64) -> f64 {
     let (dtype, more) = match format {
-        Format::Int8 | Format::Root8 => return peak / 60.0,
+        Format::Int8 => return code(127.0, value, peak),
+        Format::Root8 => return code(255.0, value, peak),
         Format::Plain(dtype) | Format::Stochastic(dtype) => (dtype, 0),
         Format::Split8(dtype) => (dtype, 8),
         Format::Split16(dtype) => (dtype, 16),
@@ -33,6 +35,15 @@ fn gap(format: Format, value: f64, peak: f64) -> f64 {
         DType::F16 => (10, -14),
     };
     value.abs().max(2_f64.powi(smallest)) * 2_f64.powi(-(bits + more).min(23))
+}
+
+/// Codes up to `most` are evenly spaced roots, and the last stands for the group's scale: see `cpu/grouped.rs`.
+fn code(most: f64, value: f64, peak: f64) -> f64 {
+    // A scale is the root of the peak, rounded up to bf16. That may cost the peak its last codes, and the other
+    // trial's rounding may have gone one place further.
+    const PLACE: f64 = 1.0 + 1.0 / 128.0;
+    let unit = (peak.sqrt() * PLACE * PLACE).max(2_f64.powi(-54)) / most;
+    unit * (2.0 * value.abs().sqrt() + unit)
 }
 
 fn peak(values: impl Iterator<Item = f64>) -> f64 {
@@ -51,11 +62,11 @@ impl Difference {
             let size =
                 if n < Var::NAMES.len() { 0.0 } else { peak([other.variables()?[Var::Norm as usize]].into_iter()) };
             let slack = if is_exact { 0.0 } else { TOLERANCE * (pair.1.abs() + 1e-2 * size) };
-            self.values(name.strip_prefix(Program::REPORT).unwrap_or(name), [pair], |_| [slack; 2], 0);
+            self.values(name.strip_prefix(Program::REPORT).unwrap_or(name), [pair], |_, _| [slack; 2], 0);
         }
         let pairs = |column| Ok::<_, crate::Error>(own.column(column)?.into_iter().zip(other.column(column)?));
-        self.values("the update counts", pairs(Column::Count)?, |_| [0.0; 2], 0);
-        self.values("the tensors' norms", pairs(Column::Norm)?, |norm| [TOLERANCE * norm; 2], 0);
+        self.values("the update counts", pairs(Column::Count)?, |_, _| [0.0; 2], 0);
+        self.values("the tensors' norms", pairs(Column::Norm)?, |_, norm| [TOLERANCE * norm; 2], 0);
         for (n, tensor) in own.binding.tensors.iter().enumerate() {
             let at = tensor.position;
             self.weights(found, expected, at, &before[at], TOLERANCE)?;
@@ -65,8 +76,8 @@ impl Difference {
                 let size = peak(expected.iter().map(|&value| value.into()));
                 self.array(
                     &format!("{} of `{}`", array.name, tensor.name),
-                    &found,
-                    &expected,
+                    [&found, &expected],
+                    tensor.spec.row_length(),
                     array.format,
                     TOLERANCE * size,
                 );
@@ -97,8 +108,8 @@ impl Difference {
         let rounding = if rounds_alone { found.optimizer.calls as f64 * gap(format, size, size) } else { 0.0 };
         self.array(
             &format!("`{}`", tensors[n].name),
-            &found.masters(at)?,
-            &expected,
+            [&found.masters(at)?, &expected],
+            tensors[n].spec.row_length(),
             format,
             tolerance * change + rounding,
         );
@@ -107,10 +118,13 @@ impl Difference {
 
     /// Beyond the slack and two f32 roundings, a few values may have fallen on the other side of a
     /// coarser format's own rounding. In a grouped format, that of a scale moves a whole group.
-    fn array(&mut self, what: &str, found: &[f32], expected: &[f32], format: Format, slack: f64) {
-        let size = peak(expected.iter().map(|&value| value.into()));
-        let limits = |value: f64| {
-            [0.0, gap(format, value, size)].map(|coarse| slack + 2.0 * gap(Format::F32, value, size) + coarse)
+    fn array(&mut self, what: &str, [found, expected]: [&[f32]; 2], row: usize, format: Format, slack: f64) {
+        // Each row starts a new group.
+        let groups = expected.chunks(row).flat_map(|row| row.chunks(GROUP));
+        let peaks: Vec<f64> = groups.map(|group| peak(group.iter().map(|&value| value.into()))).collect();
+        let limits = |n: usize, value: f64| {
+            let peak = peaks[n / row * row.div_ceil(GROUP) + n % row / GROUP];
+            [0.0, gap(format, value, peak)].map(|coarse| slack + 2.0 * gap(Format::F32, value, peak) + coarse)
         };
         let flips = 2 + found.len() / 20 + if format.is_grouped() { GROUP } else { 0 };
         self.values(what, found.iter().zip(expected).map(|(&a, &b)| (a.into(), b.into())), limits, flips);
@@ -121,14 +135,14 @@ impl Difference {
         &mut self,
         what: &str,
         pairs: impl IntoIterator<Item = (f64, f64)>,
-        limits: impl Fn(f64) -> [f64; 2],
+        limits: impl Fn(usize, f64) -> [f64; 2],
         mut flips: usize,
     ) {
         for (n, (found, expected)) in pairs.into_iter().enumerate() {
             let identical = found.to_bits() == expected.to_bits() || (found.is_nan() && expected.is_nan());
             self.values += 1;
             self.identical += usize::from(identical);
-            let ([near, far], error) = (limits(expected), (found - expected).abs());
+            let ([near, far], error) = (limits(n, expected), (found - expected).abs());
             if identical || (error.is_finite() && error <= near) {
             } else if error.is_finite() && error <= far && flips > 0 {
                 flips -= 1;

@@ -7,6 +7,7 @@ mod behaviour;
 mod checkpoint;
 mod cli;
 mod codec;
+mod compare;
 mod desk;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod environment;
