@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::{Error, Result};
 
@@ -27,11 +27,65 @@ pub fn write_atomic(path: &Path, bytes: &[u8]) -> Result<()> {
         file.as_file_mut().write_all(bytes)?;
         file.as_file().sync_all()?;
         file.persist(path)?;
-        // Not every system can sync a folder, and the file is whole either way.
-        let _ = File::open(folder(path)).and_then(|folder| folder.sync_all());
+        sync_folder(folder(path));
         Ok(())
     };
     write().map_err(|cause| Error::io(path, cause))
+}
+
+/// Replaces a folder with an empty one that `fill` has filled. What stands under its name is always whole, also after
+/// a power cut, but for a moment nothing does.
+pub fn replace_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let failed = |cause| Error::io(path, cause);
+    let scratch = scratch(path).map_err(failed)?;
+    let [new, old] = ["new", "old"].map(|name| scratch.path().join(name));
+    fs::create_dir(&new).map_err(failed)?;
+    fill(&new)?;
+    sync_tree(&new).map_err(failed)?;
+    if path.exists() {
+        fs::rename(path, &old).map_err(failed)?;
+    }
+    fs::rename(new, path).inspect_err(|_| _ = fs::rename(old, path)).map_err(failed)?;
+    sync_folder(folder(path));
+    Ok(())
+}
+
+/// Removes a folder. It moves first, so that a crash leaves no part of it under its name.
+pub fn remove_folder(path: &Path) -> Result<()> {
+    let remove = || {
+        let scratch = scratch(path)?;
+        fs::rename(path, scratch.path().join("old"))?;
+        sync_folder(folder(path));
+        Ok(())
+    };
+    remove().map_err(|cause| Error::io(path, cause))
+}
+
+/// Makes a folder and those above it, such that a power cut cannot take them away with what they hold.
+pub fn create_folder(path: &Path) -> Result<()> {
+    let missing: Vec<&Path> = path.ancestors().take_while(|path| !path.exists()).collect();
+    fs::create_dir_all(path).map_err(|cause| Error::io(path, cause))?;
+    missing.into_iter().for_each(|path| sync_folder(folder(path)));
+    Ok(())
+}
+
+fn scratch(path: &Path) -> io::Result<TempDir> {
+    TempDir::with_prefix_in(partial_prefix(path), folder(path))
+}
+
+fn sync_tree(path: &Path) -> io::Result<()> {
+    if !path.is_dir() {
+        // Windows syncs only a file that is open for writing.
+        return File::options().read(true).write(cfg!(windows)).open(path)?.sync_all();
+    }
+    fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
+    sync_folder(path);
+    Ok(())
+}
+
+/// Not every system can sync a folder, and its files are whole either way.
+fn sync_folder(path: &Path) {
+    let _ = File::open(path).and_then(|folder| folder.sync_all());
 }
 
 /// How the name of an unfinished version of `path` starts. A hash keeps it short for any name.

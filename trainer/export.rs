@@ -3,24 +3,28 @@
 use std::fs;
 use std::path::Path;
 
-use tempfile::TempDir;
-
 use super::Files;
 use crate::error::bail;
-use crate::runtime::files::{partial_prefix, partials};
+use crate::runtime::files::{partials, remove_folder, replace_folder};
 use crate::{Error, Recipe, Result};
 
 /// The resolved recipe, which also marks the folder as a run's.
 const MARK: &str = "trained-with.toml";
 
+const HINT: &str = "choose another folder with --out";
+
 /// Refuses a run whose result would replace its own starting point, or someone else's files.
 pub fn check(files: &Files, source: &str) -> Result<()> {
-    let (shown, hint) = (files.model.display(), "choose another folder with --out");
     if files.model.canonicalize().is_ok_and(|folder| Path::new(source).starts_with(folder)) {
-        bail!(Usage, "the trained model would replace {shown}, which the run starts from; {hint}");
+        bail!(Usage, "the trained model would replace {}, which the run starts from; {HINT}", files.model.display());
     }
+    refuse_foreign(files)
+}
+
+fn refuse_foreign(files: &Files) -> Result<()> {
     if files.model.exists() && !exists(files) {
-        bail!(Usage, "the trained model would replace {shown}, which no run has written; move it, or {hint}");
+        let shown = files.model.display();
+        bail!(Usage, "the trained model would replace {shown}, which no run has written; move it, or {HINT}");
     }
     Ok(())
 }
@@ -32,32 +36,20 @@ pub fn exists(files: &Files) -> bool {
 
 /// Puts a folder that `fill` has filled in place of the earlier one.
 pub fn replace(files: &Files, recipe: &Recipe, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let failed = |cause| Error::io(&files.model, cause);
-    let scratch = scratch(files)?;
-    let new = scratch.path().join("new");
-    fs::create_dir(&new).map_err(failed)?;
-    fill(&new)?;
-    fs::write(new.join(MARK), recipe.to_toml()).map_err(failed)?;
-    if exists(files) {
-        fs::rename(&files.model, scratch.path().join("old")).map_err(failed)?;
-    }
-    fs::rename(new, &files.model).map_err(failed)
+    // Someone else's files may have appeared there since the run began.
+    refuse_foreign(files)?;
+    replace_folder(&files.model, |new| {
+        fill(new)?;
+        fs::write(new.join(MARK), recipe.to_toml()).map_err(|cause| Error::io(&files.model, cause))
+    })
 }
 
-/// Removes an earlier run's model. It moves first, so that a kill leaves no part of it in its place.
+/// Removes an earlier run's model.
 pub fn remove(files: &Files) -> Result<()> {
-    if exists(files) {
-        fs::rename(&files.model, scratch(files)?.path().join("old")).map_err(|cause| Error::io(&files.model, cause))?;
-    }
-    Ok(())
+    if exists(files) { remove_folder(&files.model) } else { Ok(()) }
 }
 
 /// Removes what a killed run left of a model that it was writing. The caller holds the folder's lock.
 pub fn remove_unfinished(files: &Files) {
     partials(&files.model).into_iter().for_each(|folder| _ = fs::remove_dir_all(folder));
-}
-
-fn scratch(files: &Files) -> Result<TempDir> {
-    TempDir::with_prefix_in(partial_prefix(&files.model), &files.folder)
-        .map_err(|cause| Error::io(&files.folder, cause))
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use recipe::internal::files::{partial_prefix, partials, write_atomic};
+use recipe::internal::files::{partial_prefix, partials, replace_folder, write_atomic};
 
 #[test]
 fn only_a_dead_writers_leftover_of_the_same_file_is_removed() {
@@ -33,4 +33,26 @@ fn writers_of_one_file_all_succeed_and_readers_see_it_whole() {
         }
     });
     assert!(partials(path).is_empty());
+}
+
+/// Linux cannot sync a device, so a link to one shows whether that is tried, and when.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_folder_takes_the_old_ones_place_only_once_all_its_files_are_synced() {
+    let root = tempfile::tempdir().unwrap();
+    let path = root.path().join("model");
+    let replace = |text: &str, can_sync: bool| {
+        replace_folder(&path, |new| {
+            fs::create_dir(new.join("inner")).unwrap();
+            fs::write(new.join("weights"), text).unwrap();
+            let target = if can_sync { "../weights" } else { "/dev/null" };
+            std::os::unix::fs::symlink(target, new.join("inner/link")).unwrap();
+            Ok(())
+        })
+    };
+    for (text, can_sync, kept) in [("first", true, "first"), ("second", false, "first"), ("third", true, "third")] {
+        assert_eq!(replace(text, can_sync).is_ok(), can_sync);
+        assert_eq!(fs::read_to_string(path.join("weights")).unwrap(), kept);
+        assert!(partials(&path).is_empty());
+    }
 }
