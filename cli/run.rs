@@ -49,6 +49,9 @@ pub struct Args {
     /// Continue the run in the folder, with its own model, data, steps, seed and accumulation
     #[arg(long)]
     resume: bool,
+    /// With --resume, take the recipe's numbers where they differ from the checkpoint's
+    #[arg(long, requires = "resume")]
+    retune: bool,
     /// Replace the run in the folder
     #[arg(long, conflicts_with = "resume")]
     overwrite: bool,
@@ -126,6 +129,7 @@ pub fn run(args: &Args, common: &Common, process: Process<'_>) -> Result<()> {
             (_, true) => EarlierRun::Overwrite,
             _ => EarlierRun::Refuse,
         },
+        retune: args.retune,
         checkpoint_every: args.checkpoint_every,
         stop_after: args.stop_after,
     };
@@ -149,7 +153,10 @@ pub fn run(args: &Args, common: &Common, process: Process<'_>) -> Result<()> {
     let mut object = json!(summary);
     object["seconds"] = json!(seconds);
     object["out"] = json!(request.files.folder.display().to_string());
-    common.report(&object, &describe(&summary, &request.files, seconds))
+    if common.json || summary.failure.is_none() {
+        common.report(&object, &describe(&summary, &request.files, seconds))?;
+    }
+    summary.failure.map_or(Ok(()), Err)
 }
 
 /// The trainer spreads a batch over the cores itself. Without this variable candle also counts them

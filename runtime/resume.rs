@@ -117,6 +117,15 @@ impl Optimizer {
         self.device.synchronize()
     }
 
+    /// Puts its own recipe's tables into a checkpoint, so that restoring that keeps their numbers.
+    #[cfg(feature = "trainer")]
+    pub(crate) fn retune(&self, checkpoint: &mut Checkpoint) {
+        if let Some(Ok(mut saved)) = checkpoint.metadata(KEY).map(serde_json::from_str::<Description>) {
+            saved.recipe = self.recipe.to_json();
+            checkpoint.set_metadata(KEY, serde_json::json!(saved).to_string());
+        }
+    }
+
     fn description(&self) -> Result<Description> {
         let (names, values) = (&self.compiled.plan.variables, self.variables()?);
         let pending = names.iter().zip(&values).filter(|(_, value)| **value != 0.0);

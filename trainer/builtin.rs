@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::corpus::Corpus;
 use super::data::Text;
-use super::learner::{Attempt, Facts, Learner};
+use super::learner::{Attempt, Facts, Learner, Peak};
 use super::model::{CONTEXT, HEAD_DIM, Slot};
 use super::model_error;
 use super::random::{Purpose, Random};
@@ -88,13 +88,20 @@ impl<T: Number> Learner for Builtin<T> {
         Ok(checkpoint)
     }
 
-    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.optimizer.restore(checkpoint)?;
-        self.weights.restore(checkpoint)
+    fn restore(&mut self, mut checkpoint: Checkpoint, retune: bool) -> Result<()> {
+        if retune {
+            self.optimizer.retune(&mut checkpoint);
+        }
+        self.optimizer.restore(&checkpoint)?;
+        self.weights.restore(&checkpoint)
     }
 
-    fn validate(&mut self) -> Result<f64> {
-        self.weights.model()?.loss(&self.corpus.validation()).map_err(model_error)
+    fn peak(&mut self) -> Result<Peak> {
+        self.weights.peak()
+    }
+
+    fn validate(&mut self, windows: usize) -> Result<f64> {
+        self.weights.model()?.loss(&self.corpus.validation(windows)).map_err(model_error)
     }
 
     fn sample(&mut self) -> Result<Vec<u8>> {

@@ -28,11 +28,11 @@ impl<T> Corpus<T> {
         (0..count).map(|_| &training[random.below(starts)..][..self.window]).collect()
     }
 
-    /// At least one window, spread evenly over the held-out tokens.
-    pub fn validation(&self) -> Vec<&[T]> {
+    /// At least one window, and at most `limit`, spread evenly over the held-out tokens.
+    pub fn validation(&self, limit: usize) -> Vec<&[T]> {
         let (_, held_out) = self.split();
         let most = (VALIDATION_TOKENS / (self.window - 1)).max(MIN_VALIDATION_WINDOWS);
-        let count = (held_out.len() / self.window).min(most);
+        let count = (held_out.len() / self.window).min(most).min(limit);
         held_out.chunks_exact(held_out.len() / count).take(count).map(|c| &c[..self.window]).collect()
     }
 
@@ -59,7 +59,7 @@ mod tests {
             let held_out = (len / 10).max(65);
             let corpus = Corpus::new([vec![b't'; len - held_out], vec![b'v'; held_out]].concat(), 64).unwrap();
             assert_eq!(corpus.batch(0, 1, 2_000), vec![&[b't'; 65]; 2_000]);
-            assert_eq!(corpus.validation(), vec![&[b'v'; 65]; (held_out / 65).min(256)]);
+            assert_eq!(corpus.validation(usize::MAX), vec![&[b'v'; 65]; (held_out / 65).min(256)]);
             assert_eq!(corpus.prompt(|_| false), [b'v'; 64]);
         }
     }

@@ -13,9 +13,11 @@ pub trait Learner {
     /// The recipe in force, which after a resume has the checkpoint's values.
     fn recipe(&mut self) -> Result<Recipe>;
     fn checkpoint(&mut self) -> Result<Checkpoint>;
-    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()>;
-    /// The mean loss on held-out text.
-    fn validate(&mut self) -> Result<f64>;
+    /// With `retune`, the recipe's numbers win over the checkpoint's.
+    fn restore(&mut self, checkpoint: Checkpoint, retune: bool) -> Result<()>;
+    fn peak(&mut self) -> Result<Peak>;
+    /// The mean loss on at most this many windows of held-out text.
+    fn validate(&mut self, windows: usize) -> Result<f64>;
     /// Text that the model writes; less or none if its output is not finite.
     fn sample(&mut self) -> Result<Vec<u8>>;
     /// Fills an empty folder with the model in the form that it came in. The built-in model has none.
@@ -32,6 +34,14 @@ pub struct Facts {
     pub parameters: usize,
     pub trained_parameters: usize,
     pub tokens_per_step: usize,
+}
+
+/// The largest of the trained weights.
+pub struct Peak {
+    /// Its tensor.
+    pub name: String,
+    /// Its magnitude, which for NaN is infinite.
+    pub size: f64,
 }
 
 pub struct Attempt {

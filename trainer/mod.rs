@@ -5,6 +5,8 @@ mod corpus;
 mod data;
 mod export;
 mod handover;
+mod health;
+mod keeper;
 mod learner;
 mod metrics;
 mod model;
@@ -20,7 +22,7 @@ mod weights;
 
 use std::path::PathBuf;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 pub use self::handover::hand_over;
 pub use self::metrics::Line;
@@ -50,6 +52,8 @@ pub struct Request {
     pub ranks: u32,
     pub files: Files,
     pub earlier_run: EarlierRun,
+    /// Whether a resumed run takes the recipe's numbers in place of the checkpoint's.
+    pub retune: bool,
     /// Attempts between checkpoints; at least 1.
     pub checkpoint_every: u64,
     /// Steps of the clock after which to stop, counted from where this call starts.
@@ -69,6 +73,8 @@ pub struct Files {
     pub folder: PathBuf,
     pub metrics: PathBuf,
     pub checkpoint: PathBuf,
+    /// What would have been the checkpoint, had its model not been dead.
+    pub rejected: PathBuf,
     pub report: PathBuf,
     /// Where a Hugging Face model goes once it is trained.
     pub model: PathBuf,
@@ -79,6 +85,7 @@ impl Files {
         Self {
             metrics: folder.join("metrics.jsonl"),
             checkpoint: folder.join("checkpoint.safetensors"),
+            rejected: folder.join("rejected.safetensors"),
             report: folder.join("report.html"),
             model: folder.join("model"),
             folder,
@@ -146,6 +153,13 @@ pub struct Summary {
     pub validation_loss: Option<f64>,
     /// Text from the model, without control characters other than line ends and tabs.
     pub sample: String,
+    /// What has ended the run, unless that was its length or the user.
+    #[serde(serialize_with = "as_text")]
+    pub failure: Option<Error>,
+}
+
+fn as_text<S: Serializer>(error: &Option<Error>, serializer: S) -> Result<S::Ok, S::Error> {
+    error.as_ref().map(Error::to_string).serialize(serializer)
 }
 
 fn model_error(error: candle_core::Error) -> Error {

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::Request;
 use super::corpus::Corpus;
 use super::data::Text;
-use super::learner::{Attempt, Facts, Learner};
+use super::learner::{Attempt, Facts, Learner, Peak};
 use super::python::Runner;
 use super::random::{Purpose, Random};
 use super::record::{Choice, Record};
@@ -194,7 +194,7 @@ impl Learner for Pretrained<'_> {
         Ok(checkpoint)
     }
 
-    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    fn restore(&mut self, checkpoint: Checkpoint, retune: bool) -> Result<()> {
         fn bytes<T: Element>(checkpoint: &Checkpoint, name: &str) -> Result<Vec<u8>> {
             Ok(bytemuck::pod_collect_to_vec(&checkpoint.get::<T>(name)?.1))
         }
@@ -209,15 +209,22 @@ impl Learner for Pretrained<'_> {
                 StoredType::Bfloat16 => bytes::<bf16>,
                 StoredType::Float16 => bytes::<f16>,
             };
-            self.runner.call::<()>("take", json!(stored), &bytes(checkpoint, &stored.name)?)?;
+            self.runner.call::<()>("take", json!(stored), &bytes(&checkpoint, &stored.name)?)?;
         }
-        self.runner.call::<()>("restore", json!({ "rest": rest }), &[])?;
+        self.runner.call::<()>("restore", json!({ "rest": rest, "retune": retune }), &[])?;
         (self.recipe, self.step) = (self.recipe()?, self.stats()?.step);
         Ok(())
     }
 
-    fn validate(&mut self) -> Result<f64> {
-        self.runner.call("validate", json!({}), bytemuck::cast_slice(&self.corpus.validation().concat())).map(real)
+    fn peak(&mut self) -> Result<Peak> {
+        let (name, size): (String, Real) = self.runner.call("peak", json!({}), &[])?;
+        Ok(Peak { name, size: size.unwrap_or(f64::INFINITY) })
+    }
+
+    fn validate(&mut self, windows: usize) -> Result<f64> {
+        self.runner
+            .call("validate", json!({}), bytemuck::cast_slice(&self.corpus.validation(windows).concat()))
+            .map(real)
     }
 
     fn sample(&mut self) -> Result<Vec<u8>> {

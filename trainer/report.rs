@@ -8,7 +8,7 @@ use super::plot::{self, Axis};
 use crate::{Error, ErrorKind, Recipe, Result};
 
 /// The page. The template escapes every value but the plots, which hold none of the user's text.
-pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point], failure: Option<&Error>) -> Result<String> {
+pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point]) -> Result<String> {
     let cannot = |why: String| Error::new(ErrorKind::Io, format!("cannot make the report: {why}"));
     let unit = if summary.setup.model.is_some() { "token" } else { "byte" };
     let plots = plots(points, unit).map_err(cannot)?;
@@ -29,7 +29,7 @@ pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point], failure: Opt
         skips => grouped(summary.skipped_total),
         resets => grouped(summary.resets as u64),
         finished => summary.finished,
-        failure => failure.map(Error::to_string),
+        failure => summary.failure.as_ref().map(Error::to_string),
         first_loss => loss(summary.first_loss),
         final_loss => loss(summary.final_loss),
         validation_loss => loss(summary.validation_loss),

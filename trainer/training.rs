@@ -3,12 +3,13 @@
 use std::fs;
 
 use super::data::Text;
-use super::learner::{Attempt, Learner};
+use super::keeper::{Keeper, Run};
+use super::learner::Attempt;
 use super::metrics::{Line, Metrics, Point};
 use super::pretrained::Pretrained;
 use super::record::Record;
 use super::{EarlierRun, Observer, Request, Runner, Setup, Summary, builtin, export, report};
-use crate::runtime::files::write_atomic;
+use crate::runtime::files::{create_folder, partials, write_atomic};
 use crate::{Checkpoint, Device, Error, ErrorKind, Recipe, Result};
 
 /// Attempts that the final loss is averaged over.
@@ -58,7 +59,8 @@ impl<'a> Start<'a> {
     }
 
     /// Trains until the clock reaches the run's length or the request's stop, and writes the run's files. An earlier
-    /// run's change only after every check has passed, and after an error they hold the run so far.
+    /// run's change only after every check has passed, and after an error they hold the run so far. A run that has
+    /// failed, but could write its report, gives a summary with the failure.
     pub fn train(self, backend: Backend<'_>, observer: &mut dyn Observer) -> Result<Summary> {
         let Self { request, recipe, mut record, stored, text } = self;
         let data_bytes = text.bytes.len();
@@ -75,7 +77,7 @@ impl<'a> Start<'a> {
         let is_new = stored.is_none();
         let metrics = match stored {
             Some((metrics, checkpoint)) => {
-                learner.restore(&checkpoint)?;
+                learner.restore(checkpoint, request.retune)?;
                 metrics
             }
             None => claim_folder(request)?,
@@ -86,22 +88,14 @@ impl<'a> Start<'a> {
                 .warning(&format!("{} holds no run to resume, so a new one starts", request.files.folder.display()));
         }
         let step = learner.stats()?.step;
-        let mut training = Training {
-            request,
-            observer,
-            recipe_name: recipe.name(),
-            data_bytes,
-            record,
-            learner: &mut *learner,
-            metrics,
-            step,
-            saved_step: step,
-            in_step: true,
-        };
+        let mut run = Run { learner: &mut *learner, record, metrics };
+        let keeper = Keeper::new(&request.files, request.checkpoint_every, &mut run)?;
+        let mut training =
+            Training { request, observer, recipe_name: recipe.name(), data_bytes, run, keeper, step, in_step: true };
         training.pass_on_warnings();
         if is_new {
             // From this write on the folder holds the new run, whatever else is still in it.
-            training.save()?;
+            training.keeper.save(&mut training.run)?;
         }
         training.drop_stale_files()?;
         training.run()
@@ -113,13 +107,10 @@ struct Training<'a> {
     observer: &'a mut dyn Observer,
     recipe_name: &'a str,
     data_bytes: usize,
-    record: Record,
-    learner: &'a mut dyn Learner,
-    metrics: Metrics,
+    run: Run<'a>,
+    keeper: Keeper<'a>,
     /// The clock.
     step: u64,
-    /// The clock in the checkpoint on disk.
-    saved_step: u64,
     /// Whether the weights, the optimizer, the record and the metrics all stand at the same
     /// attempt. Only then may they be saved.
     in_step: bool,
@@ -128,66 +119,63 @@ struct Training<'a> {
 impl Training<'_> {
     fn run(mut self) -> Result<Summary> {
         self.observer.started(&self.setup(), self.step);
-        let error = match self.train() {
-            Ok(()) => match self.conclude(None) {
+        let failure = self.train().err();
+        let saved = match &failure {
+            Some(error) if !self.in_step => self.keeper.save_waiting().and(Err(error.clone())),
+            _ => self.keeper.conclude(&mut self.run, failure.as_ref()),
+        };
+        let (error, last) = match saved {
+            Ok(Some(death)) => match self.report(Some(death.clone())) {
                 Ok(summary) => return Ok(summary),
-                Err(error) => error,
+                Err(last) => (death, last),
             },
-            Err(error) => {
-                if self.in_step
-                    && let Err(second) = self.conclude(Some(&error))
-                {
-                    self.observer.warning(&format!("while saving the run so far: {second}"));
+            alive => {
+                let told = failure.as_ref().map(|error| self.keeper.with_way_on(error));
+                match alive.and_then(|_| self.export()).and_then(|()| self.report(told.clone())) {
+                    Ok(summary) => return Ok(summary),
+                    Err(last) => (told.unwrap_or_else(|| self.keeper.with_way_on(&last)), last),
                 }
-                error
             }
         };
-        let message = format!(
-            "{error}\nThe run is saved at step {} in {}; --resume continues it.",
-            self.saved_step,
-            self.request.files.folder.display()
-        );
-        Err(Error::new(error.kind(), message))
+        if !error.to_string().starts_with(&last.to_string()) {
+            self.observer.warning(&format!("while saving the run so far: {last}"));
+        }
+        Err(error)
     }
 
     fn train(&mut self) -> Result<()> {
         let stop = self.step.saturating_add(self.request.stop_after.unwrap_or(u64::MAX));
-        while self.step < self.record.steps.min(stop) && !self.observer.asks_to_stop() {
-            self.attempt()?;
-            if self.record.attempts.is_multiple_of(self.request.checkpoint_every) {
-                self.save()?;
+        while self.step < self.run.record.steps.min(stop) && !self.observer.asks_to_stop() {
+            // No later step can undo that.
+            if self.attempt()?.stats.diverged.is_some() {
+                break;
             }
         }
         Ok(())
     }
 
-    fn attempt(&mut self) -> Result<()> {
-        let attempt = self.record.attempts + 1;
+    fn attempt(&mut self) -> Result<Line> {
+        let attempt = self.run.record.attempts + 1;
         self.in_step = false;
-        let Attempt { loss, stats, stall } = self.learner.attempt(attempt)?;
+        let Attempt { loss, stats, stall } = self.run.learner.attempt(attempt)?;
         self.step = stats.step;
         let line = Line { attempt, loss, stats };
-        self.metrics.append(&line)?;
-        self.record.attempts = attempt;
+        self.run.metrics.append(&line)?;
+        self.run.record.attempts = attempt;
         self.in_step = true;
 
         self.pass_on_warnings();
         self.observer.attempted(&line);
-        stall.map_or(Ok(()), Err)
+        if let Some(warning) = self.keeper.attempted(&line, &mut self.run)? {
+            self.observer.warning(&warning);
+        }
+        stall.map_or(Ok(line), Err)
     }
 
-    fn save(&mut self) -> Result<()> {
-        self.metrics.sync()?;
-        let mut checkpoint = self.learner.checkpoint()?;
-        self.record.store(&mut checkpoint);
-        checkpoint.save(&self.request.files.checkpoint)?;
-        self.saved_step = self.step;
-        Ok(())
-    }
-
-    /// Removes what the checkpoint does not account for: later metrics, half a model, and another run's report and model.
+    /// Removes what the checkpoint does not account for: later metrics, a dead model, half of one, and another run's
+    /// report and model.
     fn drop_stale_files(&mut self) -> Result<()> {
-        let (files, attempts) = (&self.request.files, self.record.attempts);
+        let (files, attempts) = (&self.request.files, self.run.record.attempts);
         if attempts == 0 && files.report.exists() {
             fs::remove_file(&files.report).map_err(|error| Error::io(&files.report, error))?;
         }
@@ -195,7 +183,9 @@ impl Training<'_> {
             export::remove(files)?;
         }
         export::remove_unfinished(files);
-        let kept = self.metrics.cut_after(attempts)?;
+        // Nothing reads it, so it does no harm if it stays.
+        partials(&files.rejected).iter().chain([&files.rejected]).for_each(|file| _ = fs::remove_file(file));
+        let kept = self.run.metrics.cut_after(attempts)?;
         if kept != attempts {
             self.observer.warning(&format!(
                 "{} has {kept} readable lines for the checkpoint's {attempts} attempts; \
@@ -206,22 +196,25 @@ impl Training<'_> {
         Ok(())
     }
 
-    /// Saves, exports a Hugging Face model, validates, samples, and writes the report.
-    fn conclude(&mut self, failure: Option<&Error>) -> Result<Summary> {
-        self.save()?;
-        let recipe = self.learner.recipe()?;
-        if self.record.model.is_some() {
-            export::replace(&self.request.files, &recipe, |folder| self.learner.export(folder))?;
+    fn export(&mut self) -> Result<()> {
+        let Run { learner, record, .. } = &mut self.run;
+        if record.model.is_some() {
+            export::replace(&self.request.files, &learner.recipe()?, |folder| learner.export(folder))?;
         }
-        let (validation_loss, sample) = (self.learner.validate()?, self.learner.sample()?);
+        Ok(())
+    }
+
+    /// Validates, samples, and writes the report.
+    fn report(&mut self, failure: Option<Error>) -> Result<Summary> {
+        let (validation_loss, sample) = (self.run.learner.validate(usize::MAX)?, self.run.learner.sample()?);
         self.pass_on_warnings();
-        let points = self.metrics.points()?;
-        let stats = self.learner.stats()?;
+        let points = self.run.metrics.points()?;
+        let stats = self.run.learner.stats()?;
         let summary = Summary {
             setup: self.setup(),
-            finished: stats.step >= self.record.steps,
+            finished: stats.step >= self.run.record.steps && failure.is_none(),
             step: stats.step,
-            attempts: self.record.attempts,
+            attempts: self.run.record.attempts,
             applied: stats.applied,
             skipped_total: stats.skipped_total,
             resets: points.iter().filter(|point| point.reset).count(),
@@ -230,34 +223,35 @@ impl Training<'_> {
             final_loss: mean_loss(&points[points.len().saturating_sub(FINAL_ATTEMPTS)..]),
             validation_loss: Some(validation_loss).filter(|loss| loss.is_finite()),
             sample: printable(&sample),
+            failure,
         };
-        let page = report::render(&summary, &recipe, &points, failure)?;
+        let page = report::render(&summary, &self.run.learner.recipe()?, &points)?;
         write_atomic(&self.request.files.report, page.as_bytes())?;
         Ok(summary)
     }
 
     fn setup(&self) -> Setup {
-        let (facts, model) = (self.learner.facts(), self.record.model.as_ref());
+        let (facts, model) = (self.run.learner.facts(), self.run.record.model.as_ref());
         Setup {
             recipe: self.recipe_name.to_owned(),
             device: facts.device,
-            dtype: self.record.dtype.clone(),
+            dtype: self.run.record.dtype.clone(),
             model: model.map(|choice| choice.name.clone()),
             lora: model.and_then(|choice| choice.lora),
             parameters: facts.parameters,
             trained_parameters: facts.trained_parameters,
-            data: self.record.data.clone(),
+            data: self.run.record.data.clone(),
             data_bytes: self.data_bytes,
             tokens_per_step: facts.tokens_per_step,
             ranks: self.request.ranks,
-            seed: self.record.seed,
-            accumulate: self.record.accumulate,
-            steps: self.record.steps,
+            seed: self.run.record.seed,
+            accumulate: self.run.record.accumulate,
+            steps: self.run.record.steps,
         }
     }
 
     fn pass_on_warnings(&mut self) {
-        for warning in self.learner.take_warnings() {
+        for warning in self.run.learner.take_warnings() {
             self.observer.warning(&warning);
         }
     }
@@ -266,7 +260,7 @@ impl Training<'_> {
 /// Takes the folder for a new run, unless that would cost an earlier one without the user's leave.
 fn claim_folder(request: &Request) -> Result<Metrics> {
     let files = &request.files;
-    fs::create_dir_all(&files.folder).map_err(|error| Error::io(&files.folder, error))?;
+    create_folder(&files.folder)?;
     let metrics = Metrics::open(&files.metrics)?;
 
     let folder = files.folder.display();

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use candle_core::{Tensor, WithDType};
 
+use super::learner::Peak;
 use super::model::{Model, Slot};
 use super::model_error;
 use super::random::{Purpose, Random};
@@ -58,6 +59,19 @@ impl<T: Number> Weights<T> {
         }
         let pairs = self.values.iter_mut().zip(&self.gradients);
         Ok(pairs.map(|(value, gradient)| Param::buffers(value, Some(gradient))).collect())
+    }
+
+    pub fn peak(&self) -> Result<Peak> {
+        let mut peak = Peak { name: String::new(), size: 0.0 };
+        for (slot, value) in self.slots.iter().zip(&self.values) {
+            let sizes = value.read::<T>()?.into_iter().map(|weight| weight.to_f64().abs());
+            // `min` passes over NaN.
+            let size = sizes.fold(0.0, |most, size| size.min(f64::INFINITY).max(most));
+            if size > peak.size {
+                peak = Peak { name: slot.name.clone(), size };
+            }
+        }
+        Ok(peak)
     }
 
     pub fn store(&self, checkpoint: &mut Checkpoint) -> Result<()> {

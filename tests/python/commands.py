@@ -94,7 +94,9 @@ class Desk:
     def run(self, arguments, ranks=None):
         """The summary of a run that must succeed, without a warning and with all ranks but the first silent."""
         first, *others = self.launch(f"{arguments} --json", ranks)
-        assert first.code == 0 and "warning" not in first.err.lower(), first.err
+        # These runs are shorter than the library's warm-up.
+        said = first.err.replace("warning: `warmup` is 20 steps, and the run ends", "")
+        assert first.code == 0 and "warning" not in said.lower(), first.err
         assert others == [(0, "", "")] * len(others)
         return json.loads(first.out)
 

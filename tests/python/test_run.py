@@ -117,14 +117,33 @@ def test_relora_merges_at_the_reset_and_so_outgrows_its_rank(desk, model, layer)
     assert all(value.any() == bool(re.search(r"(c_\w+|proj)\.weight", name)) for name, value in change().items())
 
 
-def test_a_stall_and_a_divergence_keep_the_run(desk):
+def test_a_stall_keeps_the_run(desk):
     flags = "adam_fp16 --model llama --data text.txt --steps 3"
     desk.refused(f"{flags} --out a --set scaler.init=2^24 --set scaler.cap=2^24 --set step.max_skips=2", 1, "stalled")
     assert desk.metrics("a", "skipped") == [True, True]
     assert "Failed at step 0 of 3" in (desk.folder / "a/report.html").read_text()
 
-    summary = desk.run(f"{flags} --out b --set optimizer.lr=1e9 --set schedule=false --set step.clock=attempted")
-    assert (summary["validation_loss"], summary["sample"], desk.metrics("b", "loss")[2]) == (None, "", None)
+
+@pytest.mark.parametrize(
+    ("flags", "fatal", "finding", "ranks"),
+    [
+        ("adam_bf16", "1e-3+(step>=2)*1e9", "has reached", None),
+        ("adam_fp16 --lora 2", "1e9", "has reached", None),
+        ("adam_fp32 --shard", "1e-3+(step>=2)*100", "its loss is", 2),
+    ],
+    ids=["huge", "adapters", "sharded"],
+)
+def test_a_dead_model_replaces_neither_the_checkpoint_nor_the_model(desk, flags, fatal, finding, ranks):
+    flags += " --model llama --data text.txt --steps 4 --batch 2 --checkpoint-every 1 --set schedule=false"
+    desk.run(f"{flags} --out a --stop-after 2 --set optimizer.lr=1e-3", ranks)
+    before = desk.state("a")
+    desk.refused(f"{flags} --out a --resume --retune --set optimizer.lr={fatal}", 1, finding, ranks)
+    assert [name for name, held in desk.state("a").items() if held != before[name]] == ["metrics.jsonl"]
+    assert "has diverged" in (desk.folder / "a/report.html").read_text()
+
+    desk.run(f"{flags} --out a --resume --retune --set optimizer.lr=1e-3", ranks)
+    desk.run(f"{flags} --out whole --set optimizer.lr=1e-3", ranks)
+    assert desk.state("a") == desk.state("whole")
 
 
 def test_only_the_same_run_is_resumed(desk):

@@ -2,6 +2,7 @@
 
 #[cfg(unix)]
 mod crashes;
+mod deaths;
 
 use std::fs;
 use std::ops::Deref;
@@ -209,13 +210,20 @@ fn a_stall_fails_but_keeps_the_run() {
 }
 
 #[test]
-fn a_diverged_model_still_gets_its_report() {
+fn a_run_keeps_the_text_of_its_rules_and_warns_of_an_edit() {
     let desk = Desk::new();
-    let diverge = "--set optimizer.lr=1e9 --set schedule=false --set step.clock=attempted";
-    let summary = desk.run(&format!("adam_fp16 --data text.txt --steps 3 --out a {diverge}"));
-    assert_eq!((&summary["validation_loss"], &summary["sample"]), (&Value::Null, &"".into()));
-    assert!(desk.metrics("a")[2]["loss"].is_null());
-    assert!(desk.report("a").contains("not finite"));
+    let go_on = |update: &str| {
+        desk.write("own.rule", format!("optimizer own(lr = 0.01) {{\n{update}\n}}"));
+        succeed(&mut desk.command("own.toml --data text.txt --out a --resume --stop-after 1")).1
+    };
+    desk.write("own.toml", "optimizer.rule = 'own.rule'");
+    let (first, edited) = ("param = param - lr * grad", "param = param - lr * sign(grad)");
+    go_on(first);
+    let checkpoint = recipe::Checkpoint::load(desk.path("a").join(CHECKPOINT)).unwrap();
+    assert!(checkpoint.metadata("optimizer").unwrap().contains(first) && desk.report("a").contains(first));
+    for (update, warns) in [(&format!("{first}  # plain")[..], false), (edited, true), (edited, false)] {
+        assert_eq!(go_on(update).contains("the rule `own` has been edited"), warns, "{update}");
+    }
 }
 
 #[test]

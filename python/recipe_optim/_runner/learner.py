@@ -1,6 +1,7 @@
 """A Hugging Face model and its optimizer on one rank. `trainer/pretrained.rs` calls these methods by name."""
 
 import dataclasses
+import math
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _native
+from .._ranks import local
 from .._recipe import DTYPES
 from .._roster import head_dim, named_parameters
 from ..errors import StalledError
@@ -54,8 +56,8 @@ class Learner:
         self._module = distribute(self._model, team, self._shard)
         # Taken now, because after a forward pass FSDP2 may show whole copies in place of the shards.
         self._tensors: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
-        trained = [(name, param) for name, param in named_parameters(self._model) if param.requires_grad]
-        self._opt = RecipeOptimizer(trained, _native.Recipe(recipe), head_dim=head_dim(self._model))
+        self._trained = [(name, param) for name, param in named_parameters(self._model) if param.requires_grad]
+        self._opt = RecipeOptimizer(self._trained, _native.Recipe(recipe), head_dim=head_dim(self._model))
         self._storage = Storage(self._tensors, self._opt)
 
         device = f"{team.device} ({torch.cuda.get_device_name()})" if team.device.type == "cuda" else "cpu"
@@ -119,8 +121,16 @@ class Learner:
     def take(self, data: bytes = b"", **stored: Any) -> None:
         self._storage.take(data, **stored)
 
-    def restore(self, rest: str) -> None:
-        self._storage.restore(rest)
+    def restore(self, rest: str, retune: bool) -> None:
+        self._storage.restore(rest, retune)
+
+    @torch.no_grad()
+    def peak(self) -> tuple[str, float]:
+        """The trained tensor with the largest weight on any rank, and that weight's size. NaN counts as infinite."""
+        parts = [local(param) for _, param in self._trained]
+        sizes = torch.stack([(part.abs().max() if part.numel() else part.new_zeros(())).float() for part in parts])
+        size, at = self._team.largest(sizes.nan_to_num(math.inf, math.inf)).max(0)
+        return self._trained[int(at)][0], size.item()
 
     @torch.no_grad()
     def validate(self, windows: bytes) -> float:

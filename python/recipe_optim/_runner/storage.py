@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._groups import KEY
 from ..optimizer import RecipeOptimizer
 from .failures import RunError
 from .source import raw
@@ -78,7 +79,7 @@ class Storage:
         else:
             self._passing[name] = cut_like(tensor, value)
 
-    def restore(self, rest: str) -> None:
+    def restore(self, rest: str, retune: bool) -> None:
         saved = json.loads(rest)
         state: dict[int, dict[str, Tensor]] = {}
         for entry in saved["state"]:
@@ -87,4 +88,21 @@ class Storage:
                 self._passing.pop(entry["tensor"]) if "tensor" in entry else torch.tensor(entry["value"], dtype=dtype)
             )
             state.setdefault(entry["key"], {})[entry["part"]] = value.to(dtype)
-        self._opt.load_state_dict({"state": state, "param_groups": saved["param_groups"]})
+        packed = {"state": state, "param_groups": saved["param_groups"]}
+        self._opt.load_state_dict(_retuned(packed, self._opt.state_dict()) if retune else packed)
+
+
+def _retuned(saved: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
+    """A state dict with the saved one's state and progress, and the fresh one's groups and tables."""
+    old, new = (json.loads(packed["param_groups"][0][KEY]) for packed in (saved, fresh))
+    run = json.dumps(old | {"recipe": new["recipe"], "order": new["order"]})
+    old_keys, new_keys = _keys(saved), _keys(fresh)
+    if stray := old_keys.keys() ^ new_keys.keys():
+        raise RunError(f"only one of the checkpoint and the recipe trains `{min(stray)}`")
+    state = {new_keys[name]: saved["state"][key] for name, key in old_keys.items() if key in saved["state"]}
+    return {"state": state, "param_groups": [group | {KEY: run} for group in fresh["param_groups"]]}
+
+
+def _keys(packed: dict[str, Any]) -> dict[str, int]:
+    pairs = (zip(group.get("param_names", ()), group["params"], strict=True) for group in packed["param_groups"])
+    return {name: key for group in pairs for name, key in group}

@@ -66,6 +66,11 @@ class Team:
             dist.all_reduce(value)
         return value.item() / self.size
 
+    def largest(self, values: torch.Tensor) -> torch.Tensor:
+        if self.is_joined:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values
+
     def disband(self) -> None:
         dist.destroy_process_group()
 

@@ -57,13 +57,13 @@ fn lines(desk: &Desk) -> usize {
 }
 
 /// Returns when the condition holds, or the process has ended.
-fn wait_until(child: &mut Child, condition: impl Fn() -> bool) {
+pub fn wait_until(child: &mut Child, condition: impl Fn() -> bool) {
     while !condition() && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_micros(500));
     }
 }
 
-fn send(child: &Child, signal: i32) {
+pub fn send(child: &Child, signal: i32) {
     succeed(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]));
 }
 
