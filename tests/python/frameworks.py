@@ -44,8 +44,10 @@ def loader(batches=STEPS):
     return torch.utils.data.DataLoader(samples(batches), batch_size=BATCH)
 
 
-def plain_run(accumulate=1, autocast=torch.float16, dtype=torch.float32, scheduler=None, epochs=1, **keywords):
-    """The optimizer after `STEPS` steps."""
+def plain_run(
+    accumulate=1, autocast=torch.float16, dtype=torch.float32, scheduler=None, epochs=1, holds=False, **keywords
+):
+    """The optimizer after `STEPS` steps. `holds`: the scheduler stands still on a skip."""
     model = Net().to(DEVICE, dtype)
     optimizer = RecipeOptimizer(model, RECIPE, steps=STEPS, **keywords)
     scheduler = scheduler and scheduler(optimizer)
@@ -56,7 +58,7 @@ def plain_run(accumulate=1, autocast=torch.float16, dtype=torch.float32, schedul
         if n % accumulate == 0:
             optimizer.step()
             optimizer.zero_grad()
-            if scheduler:
+            if scheduler and not (holds and optimizer.stats().skipped):
                 scheduler.step()
     return optimizer
 

@@ -1,10 +1,13 @@
 """Accelerate, against a plain loop."""
 
+import gc
+import pickle
+import weakref
 from itertools import islice
 
 import pytest
 import torch
-from accelerate import Accelerator, DistributedType, GradScalerKwargs
+from accelerate import Accelerator, DistributedType, GradScalerKwargs, find_executable_batch_size
 from frameworks import (
     DEVICE,
     RECIPE,
@@ -160,6 +163,91 @@ def test_a_scheduler_on_top_of_the_recipes_is_refused():
     loop.accelerator.prepare(torch.optim.lr_scheduler.StepLR(loop.optimizer, 2))
     with pytest.raises(RecipeError, match="Remove the scheduler"):
         loop.run()
+
+
+SGD = {"optimizer": {"rule": "sgd", "lr": 0.1}}
+
+
+def one_weight():
+    return torch.nn.ParameterList([torch.ones(1, device=DEVICE)])
+
+
+def take_step(accelerator, model, prepared, gradient):
+    accelerator.backward(model[0].sum() * gradient)
+    prepared.step()
+    prepared.zero_grad()
+
+
+@pytest.mark.parametrize("kind", ["stock", "scaler", "no scaler"])
+def test_a_prepared_scheduler_stands_still_on_a_skip(kind):
+    accelerator, model = new_accelerator("no" if kind == "no scaler" else "fp16"), one_weight()
+    if kind == "stock":
+        inner = torch.optim.SGD(model.parameters(), lr=0.1)
+    else:
+        use_recipe(accelerator, inner := RecipeOptimizer(model, SGD, scaler={} if kind == "scaler" else False))
+    prepared, scheduler = accelerator.prepare(inner, torch.optim.lr_scheduler.StepLR(inner, 1, 0.5))
+    for gradient, weight in [(torch.inf, 1), (1, 0.9), (torch.nan, 0.9), (1, 0.85)]:
+        take_step(accelerator, model, prepared, gradient)
+        scheduler.step()
+        assert accelerator.optimizer_step_was_skipped == (gradient != 1)
+        assert model[0].item() == pytest.approx(weight)
+
+
+@pytest.mark.parametrize("frees", [True, False])
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_retry_with_a_smaller_batch_trains(frees, is_new):
+    accelerator, model, made = new_accelerator(), one_weight(), []
+    kept = RecipeOptimizer(model, SGD, scaler={})
+
+    @find_executable_batch_size(starting_batch_size=3)
+    def train(batch_size):
+        if frees:
+            accelerator.free_memory()
+            gc.collect()
+            assert not (is_new and any(earlier() for earlier in made))
+        inner = RecipeOptimizer(model, SGD, scaler={}) if is_new else kept
+        made.append(weakref.ref(inner))
+        use_recipe(accelerator, inner)
+        prepared = accelerator.prepare(inner)
+        take_step(accelerator, model, prepared, 1)
+        if batch_size > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    train()
+    assert len(made) == 3 and model[0].item() == pytest.approx(0.7)
+
+
+def test_an_optimizer_that_was_never_prepared_gives_way_after_free_memory():
+    accelerator, model = new_accelerator(), one_weight()
+    use_recipe(accelerator, optimizer())
+    accelerator.free_memory()
+    gc.collect()
+    with pytest.raises(RecipeError, match=r"Call use_recipe\(\) with the new one"):
+        accelerator.backward(model[0].sum())
+    use_recipe(accelerator, inner := RecipeOptimizer(model, SGD, scaler={}))
+    take_step(accelerator, model, accelerator.prepare(inner), 1)
+    assert model[0].item() == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("scaler", [False, {}])
+def test_an_optimizer_whose_place_is_taken_refuses_to_step(scaler):
+    loop = Loop("no", scaler=scaler)
+    use_recipe(loop.accelerator, later := optimizer(scaler={}))
+    loop.accelerator.prepare(later)
+    with pytest.raises(RecipeError, match="Remove the other optimizer"):
+        loop.run()
+
+
+def test_a_prepared_optimizer_can_be_pickled():
+    accelerator = new_accelerator()
+    use_recipe(
+        accelerator, inner := RecipeOptimizer([torch.ones(1, device=DEVICE, requires_grad=True)], SGD, scaler={})
+    )
+    copy = pickle.loads(pickle.dumps(accelerator.prepare(inner)))
+    weight = copy.param_groups[0]["params"][0]
+    copy.scaler.scale(weight.sum()).backward()
+    copy.step()
+    assert weight.item() == pytest.approx(0.9)
 
 
 def test_wrong_arguments_are_named():

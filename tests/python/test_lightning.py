@@ -138,6 +138,44 @@ def test_manual_optimization_equals_a_plain_loop():
     assert_logged(*logged(trainer), wanted)
 
 
+@pytest.mark.parametrize(
+    ("hook", "calls", "logs"),
+    [
+        ("on_train_start", 1, True),
+        ("on_train_epoch_start", 2, True),
+        ("on_train_batch_end", 2, True),
+        ("on_train_epoch_end", 2, True),
+        ("on_validation_end", 2, False),
+        ("on_train_end", 1, False),
+    ],
+)
+def test_manual_optimization_steps_in_any_hook(hook, calls, logs):
+    class Manual(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.automatic_optimization = torch.nn.Parameter(torch.ones(1)), False
+
+        def configure_optimizers(self):
+            return RecipeOptimizer(self, {"optimizer": {"rule": "sgd", "lr": 0.1}, "scaler": {}})
+
+        def training_step(self, batch):
+            pass
+
+        validation_step = training_step
+
+    def take_step(self, *args):
+        with torch.enable_grad():
+            self.manual_backward(self.weight.sum())
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+    setattr(Manual, hook, take_step)
+    trainer, module = new_trainer(max_epochs=2, num_sanity_val_steps=0), Manual()
+    trainer.fit(module, loader(1), loader(1))
+    assert module.weight.item() == pytest.approx(1 - 0.1 * calls)
+    assert logged(trainer)[1] == pytest.approx([0.1] * calls * logs)
+
+
 def test_without_a_schedule_a_scheduler_and_its_monitor_work():
     def scheduler(optimizer):
         return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)

@@ -1,6 +1,7 @@
 """Hugging Face's Trainer, against a plain loop."""
 
 import dataclasses
+import math
 import re
 
 import pytest
@@ -101,11 +102,49 @@ def test_an_fp16_model_trains_with_master_weights():
 
 
 def test_without_a_schedule_the_trainers_applies_and_resumes():
-    wanted = plain_run(schedule=False, scheduler=lambda opt: get_linear_schedule_with_warmup(opt, 3, STEPS))
+    wanted = plain_run(schedule=False, scheduler=lambda opt: get_linear_schedule_with_warmup(opt, 3, STEPS), holds=True)
     trainer = new_trainer(warmup_steps=3, save_strategy="steps", save_steps=7)
     assert_same_run(trained(trainer, schedule=False), wanted)
     assert_logged(*logged(trainer), wanted)
     assert_same_run(trained(new_trainer(warmup_steps=3), "run/checkpoint-7", schedule=False), wanted, first=7)
+
+
+def test_the_trainers_scheduler_stands_still_on_a_skip_as_with_its_grad_scaler():
+    stock, ours = new_trainer(**STOCK), new_trainer()
+    stock.train()
+    applied = trained(ours, schedule=False).stats().applied
+    assert ours.lr_scheduler.last_epoch == stock.lr_scheduler.last_epoch == applied < STEPS
+    assert ours.get_learning_rates() == pytest.approx(stock.get_learning_rates())
+
+
+@pytest.mark.parametrize(
+    ("group", "share"),
+    [({"lr_scale": 0.5}, 0.5), ({"lr": 0.03}, 3), ({"lr": "0.01 * step"}, 9), ({"lr": 0.0}, 0)],
+    ids=str,
+)
+def test_the_groups_rates_are_those_that_were_applied(group, share):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop = state.global_step == 10
+
+    trainer = new_trainer(fp16=False, init={"callbacks": [Stop()]})
+    trained(trainer, scaler=False, group=[{"match": "*.bias"} | group])
+    rate = 0.01 * (1 + math.cos(math.pi * (9 - 2) / (STEPS - 2))) / 2
+    assert trainer.get_learning_rates() == pytest.approx([rate, share * rate], rel=1e-9)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"schedule": False}], ids=str)
+def test_a_retry_with_a_smaller_batch_is_a_run_with_that_batch(keywords):
+    class Small(Net):
+        def forward(self, x, labels):
+            if len(x) == BATCH:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return super().forward(x, labels)
+
+    retried, direct = new_trainer(Small(), auto_find_batch_size=True), new_trainer()
+    direct.args.per_device_train_batch_size = direct._train_batch_size = BATCH - 1
+    assert_same_run(trained(retried, **keywords), trained(direct, **keywords))
+    assert retried.state.global_step > STEPS
 
 
 def test_logged_numbers_equal_the_stock_trainers_on_gpt2():

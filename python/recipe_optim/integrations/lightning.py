@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.trainer.connectors.logger_connector.fx_validator import _FxValidator
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 class RecipePrecision(Precision):
     """Lightning's precision of the same name, with the recipe's loss scale and clipping in place of Lightning's.
 
-    After each step it logs `recipe/grad_norm` and `recipe/lr`.
+    After each step it logs `recipe/grad_norm` and `recipe/lr`, if the hook that takes the step may log.
 
     Args:
         precision: What `Trainer(precision=...)` would be given.
@@ -106,10 +107,13 @@ class RecipePrecision(Precision):
         self, optimizer: RecipeOptimizer, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         loss = super().optimizer_step(optimizer, model, closure, **kwargs)
-        if not model.trainer.barebones:
+        # Manual optimization may step in any hook. Some allow only logs for the epoch, and some none.
+        allowed = _FxValidator.functions.get(model._current_fx_name or "")
+        if allowed is not None and not model.trainer.barebones:
+            on_step = True in allowed["allowed_on_step"]
             # Lightning copies the tensors on the device, and reads them only when a logger is due.
-            model.log("recipe/grad_norm", optimizer.live.grad_norm, on_step=True, on_epoch=False)
-            model.log("recipe/lr", optimizer.live.lr, on_step=True, on_epoch=False)
+            for name, value in (("recipe/grad_norm", optimizer.live.grad_norm), ("recipe/lr", optimizer.live.lr)):
+                model.log(name, value, on_step=on_step, on_epoch=not on_step, batch_size=1)
         return loss
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from .._groups import KEY
 from .._recipe import Recipe, Source
 from ..errors import RecipeError
 from ..optimizer import RecipeOptimizer
+from ._rates import group_rates
 from .accelerate import _refuse_own_step, _take_over
 
 __all__ = ["use_recipe"]
@@ -34,7 +35,15 @@ _SCHEDULE_FIELDS = dict.fromkeys(
     "set the recipe's [schedule]; or pass `schedule=False` to keep Trainer's",
 )
 #: The methods that are replaced on the trainer. Those with an underscore are not official.
-_METHODS = ("create_optimizer", "create_scheduler", "log", "_clip_grad_norm", "_get_grad_norm", "_get_learning_rate")
+_METHODS = (
+    "create_optimizer",
+    "create_scheduler",
+    "log",
+    "get_learning_rates",
+    "_clip_grad_norm",
+    "_get_grad_norm",
+    "_get_learning_rate",
+)
 
 
 def use_recipe(trainer: Trainer, recipe: Source, **keywords: Any) -> None:
@@ -105,7 +114,8 @@ class _Hooks:
             steps = max(trainer.state.max_steps, trainer.args.max_steps, 0) or None
             self._optimizer = RecipeOptimizer(model, self._recipe, **{"steps": steps, **self._keywords})
             self._optimizer.register_load_state_dict_pre_hook(partial(_name_parameters, trainer, model))
-            _take_over(trainer.accelerator, self._optimizer, "fp16=True")
+            # Trainer asks about a skip at every step, and only its own scheduler needs the answer.
+            _take_over(trainer.accelerator, self._optimizer, "fp16=True", tells_skips=not self._has_schedule)
             trainer.optimizer = self._optimizer
         return self._optimizer
 
@@ -126,6 +136,12 @@ class _Hooks:
 
     def _get_learning_rate(self) -> Tensor:
         return self._optimizer.live.lr
+
+    def get_learning_rates(self) -> list[float]:
+        if self._trainer.optimizer is None:
+            # For its error.
+            return list(Trainer.get_learning_rates(self._trainer))
+        return group_rates(self._optimizer)
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if isinstance(logs.get("learning_rate"), Tensor):
