@@ -16,8 +16,6 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    env:
-      CARGO_INCREMENTAL: "0"
     steps:
       - uses: actions/checkout@v4
       # The tests install PyTorch with its CUDA libraries, for which the runner's disk is short.
@@ -28,5 +26,4 @@ jobs:
       - uses: dtolnay/rust-toolchain@1.95.0
         with:
           components: clippy, rustfmt
-      - run: scripts/lint
-      - run: scripts/test
+      - run: .ci/run
