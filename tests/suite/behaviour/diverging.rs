@@ -84,7 +84,8 @@ fn the_warning_needs_no_statistics(on: Backend) {
     let mut model = on.model(&fragile(), &vectors(&[1]));
     model.set_grads(&[&[0.0]]);
     let warned = |_: &usize| model.0.step().is_ok() && !model.optimizer().take_warnings().is_empty();
-    assert_eq!((1..80).filter(warned).collect::<Vec<_>>(), [if on.is_cuda() { 33 } else { 1 }]);
+    // A kernel sends its mail before its last pass, so the news is in the second call's.
+    assert_eq!((1..80).filter(warned).collect::<Vec<_>>(), [if on.is_cuda() { 2 + 32 } else { 1 }]);
 }
 
 fn a_checkpoint_has_its_own_verdict(on: Backend) {
