@@ -121,8 +121,9 @@ struct Piece : Item<ELEMENT> {
     u32 length;
     u64 start;  // its first element
     u64 group;  // its first group of 32, counting a segment's short last group as one
+    const volatile u32* job;  // its tensor and its job's index, in shared memory
 
-    using Item::Item;
+    FN Piece(const Frame& frame, const Call& call, const volatile u32* job) : Item(frame, call, Job{job[0], job[1]}), job(job) {}
 
     FN bool locate(u32 turn) {
         index += turn * over_width(THREADS);
@@ -137,7 +138,7 @@ struct Piece : Item<ELEMENT> {
 
     // Names this tensor in DIVERGED, unless one before it is named there. Positive doubles are ordered as their bits are.
     FN void diverge() const {
-        const u64 own = __double_as_longlong(double(tensor + 1));
+        const u64 own = __double_as_longlong(double(job[0] + 1));
         for (u64 expected = 0;;) {
             const u64 found = atomicCAS(&at<u64>(frame.variables, DIVERGED), expected, own);
             if (found == expected || found <= own) return;

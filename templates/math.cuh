@@ -3,29 +3,66 @@
 template <class T> FN T smaller(T a, T b) { return b < a ? b : a; }
 template <class T> FN T larger(T a, T b) { return a < b ? b : a; }
 
-// Whether a factor lies beyond the range in which a float keeps its precision.
-FN bool is_wide(double factor) { return fabs(factor) > 0x1p127 || (fabs(factor) < 0x1p-126 && factor != 0); }
+// Whether a factor is above 2^127, or below 2^-126 and not 0, so that a float cannot hold it in full. It goes by the
+// bits, because most GPUs are slow to compare doubles.
+FN bool is_wide(double factor) {
+    const u64 size = u64(__double_as_longlong(factor)) << 1;
+    return size > (1023ull + 127) << 53 || size - 1 < ((1023ull - 126) << 53) - 1;
+}
 
 // A coarser value that elements are multiplied by. A wide one is applied in two parts, the first a power of two.
+// To save registers, that power is kept as two bits of a word that 16 factors share.
 template <bool NARROW> struct Factor {
-    float shift = 1, rest;
+    u32& shifts;
+    const u32 up, down;
+    float rest;
 
-    FN explicit Factor(double factor) : rest(factor) {
+    FN Factor(double factor, u32* words, u32 n) : shifts(words[n / 16]), up(1u << n % 16 * 2), down(2 * up), rest(factor) {
         if (!NARROW && is_wide(factor)) {
             const bool large = fabs(factor) > 1;
-            shift = large ? 0x1p127f : 0x1p-126f, rest = factor * (large ? 0x1p-127 : 0x1p126);
+            shifts |= large ? up : down, rest = factor * (large ? 0x1p-127 : 0x1p126);
         }
     }
 
-    FN float shifted(float x) const { return NARROW ? x : x * shift; }
+    FN float shifted(float x) const {
+        if (NARROW) return x;
+        asm volatile("" : "+r"(shifts));  // or each power would be worked out before the loop, in a register
+        return shifts & up ? x * 0x1p127f : shifts & down ? x * 0x1p-126f : x;
+    }
 };
 
 template <bool NARROW> FN float operator*(float x, Factor<NARROW> by) { return by.shifted(x) * by.rest; }
 template <bool NARROW> FN float fma(float x, Factor<NARROW> by, float addend) { return fmaf(by.shifted(x), by.rest, addend); }
 
-// Unlike cos, cospi needs no table and no stack.
-FN float cosine(float x) { return cospif(x * 0.31830988618379067f); }
-FN double cosine(double x) { return cospi(x / 3.141592653589793); }
+FN float scaled(float x, double factor) {
+    u32 shifts = 0;
+    return x * Factor<false>(factor, &shifts, 0);
+}
+
+// The digits of 1 / pi in base 2^53, as many as the largest double needs.
+static __device__ const double OVER_PI[21] = {
+    0xa2f9836e4e441, 0xa53f84eafa3ea, 0xd377036d8a566, 0x9e21c820ff28b, 0x3abdebbc561b7, 0x48dc74849ba5c,
+    0x1924bba82746, 0x90e7f0ef58e58, 0x129a73ee88235f, 0xa5d768909d338, 0x1c09ad17df904e, 0xc8eb1cc1a99cf,
+    0x149c845f8bbdf9, 0x50763ff12fffb, 0x1816603fbcbc46, 0x5ad05368fb69b, 0x7ecf27cb09b74, 0x1e8c7ecd3cbfd4,
+    0xb5d49eeb1faf9, 0xf8bd9e839cfbc, 0xa5292ea6bfb5f,
+};
+
+// x / pi modulo 2. Each product and remainder is exact, so a large x loses nothing.
+FN double half_turns(double x) {
+    const auto wrapped = [](double turns) { return turns - 2 * rint(turns / 2); };
+    double turns = 0;
+    #pragma unroll 1
+    for (u32 k = 0; k < 21 && !(fabs(x) < 0x1p-60); ++k) {
+        x *= 0x1p-53;
+        const double high = x * OVER_PI[k];
+        turns = wrapped(turns + wrapped(high) + wrapped(fma(x, OVER_PI[k], -high)));
+    }
+    return turns;
+}
+
+// Unlike cos, cospi needs no stack.
+FN float cosine(float x) { return cospif(float(half_turns(x))); }
+FN double cosine(double x) { return cospi(half_turns(x)); }
 
 FN u32 scramble(u32 x) {
     x = (x ^ (x >> 16)) * 0x7feb352du;

@@ -37,20 +37,21 @@ template <Wait W, class Serial> FN void barrier(const Call& call, Serial serial)
 // Where jobs are short, a block asks EARLY for its next one, so that the answer is there in time.
 template <u32 COUNTER, bool BACKWARDS, bool EARLY, class Work>
 FN void each_piece(const Frame& frame, const Call& call, Work work) {
-    // Read afresh for each piece, so that nothing derived from a job holds a register in the element loop.
+    // These are read afresh at each use, so that nothing derived from them holds a register in the element loop.
     __shared__ volatile u32 jobs[2][2];
-    const auto draw = [&] { return gridDim.x + atomicAdd(&at<u32>(call.sync, TICKETS + COUNTER), 1u); };
+    __shared__ volatile u64 sync;
+    const auto draw = [&] { return gridDim.x + atomicAdd(&at<u32>(sync, TICKETS + COUNTER), 1u); };
     const auto post = [&](u32 side, u32 ticket) {
         const u32 count = frame.job_count[ELEMENT];
         const Job job = ticket < count ? at<Job>(frame.jobs[ELEMENT], BACKWARDS ? count - 1 - ticket : ticket) : Job{~0u, 0};
         jobs[side][0] = job.tensor, jobs[side][1] = job.index;
     };
-    if (threadIdx.x == 0) post(0, blockIdx.x);
+    if (threadIdx.x == 0) sync = call.sync, post(0, blockIdx.x);
     // The low bit of `turn` says which of the two slots has the job.
     for (u32 turn = 0; __syncthreads(), jobs[turn][0] != ~0u;) {
         const u32 next = EARLY && threadIdx.x == 0 ? draw() : 0;
         for (;; turn += 2) {
-            Piece piece(frame, call, Job{jobs[turn & 1][0], jobs[turn & 1][1]});
+            Piece piece(frame, call, jobs[turn & 1]);
             if (!piece.locate(turn / 2)) break;
             work(piece);
         }

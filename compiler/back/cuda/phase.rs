@@ -224,7 +224,8 @@ impl LoopView {
         let source = |n: usize| text::source(code.uniforms[n].op);
         let rounded = (0..code.uniforms.len()).filter(is_rounded);
         let uniforms = rounded.map(|n| format!("const float {} = {};", uniform(n), source(n)));
-        let factors = code.factors().into_iter().map(|n| format!("const Factor<WHOLE> {}({});", factor(n), source(n)));
+        let declare = |(place, n)| format!("const Factor<WHOLE> {}({}, shifts, {place});", factor(n), source(n));
+        let factors = code.factors().into_iter().enumerate().map(declare);
         let keys = code.keys.iter().enumerate().map(|(n, &key)| format!("const u32 key{n} = {};", text::source(key)));
         let fold = |fold: &crate::compiler::plan::Fold| {
             let kind = text::reduction(fold.kind);

@@ -89,6 +89,6 @@ pub fn apply(prim: Prim, operands: &[&str]) -> String {
         Prim::Cos => call("cosine"),
         Prim::Mix => call("mix"),
         Prim::FromBits => call("from_bits"),
-        Prim::Scale => format!("float({}) * Factor<false>({})", operands[0], operands[1]),
+        Prim::Scale => call("scaled"),
     }
 }

@@ -12,6 +12,7 @@ on_every_backend!(
     the_largest_element_equals_its_amax,
     a_sum_of_huge_elements_is_finite,
     the_norm_of_one_element_is_its_size,
+    the_cosine_of_a_large_number_is_accurate,
     momentum_may_warm_up_from_zero,
     a_default_follows_a_formula,
     a_reduction_over_all_uses_each_groups_own_rate,
@@ -89,6 +90,17 @@ fn the_norm_of_one_element_is_its_size(on: Backend) {
     let mut model = on.model(&recipe, &vectors(&[2]));
     assert!(!model.step(&[&[1e-30, -1e30]]).skipped);
     all_near(&model.weights(0), &[0.0, 2.0]);
+}
+
+fn the_cosine_of_a_large_number_is_accurate(on: Backend) {
+    let body = "report coarse = cos(2 ^ (step * 60) * 1e-3)\n param = cos(grad) + 0 * lr";
+    let mut model = on.model(&optimizer("", body, ""), &vectors(&[4]));
+    let grads = [1e-3, -12345.678, 7e9, 3e18];
+    for step in 0..18 {
+        let found = model.step(&[&grads]).reports["coarse"];
+        assert!((found - (2_f64.powi(step * 60) * 1e-3).cos()).abs() < 1e-14, "{found} in step {step}");
+    }
+    all_near(&model.weights(0), &grads.map(|grad| f64::from(grad).cos()));
 }
 
 fn momentum_may_warm_up_from_zero(on: Backend) {
