@@ -3,11 +3,13 @@
 template <class T> FN T smaller(T a, T b) { return b < a ? b : a; }
 template <class T> FN T larger(T a, T b) { return a < b ? b : a; }
 
-// Whether a factor is above 2^127, or below 2^-126 and not 0, so that a float cannot hold it in full. It goes by the
-// bits, because most GPUs are slow to compare doubles.
+// Element loops test doubles by their bits, because most GPUs are slow to compare or convert them.
+FN u64 size_bits(double x) { return u64(__double_as_longlong(x)) << 1; }
+FN bool is_true(double x) { return size_bits(x) != 0; }
+
+// Whether a factor is above 2^127, or below 2^-126 and not 0, so that a float cannot hold it in full.
 FN bool is_wide(double factor) {
-    const u64 size = u64(__double_as_longlong(factor)) << 1;
-    return size > (1023ull + 127) << 53 || size - 1 < ((1023ull - 126) << 53) - 1;
+    return size_bits(factor) > (1023ull + 127) << 53 || size_bits(factor) - 1 < ((1023ull - 126) << 53) - 1;
 }
 
 // A coarser value that elements are multiplied by. A wide one is applied in two parts, the first a power of two.

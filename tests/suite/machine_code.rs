@@ -46,6 +46,9 @@ impl Listing {
                 listing.opcodes.push(format!("{}.{callee}", opcode.trim_end_matches(';')));
             }
         }
+        // The code after the kernel's end serves diverged warps, and its branches back are returns.
+        let end = listing.opcodes.iter().rposition(|opcode| opcode.starts_with("EXIT")).unwrap();
+        listing.loops.retain(|range| range.1 < end);
         listing
     }
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Tuning, text};
-use crate::compiler::ir::{Array, Column, Cover, Level, Place, Var, Watch};
+use crate::compiler::ir::{Array, Column, Cover, Level, Place, Prim, Var, Watch};
 use crate::compiler::plan::{Arg, Instr, Loop, Named, Phase, Plan, Scalar};
 
 #[derive(Serialize)]
@@ -181,6 +181,17 @@ fn packs(code: &Loop, arrays: &[Array], tuning: Tuning) -> usize {
     1 << (tuning.in_flight / pack_bytes(code, arrays).max(1)).clamp(1, most).ilog2()
 }
 
+/// Each operation that uses a uniform other than as a factor, and as which of its operands.
+fn plain_uses(code: &Loop, uniform: usize) -> Vec<(Prim, usize)> {
+    let mut uses = Vec::new();
+    for instr in &code.instrs {
+        let Instr::Apply(prim, args) = &instr.op else { continue };
+        let is_plain = |&n: &usize| args[n] == Arg::Uniform(uniform) && !(n == 1 && code.factor(&instr.op).is_some());
+        uses.extend((0..args.len()).filter(is_plain).map(|n| (*prim, n)));
+    }
+    uses
+}
+
 impl LoopView {
     fn new(plan: &Plan, [phase, variant, n]: [usize; 3], code: &Loop, tuning: Tuning) -> Self {
         let arrays = &plan.layouts[variant].arrays;
@@ -214,16 +225,14 @@ impl LoopView {
             loaded: code.loads().any(|load| load == array),
             streamed: !needed.contains(&array),
         };
-        let is_rounded = |&n: &usize| {
-            code.instrs.iter().any(|instr| {
-                let Instr::Apply(_, args) = &instr.op else { return false };
-                args.iter().filter(|&&arg| arg == Arg::Uniform(n)).count()
-                    > usize::from(code.factor(&instr.op) == Some(n))
-            })
-        };
         let source = |n: usize| text::source(code.uniforms[n].op);
-        let rounded = (0..code.uniforms.len()).filter(is_rounded);
-        let uniforms = rounded.map(|n| format!("const float {} = {};", uniform(n), source(n)));
+        let uniforms = (0..code.uniforms.len()).filter_map(|n| match &plain_uses(code, n)[..] {
+            [] => None,
+            uses if uses.iter().all(|&used| used == (Prim::Select, 0)) => {
+                Some(format!("const bool {} = is_true({});", uniform(n), source(n)))
+            }
+            _ => Some(format!("const float {} = {};", uniform(n), source(n))),
+        });
         let declare = |(place, n)| format!("const Factor<WHOLE> {}({}, shifts, {place});", factor(n), source(n));
         let factors = code.factors().into_iter().enumerate().map(declare);
         let keys = code.keys.iter().enumerate().map(|(n, &key)| format!("const u32 key{n} = {};", text::source(key)));
