@@ -188,7 +188,7 @@ impl Lowering<'_> {
                 let value = self.graph.select(active, new, first);
                 let value = self.graph.select(applied, value, old);
                 self.graph.write(place, level, Some(variant), value);
-                if new != first {
+                if new != old {
                     let size = self.graph.apply(Prim::Abs, &[new]);
                     let largest = if level == Level::Run { f64::MAX } else { f32::MAX.into() };
                     let is_finite = self.graph.with(Prim::AtMost, size, largest);

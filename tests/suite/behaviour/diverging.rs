@@ -8,6 +8,7 @@ on_every_backend!(
     the_first_tensor_to_diverge_is_named_once,
     any_element_is_noticed,
     state_of_any_level_is_watched,
+    a_start_value_that_is_only_kept_is_watched,
     a_weight_beyond_its_own_type_has_diverged,
     the_warning_needs_no_statistics,
     a_checkpoint_has_its_own_verdict,
@@ -69,6 +70,15 @@ fn state_of_any_level_is_watched(on: Backend) {
             assert_eq!(model.step_all(1.0).diverged.is_some(), which > 0, "state {which} in {storage}");
             all_near(&model.weights(0), &[0.9]);
         }
+    }
+}
+
+fn a_start_value_that_is_only_kept_is_watched(on: Backend) {
+    for state in ["size per tensor = norm(param, tensor)", "twice = 2 * param"] {
+        let source = format!("optimizer kept(lr = 0.1) {{ state {state} param = param - lr * grad }}");
+        let mut model = on.model(&Recipe::parse(&format!("optimizer.source = '{source}'")).unwrap(), &vectors(&[2, 2]));
+        model.set_weights(1, &[3e38]);
+        assert_eq!(model.step_all(1.0).diverged.as_deref(), Some("b"), "{state}");
     }
 }
 
