@@ -95,6 +95,7 @@ pub fn is_rule_file(path: &Path) -> bool {
 }
 
 /// Whether a rule is one of the library's, as it stands there.
+#[cfg(feature = "cli")]
 pub fn is_in_library(rule: &Rule) -> bool {
     library::rules().iter().any(|file| (file.name, file.text) == (rule.name.text(), rule.text.text()))
 }
