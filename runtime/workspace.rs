@@ -98,6 +98,17 @@ pub struct Workspace {
     /// Whether the device's table is behind it.
     moved: bool,
     zeros: Option<Memory>,
+    lender: Option<Lender>,
+}
+
+/// A block from the framework, if there is one.
+fn allocate(device: &Device, lender: Option<&Lender>, block: Block, len: usize) -> Result<Memory> {
+    match lender.map(|lender| lender.0(block, len)) {
+        None => Memory::new(device, len),
+        // SAFETY: the promise made to `Hosted::new`.
+        Some(Some(address)) => Ok(unsafe { Memory::lent(device, address, len) }),
+        Some(None) => bail!(Device, "{len} bytes could not be borrowed"),
+    }
 }
 
 impl Workspace {
@@ -136,14 +147,8 @@ impl Workspace {
         let mut room = |bytes: usize| reserve(if lender.is_some() { 0 } else { bytes });
         let parts: Vec<_> = tensors.iter().map(|t| parts(t, &plan.layouts[t.variant].arrays, &mut room)).collect();
 
-        let allocate = |block: Block, len: usize| match lender.map(|lender| lender.0(block, len)) {
-            None => Memory::new(device, len),
-            // SAFETY: the promise made to `Hosted::new`.
-            Some(Some(address)) => Ok(unsafe { Memory::lent(device, address, len) }),
-            Some(None) => bail!(Device, "{len} bytes could not be borrowed"),
-        };
-        let mut memory = allocate(Block::Tables, size)?;
-        let variables = allocate(Block::Variables, 8 * plan.variables.len() * (1 + HISTORY))?;
+        let mut memory = allocate(device, lender, Block::Tables, size)?;
+        let variables = allocate(device, lender, Block::Variables, 8 * plan.variables.len() * (1 + HISTORY))?;
         let (base, setup) = (memory.address(), device.setup_stream());
         memory.write(frame.records as usize, &geometry.records, setup)?;
         frame
@@ -155,7 +160,16 @@ impl Workspace {
             [&mut frame.records, &mut frame.pointers, &mut frame.settings, &mut frame.columns, &mut frame.shared];
         tables.into_iter().chain(&mut frame.cells).chain(&mut frame.jobs).for_each(|offset| *offset += base);
         frame.variables = variables.address();
-        let mut workspace = Self { memory, variables, frame, parts: parts.clone(), pointers, moved: true, zeros: None };
+        let mut workspace = Self {
+            memory,
+            variables,
+            frame,
+            parts: parts.clone(),
+            pointers,
+            moved: true,
+            zeros: None,
+            lender: lender.cloned(),
+        };
         for (tensor, parts) in parts.iter().enumerate() {
             parts
                 .iter()
@@ -183,7 +197,9 @@ impl Workspace {
     pub fn zeros(&mut self, device: &Device, tensors: &[Tensor]) -> Result<u64> {
         if self.zeros.is_none() {
             let bytes = tensors.iter().map(|tensor| tensor.spec.elements() * tensor.spec.grad.size()).max();
-            self.frame.zeros = self.zeros.insert(Memory::new(device, bytes.unwrap_or(0))?).address();
+            // Even an empty block needs an address of its own.
+            let zeros = allocate(device, self.lender.as_ref(), Block::Zeros, bytes.unwrap_or(0).max(1))?;
+            self.frame.zeros = self.zeros.insert(zeros).address();
             // The step may be on any stream.
             device.synchronize()?;
         }

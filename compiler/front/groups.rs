@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json, json};
 
-use super::ast::{Expr, Form, Hyper, Rule};
+use super::ast::{Expr, Form, Hyper, Rule, Statement};
 use super::document::{Entry, Table, Value};
 use super::expr::evaluate;
 use super::globs::Globs;
-use super::host::{Host, HostGroup, LR_SCALE};
+use super::host::{Host, HostGroup, LR_SCALE, Precedence};
 use super::hypers::{self, Bound, Given, Setting};
 use super::source::Span;
 use super::tables::Storage;
@@ -143,12 +143,49 @@ pub struct Choice {
     pub group: usize,
     /// What it was given, but for a host's group that wins.
     given: Given,
+    /// The keys that the recipe sets for these parameters in particular.
+    overrides: Vec<(String, Precedence)>,
+}
+
+/// What a state starts from, as far as that can be told without taking a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Start {
+    Number(f64),
+    Param,
+    Computed,
 }
 
 impl Choice {
+    /// Whether a host's value of this precedence reaches these parameters.
+    pub fn takes(&self, key: &str, precedence: Precedence) -> bool {
+        self.overrides.iter().all(|(own, stronger)| own != key || *stronger < precedence)
+    }
+
+    /// The start of a state of its rule, if the rule gives one.
+    pub fn start(&self, name: &str) -> Option<Start> {
+        let Bound { rule, settings, .. } = &self.bound;
+        let start = rule.body.iter().find_map(|statement| match statement {
+            Statement::State(state) if state.name.text() == name => state.start.as_ref(),
+            _ => None,
+        })?;
+        // The schedule's factor is part of `lr`.
+        let numbers = rule.hypers.iter().zip(settings).filter_map(|(hyper, setting)| match setting {
+            Setting::Value(value) if hyper.name.text() != "lr" => Some((hyper.name.text(), *value)),
+            _ => None,
+        });
+        let numbers: Vec<_> = numbers.collect();
+        Some(match start.span.text() {
+            "param" => Start::Param,
+            _ if ["param", "grad"].iter().any(|name| start.mentions(name)) => Start::Computed,
+            _ => evaluate(start, &numbers).map_or(Start::Computed, Start::Number),
+        })
+    }
+
     /// The same with a host's group applied last.
     pub fn with(&self, group: &HostGroup, steps: Option<u64>) -> Result<Self> {
-        let bound = Bound::new(&self.bound.rule, &[&self.given[..], &group.given].concat(), steps)?;
+        let taken = group.given.iter().zip(&group.precedence).filter(|((key, _), rank)| self.takes(key, **rank));
+        let given: Given = self.given.iter().chain(taken.map(|(entry, _)| entry)).cloned().collect();
+        let bound = Bound::new(&self.bound.rule, &given, steps)?;
         Ok(Self { bound, lr_scale: group.lr_scale.unwrap_or(self.lr_scale), ..self.clone() })
     }
 
@@ -192,6 +229,12 @@ impl Base {
                 key => given.push((key.to_owned(), default.value.clone())),
             }
         }
+        let by_name = given[self.given.len()..].iter().map(|(key, _)| (key.as_str(), Precedence::ByName));
+        let in_groups = groups
+            .iter()
+            .flat_map(|group| group.given.iter().map(|(key, _)| key.as_str()).chain(group.lr_scale.map(|_| LR_SCALE)));
+        let overrides = by_name.chain(in_groups.map(|key| (key, Precedence::Group)));
+        let overrides = overrides.map(|(key, precedence)| (key.to_owned(), precedence)).collect();
         let [early, late] = [false, true].map(|wins| host.groups.get(group).filter(|_| host.groups_win == wins));
         let layers = early.map(|group| &group.given).into_iter().chain(groups.iter().map(|group| &group.given));
         given.extend(layers.flatten().cloned());
@@ -204,6 +247,7 @@ impl Base {
             frozen: last().find_map(|group| group.frozen).unwrap_or(false),
             group,
             given,
+            overrides,
         };
         late.map_or(Ok(choice.clone()), |group| choice.with(group, steps))
     }

@@ -17,10 +17,38 @@ pub struct Host {
     pub scales: bool,
 }
 
+/// Where a hyperparameter's value comes from, from the weakest source to the strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Precedence {
+    /// A host's value in place of `[optimizer]`'s. Its key starts with `default.`.
+    Default,
+    /// A rule's default for some names.
+    ByName,
+    /// A host's value that a `[[group]]` overrides. Its key starts with `given.`.
+    Given,
+    /// A `[[group]]`.
+    Group,
+    /// A host's value under its plain key.
+    Final,
+}
+
+impl Precedence {
+    /// That of a host's key, and the hyperparameter that it names.
+    pub fn of(key: &str) -> (Self, &str) {
+        match key.split_once('.') {
+            Some(("default", name)) => (Self::Default, name),
+            Some(("given", name)) => (Self::Given, name),
+            _ => (Self::Final, key),
+        }
+    }
+}
+
 /// The settings of one group. A rule ignores those that it does not declare.
 #[derive(Clone, Debug, Default)]
 pub struct HostGroup {
     pub(super) given: Given,
+    /// That of each of `given`.
+    pub(super) precedence: Vec<Precedence>,
     pub(super) lr_scale: Option<f64>,
 }
 
@@ -28,10 +56,15 @@ impl HostGroup {
     /// Reads keys and values, as `--set` would.
     pub fn new(settings: &[(String, String)]) -> Result<Self> {
         let mut table = Table::default();
-        settings.iter().try_for_each(|(key, value)| table.set(key, value))?;
-        let hypers = table.0.iter().filter(|entry| entry.key != LR_SCALE);
+        settings.iter().try_for_each(|(key, value)| table.set(Precedence::of(key).1, value))?;
+        let hypers = || table.0.iter().filter(|entry| entry.key != LR_SCALE);
+        let precedence = |name: &str| {
+            let last = settings.iter().map(|(key, _)| Precedence::of(key)).rfind(|(_, known)| *known == name);
+            last.map_or(Precedence::Final, |(precedence, _)| precedence)
+        };
         Ok(Self {
-            given: hypers.map(|entry| Ok((entry.key.clone(), entry.formula()?))).collect::<Result<_>>()?,
+            given: hypers().map(|entry| Ok((entry.key.clone(), entry.formula()?))).collect::<Result<_>>()?,
+            precedence: hypers().map(|entry| precedence(&entry.key)).collect(),
             lr_scale: table.read(LR_SCALE, super::groups::read_lr_scale)?,
         })
     }

@@ -36,8 +36,8 @@ pub mod wildcards;
 
 pub use ast::Kind;
 pub use bind::{Binding, Class, Tensor, choose, foreseen};
-pub use groups::Choice;
-pub use host::{Host, HostGroup, LR_SCALE};
+pub use groups::{Choice, Start};
+pub use host::{Host, HostGroup, LR_SCALE, Precedence};
 pub use parse::same_code;
 pub use recipe::Recipe;
 pub use rules::{is_rule_file, library_names};

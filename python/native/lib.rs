@@ -1,5 +1,6 @@
 //! `recipe_optim._native`. It is private: the package checks every tensor before its address gets here.
 
+mod finish;
 mod recipes;
 mod step;
 mod tensors;
@@ -9,6 +10,7 @@ mod watch;
 use pyo3::prelude::*;
 use recipe::ErrorKind;
 use recipe::internal::hosted;
+use recipe::internal::ir::{Outcome, Program};
 
 pyo3::import_exception!(recipe_optim.errors, RecipeError);
 pyo3::import_exception!(recipe_optim.errors, ParameterError);
@@ -38,10 +40,21 @@ fn ask_for_huge_pages(address: usize, bytes: usize) {
     hosted::ask_for_huge_pages(address, bytes);
 }
 
+/// For each of a run's variables, the state that it restarts, if it is one of those.
+#[pyfunction]
+fn restarted(variables: Vec<String>) -> Vec<Option<String>> {
+    variables.iter().map(|name| Program::restarted(&variables, name).map(str::to_owned)).collect()
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("HISTORY", hosted::HISTORY)?;
+    module.add("APPLIED", Outcome::Applied.code())?;
+    module.add("OVERFLOW", Outcome::Overflow.code())?;
+    module.add("CLIP_STARTED", recipe::internal::front::lower::CLIP_STARTED)?;
+    module.add_function(wrap_pyfunction!(finish::finish, module)?)?;
+    module.add_function(wrap_pyfunction!(restarted, module)?)?;
     module.add_class::<recipes::Recipe>()?;
     module.add_class::<step::Step>()?;
     module.add_class::<tensors::Tensors>()?;

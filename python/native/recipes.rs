@@ -1,5 +1,6 @@
 //! A checked recipe, and what it makes of a model. Structured values cross as JSON.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
@@ -58,6 +59,10 @@ impl Recipe {
     fn layout(&self, groups: Vec<Settings>, specs: &str, head_dim: Option<usize>) -> PyResult<String> {
         let layout = || hosted::layout(&hosted::host(&self.0, &groups, false)?, &hosted::specs(specs)?, head_dim);
         Ok(layout().map_err(raise)?.to_string())
+    }
+
+    fn edited_rules(&self, saved: BTreeMap<String, String>) -> Vec<String> {
+        hosted::edited_rules(&self.0, &saved)
     }
 
     fn reconcile(&self, saved: &str) -> PyResult<(Self, Vec<String>)> {

@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use recipe::internal::hosted::{self, Block, Hosted, Lender};
-use recipe::{Device, Optimizer, Partials};
+use recipe::{Device, ErrorKind, Optimizer, Partials};
 
+use crate::finish::finish;
 use crate::raise;
 use crate::recipes::{Recipe, Settings};
 use crate::tensors::Tensors;
@@ -24,6 +25,15 @@ impl Raised {
     }
 }
 
+/// Adds a stretch of the first of `blocks` over a process group. It runs no Python code, in which a signal could end
+/// a step halfway.
+fn all_reduce(group: &Bound<'_, PyAny>, blocks: &Bound<'_, PyAny>, partials: &Partials<'_>) -> PyResult<()> {
+    let tables = blocks.get_item(0)?;
+    let first = (partials.address() - tables.call_method0("data_ptr")?.extract::<u64>()?) / 8;
+    let stretch = tables.call_method1("narrow", (0, first, partials.len()))?;
+    group.call_method1("allreduce", (vec![stretch],))?.call_method0("wait").map(drop)
+}
+
 #[pyclass(module = "recipe_optim._native")]
 pub struct Step {
     hosted: Hosted,
@@ -34,8 +44,8 @@ pub struct Step {
 
 #[pymethods]
 impl Step {
-    /// `lend(is_variables, bytes)` gives an address. `ranks` is this one, their number, and
-    /// `reduce(address, count)`.
+    /// `lend(is_variables, bytes)` gives an address. `ranks` is this one, their number, their process group,
+    /// and a list to which `lend` adds its f64 tensors, the tables first.
     #[new]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
@@ -47,7 +57,7 @@ impl Step {
         head_dim: Option<usize>,
         gpu: Option<usize>,
         lend: Py<PyAny>,
-        ranks: Option<(usize, usize, Py<PyAny>)>,
+        ranks: Option<(usize, usize, Py<PyAny>, Py<PyAny>)>,
     ) -> PyResult<Self> {
         let raised = Raised::default();
         let (for_lend, for_reduce) = (raised.clone(), raised.clone());
@@ -61,9 +71,9 @@ impl Step {
             if let Some(rows) = head_dim {
                 builder = builder.head_dim(rows);
             }
-            if let Some((rank, count, reduce)) = ranks {
+            if let Some((rank, count, group, blocks)) = ranks {
                 builder = builder.sharded(rank, count, move |partials: &mut Partials<'_>| {
-                    let called = Python::attach(|py| reduce.call1(py, (partials.address(), partials.len())).map(drop));
+                    let called = Python::attach(|py| all_reduce(group.bind(py), blocks.bind(py), partials));
                     for_reduce.keep(called).ok_or_else(|| "it raised an exception".into())
                 });
             }
@@ -103,14 +113,30 @@ impl Step {
         unsafe { self.hosted.flush(stream) }.map_err(raise)
     }
 
-    /// Takes a step, and gives any new warnings.
-    fn run(&mut self, py: Python<'_>, tensors: &mut Tensors, stream: usize, threads: usize) -> PyResult<Vec<String>> {
+    /// Takes a step, [finishes](finish) the actions that complete it, and gives any new warnings.
+    #[pyo3(signature = (tensors, stream, threads, then = vec![]))]
+    fn run(
+        &mut self,
+        py: Python<'_>,
+        tensors: &mut Tensors,
+        stream: usize,
+        threads: usize,
+        then: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<Vec<String>> {
         // SAFETY: the package has checked the tensors, and `tensors` keeps the gradients alive. On a GPU
         // torch reuses their memory only after what is queued on the stream.
         let result = py.detach(|| unsafe { self.hosted.step(&tensors.addresses, stream, threads) });
         tensors.held.clear();
+        // A stall is reported after the call's work, and on a GPU that call may have been applied.
+        if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Stalled) {
+            finish(py, then)?;
+        }
         result.map_err(|error| self.raised.or(error))?;
         Ok(self.hosted.optimizer().take_warnings())
+    }
+
+    fn flag_warnings(&self, values: Vec<f64>) -> PyResult<Vec<String>> {
+        self.hosted.flag_warnings(&values).map_err(raise)
     }
 
     /// Raises for a stall that no step has reported yet.

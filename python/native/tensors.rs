@@ -140,6 +140,8 @@ impl Source {
             }
         };
         plain.iter_borrowed().any(|kind| kind.as_ptr() == local.get_type_ptr().cast()).then_some(())?;
+        // A negated view has the address and the layout of what it negates.
+        (!local.call_method0(intern!(py, "is_neg")).ok()?.is_truthy().ok()?).then_some(())?;
         self.layout.address(&local).filter(|&address| address != self.value && !may_be_freed(&local, address))
     }
 }

@@ -1,8 +1,12 @@
 """Keeps a compiled step in line with an optimizer's groups, tensors and state.
 
-A step checks natively that nothing has changed since the last. If anything has, all is looked at afresh.
+A step checks natively that nothing has changed since the last. If anything has, all is looked at afresh. That look
+changes nothing that a run depends on, so an interrupt may end it anywhere.
 """
 
+import threading
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,37 +14,74 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _groups, _native, _ranks, _state, _survey
+from . import _callers, _groups, _native, _ranks, _state, _survey
+from ._changes import Changes, outside_inference
 from ._engine import Engine
-from ._misuse import Guard
+from ._group_guard import GroupGuard
+from ._join import JoinGuard
+from ._masters import Remainder
+from ._misuse import CORES, Guard
 from ._ranks import Ranks, is_dtensor, local
 from ._recipe import DTYPES, Recipe, Settings
 from ._roster import Group, Roster
 from ._run import Run
+from ._scaler import SharedScaler
+from ._state import REMAINDER
 from ._survey import Slot, Survey
 from .errors import ParameterError, RecipeError, _warn
 
+_PICKLED = ("recipe", "head_dim", "process_group", "roster", "guard", "run", "is_swapped", "_grad_dtypes")
+_PICKLED_IF_SET = ("keeps_groups", "group_guard", "scaler", "member", "remainders", "state_names", "_half_dtypes")
+
 
 class Core:
-    """The optimizer's own attributes. Wrappers that copy or absorb those of the optimizer share this."""
+    """The optimizer's own attributes. Wrappers that copy or absorb those of the optimizer share this.
 
-    def __init__(self, recipe: Recipe, head_dim: int | None, process_group: dist.ProcessGroup | None) -> None:
+    It does not refer to the optimizer, which is therefore freed as soon as it is dropped.
+    """
+
+    def __init__(
+        self, recipe: Recipe, head_dim: int | None, process_group: dist.ProcessGroup | None, keeps_groups: bool
+    ) -> None:
+        self._start()
         self.recipe, self.head_dim, self.process_group = recipe, head_dim, process_group
+        self.keeps_groups = keeps_groups
         self.roster, self.guard = Roster(), Guard()
         self.run = Run(recipe.variables, recipe.clamp_scale(None))
         self.is_swapped = False
         self._grad_dtypes: dict[int, torch.dtype] = {}
-        self._drop_native()
+        CORES[id(self)] = self
 
-    def _drop_native(self) -> None:
+    def _start(self) -> None:
+        """Sets what a pickle does not hold, or may not."""
+        self.keeps_groups, self.group_guard = False, GroupGuard()
+        #: The scaler that it shares, and its number there.
+        self.scaler: SharedScaler | None = None
+        self.member = 0
+        self.remainders: list[Remainder] = []
+        #: Every name that the step has used in a parameter's state.
+        self.state_names: set[str] = set()
+        #: By position, the 16-bit type that a parameter last had.
+        self._half_dtypes: dict[int, torch.dtype] = {}
+
+        #: Held by each call that reads or changes the state.
+        self.lock = threading.RLock()
+        #: Whether a scaler outside took the last step, and that scaler if it is known.
+        self.is_scaled_outside = False
+        self.grad_scaler: weakref.ref[Any] | None = None
+        #: The native step's warnings so far. It is built again too often to remember them.
+        self.reported: set[str] = set()
+        self.join_guard = JoinGuard()
         self.engine: Engine | None = None
         self.found: Survey | None = None
         self._ranks: Ranks | None = None
         #: What the ranks last agreed on.
         self._agreed: object = None
         self._tensors: _native.Watch | None = None
-        self._values = _native.Watch()
+        self._values: _native.Watch | None = None
         self._settings: list[Settings] = []
+        #: The optimizer's `state` and `param_groups`, and each group's `params`, as they are being watched.
+        self._containers: tuple[object, object] = (None, None)
         self._lists: list[list[Tensor]] = []
         self._reads_tensors = False
         #: Steps that a CUDA graph may replay, whose memory must therefore stay.
@@ -49,48 +90,89 @@ class Core:
     def __getstate__(self) -> dict[str, Any]:
         if self.process_group is not None:
             raise ParameterError("an optimizer with a `process_group` cannot be pickled; save its state_dict()")
-        kept = ("recipe", "head_dim", "process_group", "roster", "guard", "run", "is_swapped", "_grad_dtypes")
-        return {name: self.__dict__[name] for name in kept}
+        return {name: self.__dict__[name] for name in _PICKLED + _PICKLED_IF_SET}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start()
         self.__dict__.update(state)
-        self._drop_native()
+        CORES[id(self)] = self
+        if self.scaler is not None:
+            self.scaler.admit(self)
+
+    def publish_scaler(self) -> None:
+        """Passes its scaler's numbers on to the optimizers that share it."""
+        if self.scaler is not None:
+            self.scaler.follow(self)
 
     @property
-    def is_bound(self) -> bool:
-        """Whether the engine knows of all that has been loaded or set."""
-        return self._tensors is not None
+    def has_scaler(self) -> bool:
+        return bool(self.recipe.tables["scaler"])
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._ranks is not None or self.process_group is not None
+
+    def is_bound(self, opt: Optimizer) -> bool:
+        """Whether the engine knows of all that has been loaded or set, and every address that it has is still good."""
+        state, groups = self._containers
+        return (
+            self._tensors is not None and opt.state is state and opt.param_groups is groups and self._tensors.intact()
+        )
 
     def invalidate(self) -> None:
         self._tensors = None
+
+    def settings(self, recipe: Recipe, groups: list[Group], roster: Roster) -> list[Settings]:
+        """What the native step is told of each group."""
+        if not self.keeps_groups:
+            return [_groups.of_split(recipe, group) for group in groups]
+        return [_groups.of_kept(recipe, *pair) for pair in zip(groups, roster.given, strict=True)]
 
     def survey(self, opt: Optimizer, *, together: bool = False, is_early: bool = False) -> Survey:
         """Checks the optimizer's tensors. `together`: every rank is making this call. `is_early`: they may still move."""
         self.roster.follow(opt.param_groups)
         self.roster.check_model()
-        held = [param for param, state in opt.state.items() if state]
-        found = self.survey_with(held, self.recipe, opt.param_groups, together, is_early)
-        for warning in found.warnings:
-            self.guard.warn_once(warning)
-        self.run.arrange(found.variables, [slot.spec["label"] for slot in found.trained], found.device)
-        self._grad_dtypes = {slot.entry.position: DTYPES[slot.spec["grad_dtype"]] for slot in found.slots if slot.entry}
+        found = self.survey_with(_state.holders(opt.state), self.recipe, opt.param_groups, together, is_early)
+        self.adopt(found, Changes())
         return found
 
+    def adopt(self, found: Survey, changes: Changes, run: Mapping[str, Any] | None = None) -> None:
+        """Commits the changes that a survey was made for. `run` has new values for the variables."""
+        if run is None:
+            self.run.arrange(changes, found.arrangement)
+        else:
+            self.run.write(changes, run, found.arrangement)
+            changes.add(self.publish_scaler)
+            changes.add(self.add_remainders, False)
+        changes.add(self.state_names.update, {name for slot in found.own for name in slot.names})
+        own = [(slot.entry.position, slot.spec) for slot in found.slots if slot.entry]
+        changes.set(self, _grad_dtypes={position: DTYPES[spec["grad_dtype"]] for position, spec in own})
+        halves = {position: DTYPES[spec["dtype"]] for position, spec in own if spec["dtype"] != "fp32"}
+        changes.add(self._half_dtypes.update, halves)
+        changes.commit()
+        for warning in found.warnings:
+            self.guard.warn_once(warning)
+
     def survey_with(
-        self, held: list[Tensor], recipe: Recipe, groups: list[Group], together: bool = False, is_early: bool = False
+        self,
+        held: list[Tensor],
+        recipe: Recipe,
+        groups: list[Group],
+        together: bool = False,
+        is_early: bool = False,
+        roster: Roster | None = None,
     ) -> Survey:
-        """The same for other groups of the roster's entries, of which those in `held` have state. It changes none."""
-        by_param = {id(entry.param): entry for entry in self.roster.entries}
-        entries = [[by_param[id(param)] for param in group["params"]] for group in groups]
-        params = [entry.param for entry in by_param.values()]
+        """The same for other groups of a roster's entries, of which those in `held` have state. It changes none."""
+        roster = (roster or self.roster).regrouped(groups)
+        params = [entry.param for entry in roster.entries]
         is_first = self._ranks is None and (self.process_group is not None or any(map(is_dtensor, params)))
         try:
-            settings = [_groups.settings(recipe, group) for group in groups]
-            slots = _survey.describe(entries, held, self._grad_dtypes)
+            settings = self.settings(recipe, groups, roster)
+            slots = _survey.describe(roster.groups, held, self._grad_dtypes)
             waits = is_early and any(slot.param.is_meta for slot in slots)
             device = torch.device("cpu") if waits else _survey.device_of(slots)
             if self.process_group is None:
-                _ranks.refuse_fsdp1(self.roster.model, params)
+                _ranks.refuse_fsdp1(roster.model, params)
         except (ParameterError, RecipeError) as error:
             if (together or is_first) and (group := self._group(params)) is not None:
                 _ranks.share_failure(group, error)
@@ -98,7 +180,9 @@ class Core:
         if not slots and self.process_group is not None and "nccl" in dist.get_backend(self.process_group):
             device = torch.device("cuda", torch.cuda.current_device())
         ranks = self._agree(recipe, params, slots, settings, together)
-        return _survey.survey(recipe, settings, slots, device, ranks, self.head_dim)
+        found = _survey.survey(recipe, settings, slots, device, ranks, self.head_dim)
+        found.warnings += _groups.ignored(recipe, groups, roster.groups if self.keeps_groups else None)
+        return found
 
     def _group(self, params: list[Tensor]) -> dist.ProcessGroup | None:
         if self._ranks is not None:
@@ -122,50 +206,84 @@ class Core:
             group = self._group(params)
             assert group is not None
             groups, specs = [dict(values) for values in settings], [slot.spec for slot in slots]
+            self.invalidate()
             self._ranks = _ranks.agree(group, mesh or [dist.get_rank()], recipe.tables, recipe.rules, groups, specs)
             self._agreed = held
         return self._ranks
 
     def with_state(self, opt: Optimizer) -> Survey:
         """The survey, once every trained parameter has conforming state."""
-        if self.found is None or self._tensors is None or not self._tensors.intact():
-            with torch.inference_mode(False), torch.no_grad():
-                self.invalidate()
-                self.found = self.survey(opt)
-                _state.conform(self.found, opt.state)
+        if self.found is None or not self.is_bound(opt):
+            self.invalidate()
+            found, changes = self.survey(opt), Changes()
+            with outside_inference():
+                warnings = _state.conform(found, opt.state, changes)
+                for slot in found.own:
+                    self._keep_master(slot, opt.state.get(slot.param, {}), changes)
+            if self.found is not None and self.found.own and not _state.holders(opt.state):
+                # Clearing all state makes a fresh start, as it does in torch.
+                self.run.restart(changes, [name for slot in found.own for name in slot.restarts])
+            changes.set(self, found=found)
+            changes.commit()
+            for warning in warnings:
+                _warn(warning)
+            return found
         return self.found
+
+    def _keep_master(self, slot: Slot, state: _state.State, changes: Changes) -> None:
+        """After `model.float()`, the parameter takes over from its remainder."""
+        values, dtype = state.get(REMAINDER), slot.entry and self._half_dtypes.get(slot.entry.position)
+        if dtype and isinstance(values, Tensor) and values.dtype in (torch.int8, torch.int16):
+            Remainder(slot.label, slot.param, local(values), [dtype]).add(changes)
+
+    def add_remainders(self, is_last_chance: bool) -> None:
+        """Completes the fp32 parameters that a checkpoint of 16-bit ones was loaded for."""
+        if not (waiting := self.remainders):
+            return
+        changes = Changes()
+        for remainder in waiting:
+            remainder.add(changes)
+        changes.set(self, remainders=[] if is_last_chance else waiting)
+        changes.commit()
+        if is_last_chance and (lost := [remainder.label for remainder in waiting if not remainder.is_added]):
+            _warn(
+                f"the state dict has the low bits of a master weight for `{lost[0]}`, which is float32 here and does "
+                "not hold the 16-bit values that they belong to. They are dropped"
+            )
 
     def _build(self, opt: Optimizer, scales: bool) -> Engine:
         self._refuse_capture("the optimizer's tensors or settings have changed")
         self.invalidate()
         found = self.with_state(opt)
-        settings, engine = [_groups.settings(self.recipe, group) for group in opt.param_groups], self.engine
-        with torch.inference_mode(False), torch.no_grad():
+        settings, engine = self._read_values(opt), self.engine
+        with outside_inference():
             fits = engine is not None and engine.serves(found, scales, self.run)
-            if engine is None or not fits or not engine.native.set_recipe(self.recipe.native, settings, scales):
+            if engine is None or not fits or not engine.native.set_recipe(self.recipe.native, found.groups, scales):
                 if engine in self._captured:
                     _warn("the step has been compiled again, so the CUDA graphs that hold it must be captured again")
-                engine = self.engine = Engine(self.recipe, settings, scales, found, self.head_dim, self.run)
-            engine.bind(found, opt.state)
+                engine = self.engine = Engine(self.recipe, scales, found, self.head_dim, self.run)
+            engine.bind(found, opt.state, self.run)
         values = self.run.read()
         engine.native.resume(int(values["step"]), int(values["stalls"]))
         engine.native.flush(engine.stream())
         self._watch_values(opt, engine, settings)
-        self._tensors = self._watch_tensors(opt, found)
+        self._containers = (opt.state, opt.param_groups)
+        self._tensors = self._watch_tensors(opt, engine, found)
         return engine
 
-    def _watch_tensors(self, opt: Optimizer, found: Survey) -> _native.Watch:
+    def _watch_tensors(self, opt: Optimizer, engine: Engine, found: Survey) -> _native.Watch:
         watch = _native.Watch()
         self.roster.watch(watch)
-        for name in ("state", "param_groups"):
-            watch.attribute(opt, name)
-            watch.contents(getattr(opt, name))
+        engine.watch(watch)
+        watch.contents(opt.state)
+        watch.contents(opt.param_groups)
         known = {id(slot.param) for slot in found.slots if slot.entry}
         for group in opt.param_groups:
             watch.contents(group["params"])
             for param in group["params"]:
                 if id(param) not in known:
                     watch.attribute(param, "requires_grad")
+                    watch.attribute(param, "grad")
         for slot in found.own:
             state = opt.state[slot.param]
             watch.contents(state)
@@ -175,30 +293,43 @@ class Core:
                 watch.tensor(local(tensor))
         return watch
 
+    def expect_values(self, opt: Optimizer) -> None:
+        """Notes the values of groups that are new, or that the optimizer has set itself."""
+        self.roster.follow(opt.param_groups)
+        self.group_guard.expect(self.roster.groups, self.settings(self.recipe, opt.param_groups, self.roster))
+
+    def _read_values(self, opt: Optimizer) -> list[Settings]:
+        settings = self.settings(self.recipe, opt.param_groups, self.roster)
+        self.group_guard.check(self.recipe, opt.param_groups, self.roster.groups, settings, self.keeps_groups)
+        return settings
+
     def _watch_values(self, opt: Optimizer, engine: Engine, settings: list[Settings]) -> None:
-        self._settings, self._values, self._lists = settings, _native.Watch(), [g["params"] for g in opt.param_groups]
-        tensors = []
+        watch, tensors = _native.Watch(), []
         for n, group in enumerate(opt.param_groups):
-            self._values.contents(group)
+            watch.contents(group)
             if isinstance(group.get("betas"), list):
-                self._values.contents(group["betas"])
-            values = _groups.flatten(group).items()
+                watch.contents(group["betas"])
+            values = _groups.flatten(group)
             tensors += [
-                (n, key, value) for key, value in values if key in self.recipe.hypers and isinstance(value, Tensor)
+                (n, key, value) for key, _ in settings[n] if isinstance(value := values[_groups.plain(key)], Tensor)
             ]
         engine.follow_on_device([found for found in tensors if found[2].is_cuda])
         self._reads_tensors = any(not value.is_cuda for _, _, value in tensors)
+        self._settings, self._lists = settings, [group["params"] for group in opt.param_groups]
+        self._values = watch
 
     def _update_values(self, opt: Optimizer, engine: Engine) -> bool:
         """Passes on the groups' values, or says that they need a new look at everything."""
         if any(group["params"] is not known for group, known in zip(opt.param_groups, self._lists, strict=True)):
             return False
-        settings = [_groups.settings(self.recipe, group) for group in opt.param_groups]
+        self._values = None
+        settings = self._read_values(opt)
         for n, (new, old) in enumerate(zip(settings, self._settings, strict=True)):
             if new != old:
                 self._refuse_capture("a hyperparameter has changed")
-                self._settings[n] = []
-                if not engine.native.set_group(n, new):
+                # No group has these, so an interrupt cannot leave it taken for up to date.
+                self._settings[n] = [("", "")]
+                if not engine.set_group(n, new):
                     return False
         self._watch_values(opt, engine, settings)
         return True
@@ -212,19 +343,25 @@ class Core:
 
     def ready(self, opt: Optimizer, scales: bool) -> Engine:
         engine = self.engine
-        if engine is None or engine.scales != scales or self._tensors is None or not self._tensors.intact():
+        if engine is None or engine.scales != scales or not self.is_bound(opt):
             return self._build(opt, scales)
-        if (self._reads_tensors or not self._values.intact()) and not self._update_values(opt, engine):
-            return self._build(opt, scales)
-        return engine
+        is_current = not self._reads_tensors and self._values is not None and self._values.intact()
+        return engine if is_current or self._update_values(opt, engine) else self._build(opt, scales)
 
     def step(self, opt: Optimizer, outside: tuple[Any, Any] | None) -> None:
+        """`outside` is a GradScaler's `grad_scale` and `found_inf`."""
         if self.is_swapped:
             raise ParameterError("a step inside `with opt.swapped(...)` would train the swapped weights")
         if not opt.state and outside is None and self._only_allocates(opt):
             self.with_state(opt)
             return
-        self.guard.stepping(self.recipe, opt.param_groups, outside is not None)
+        then = [self.guard.stepping(self.recipe, opt.param_groups, outside is not None)]
+        scaler = None if outside is None else _callers.grad_scaler()
+        self.is_scaled_outside, self.grad_scaler = outside is not None, scaler and weakref.ref(scaler)
+        if outside is None and self.scaler is not None:
+            scale, record = self.scaler.scale_for_step(self, self.guard.is_scaled)
+            outside, then = (scale, 0), [*then, record]
+        self.add_remainders(True)
         engine = self.ready(opt, outside is not None)
         while not engine.lend_gradients():
             engine = self._build(opt, outside is not None)
@@ -232,11 +369,28 @@ class Core:
             if self.found is not None and self.found.searches:
                 raise RecipeError("a magnitude reset is started by the host, and cannot be captured in a CUDA graph")
             self._captured.append(engine)
-        engine.run(outside)
+        self.report(engine.run(outside, then))
+
+    def report(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            if warning not in self.reported:
+                self.reported.add(warning)
+                _warn(warning)
+
+    def mark_groups(self, opt: Optimizer) -> None:
+        """A flattened distributed checkpoint loads only the keys that the live groups have."""
+        for group in opt.param_groups:
+            group.setdefault(_groups.KEY, self.recipe.tables["optimizer"]["rule"])
 
     def _only_allocates(self, opt: Optimizer) -> bool:
-        """Whether this is the step that torch.distributed.checkpoint takes to make state: no rate, zero gradients."""
-        if self._is_capturing() or any(isinstance(g["lr"], str) or g["lr"] != 0 for g in opt.param_groups):
+        """Whether this is a step that a checkpointer takes to make state: no rate, and zero gradients."""
+        if _callers.is_making_state():
+            self.mark_groups(opt)
+            return True
+        # A rank with tensors of its own may be the only one without state, and would wait alone for a vote.
+        if self.process_group is not None or self._is_capturing():
+            return False
+        if any(isinstance(group["lr"], str) or group["lr"] != 0 for group in opt.param_groups):
             return False
         found = self.survey(opt)
         grads = [slot.param.grad for slot in found.own]

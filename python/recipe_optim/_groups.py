@@ -1,20 +1,46 @@
-"""`param_groups`: how the recipe splits them, and how their values become settings."""
+"""`param_groups`: how the recipe splits them or overrides them, and how their values become settings."""
 
 import json
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ._recipe import Recipe, Settings, toml
-from ._roster import Entry, Group
+from ._roster import Entry, Group, Roster
 from .errors import RecipeError
 
-#: In a live group it names the rule. In a state dict it also holds the scaler and the clock, because
+#: In a split group it names the rule. In a state dict it also holds the scaler and the clock, because
 #: torch.distributed.checkpoint keeps only what is in a group, under a key that the live groups have.
 KEY = "recipe"
 #: Keys of a group that are no values of its own.
 STRUCTURE = ("params", "param_names", KEY)
+LR_SCALE, DECOUPLED = "lr_scale", "decoupled_weight_decay"
+
+#: Switches of torch.optim that change the maths: the position that each rule stands for.
+_COUPLED = ("adam", "adagrad", "rmsprop", "sgd")
+_DECOUPLED = ("adamw", "adamw_ema", "adam_mini", "ademamix", "cautious_adamw", "lamb", "lion", "stable_adamw")
+_SWITCHES = {rule: {"amsgrad": False, DECOUPLED: rule in _DECOUPLED} for rule in _COUPLED + _DECOUPLED}
+_SWITCHES |= {"amsgrad": {"amsgrad": True, DECOUPLED: False}, "radam": {"amsgrad": False}}
+#: Keys of torch.optim that ask for something unless they are 0 or false.
+_REQUESTS = ("weight_decay", "nesterov", "centered")
+_REMEDIES = {
+    "maximize": "Negate the loss",
+    "amsgrad": "The rule `amsgrad` keeps the largest second moment, and `adam` and `adamw` do not",
+    DECOUPLED: "The rule `adamw` has decoupled weight decay, and `adam` adds it to the gradient",
+}
+
+
+class Choice(NamedTuple):
+    """What a parameter gets."""
+
+    rule: str
+    #: As torch spells them.
+    values: dict[str, Any]
+    #: Those that the recipe sets for it whatever its group says, under the rule's names.
+    fixed: dict[str, Any]
+    is_frozen: bool
 
 
 def _spell(settings: dict[str, Any]) -> dict[str, Any]:
@@ -44,8 +70,74 @@ def settings(recipe: Recipe, group: Group) -> Settings:
     return [(key, toml(value, key)) for key, value in flatten(group).items() if key in recipe.hypers]
 
 
-def resolve(recipe: Recipe, entries: list[Entry]) -> list[tuple[str, dict[str, Any]]]:
+def plain(key: str) -> str:
+    """A key of `Settings` without its precedence."""
+    return key.rpartition(".")[2]
+
+
+def overlay(group: Group, flat: dict[str, Any]) -> dict[str, Any]:
+    """Values under the rule's names as this group spells them. It supplies the betas that they lack."""
+    names = [f"beta{n}" for n in range(1, 1 + len(group.get("betas", ())))]
+    values = {key: value for key, value in flat.items() if key not in names or key in group}
+    if any(name in flat for name in names):
+        values["betas"] = tuple(flat.get(name, beta) for name, beta in zip(names, group["betas"], strict=True))
+    return values
+
+
+def ignored_switch(recipe: Recipe, rule: Any, group: Group) -> str | None:
+    """Says which switch of torch.optim asks for other maths than the rule's, if one does."""
+    for key, position in {"maximize": False, **_SWITCHES.get(str(rule), {})}.items():
+        is_other = key in group and key not in recipe.hypers and bool(group[key]) != position
+        if is_other and (key != DECOUPLED or group.get("weight_decay")):
+            return f"has {key}={group[key]!r}, which the rule `{rule}` does not follow. {_REMEDIES[key]}"
+    return None
+
+
+def ignored(recipe: Recipe, groups: list[Group], kept: list[list[Entry]] | None) -> list[str]:
+    """A warning for each value of a group that has no effect. `kept` has the entries of groups that are not split."""
+    keys = [key for key in _REQUESTS if key not in recipe.hypers and any(group.get(key) for group in groups)]
+    warnings = [f"a parameter group has `{key}`, which no rule of `{recipe.name}` reads" for key in keys]
+    scheduled = [
+        e for group, entries in zip(groups, kept or (), strict=False) if "initial_lr" in group for e in entries
+    ]
+    fixed = [e for e, choice in zip(scheduled, resolve(recipe, scheduled), strict=True) if choice.fixed.get("lr")]
+    return warnings + [
+        f"a [[group]] of the recipe sets the `lr` of `{entry.label}`, so the scheduler does not reach it. Give that "
+        "[[group]] an `lr_scale` instead"
+        for entry in fixed[:1]
+    ]
+
+
+def _refuse_switches(recipe: Recipe, rule: Any, group: Group) -> None:
+    if problem := ignored_switch(recipe, rule, group):
+        raise RecipeError(f"a parameter group {problem}")
+
+
+def of_split(recipe: Recipe, group: Group) -> Settings:
+    """The `[[group]]`s are already in these values, so they have the last word."""
+    _refuse_switches(recipe, group.get(KEY, recipe.tables["optimizer"]["rule"]), group)
+    return settings(recipe, group)
+
+
+def of_kept(recipe: Recipe, group: Group, given: dict[str, Any]) -> Settings:
+    """The `[[group]]`s override these. One that was filled in is the recipe's own for as long as it stays."""
+    _refuse_switches(recipe, recipe.tables["optimizer"]["rule"], group)
+    given = flatten(given)
+    return [
+        (f"{'given' if key in given else 'default'}.{key}", toml(value, key))
+        for key, value in flatten(group).items()
+        if key in recipe.hypers and key != LR_SCALE and not is_filled_in(recipe, given, key, value)
+    ]
+
+
+def is_filled_in(recipe: Recipe, given: dict[str, Any], key: str, value: Any) -> bool:
+    return key not in given and isinstance(value, int | float | str) and value == recipe.defaults.get(key)
+
+
+def resolve(recipe: Recipe, entries: list[Entry]) -> list[Choice]:
     """Each parameter's rule and values: from the recipe, then its given group, then `[[group]]`."""
+    if not entries:
+        return []
     given = {id(entry.given): entry.given for entry in entries}
     index = {key: n for n, key in enumerate(given)}
     specs = [
@@ -56,7 +148,11 @@ def resolve(recipe: Recipe, entries: list[Entry]) -> list[tuple[str, dict[str, A
     found = json.loads(
         recipe.native.resolve([settings(recipe, values) for values in given.values()], json.dumps(specs))
     )
-    choices = [(choice["rule"], _spell(choice["settings"])) for choice in found["choices"]]
+    choices = []
+    for choice in found["choices"]:
+        values = _spell(choice["settings"])
+        fixed = {key: value for key, value in flatten(values).items() if key in choice["fixed"]}
+        choices.append(Choice(choice["rule"], values, fixed, choice["frozen"]))
     return [choices[n] for n in found["chosen"]]
 
 
@@ -68,25 +164,35 @@ def assemble(entries: list[Entry], values: dict[str, Any]) -> Group:
 
 
 def split(
-    recipe: Recipe, entries: list[Entry], given: dict[str, Any], keywords: dict[str, Tensor]
+    recipe: Recipe, entries: list[Entry], given: dict[str, Any], keywords: Mapping[str, Any]
 ) -> list[tuple[list[Entry], Group]]:
     """The groups that one of the user's becomes. The part that the recipe changes least comes first."""
     for entry in entries:
         entry.given = given
     base = defaults(recipe, given)
     parts: dict[str, tuple[list[Entry], dict[str, Any]]] = {}
-    for entry, (rule, values) in zip(entries, resolve(recipe, entries), strict=True):
+    for entry, (rule, values, *_) in zip(entries, resolve(recipe, entries), strict=True):
         parts.setdefault(repr((rule, values)), ([], {**values, KEY: rule}))[0].append(entry)
     parts = parts or {"": ([], {**base, KEY: recipe.tables["optimizer"]["rule"]})}
     extras = {
-        key: value for key, value in (keywords | given).items() if not re.fullmatch(r"beta\d", key) or key in base
+        key: value for key, value in {**keywords, **given}.items() if not re.fullmatch(r"beta\d", key) or key in base
     }
     groups = []
     for members, values in sorted(parts.values(), key=lambda part: sum(part[1].get(k) != v for k, v in base.items())):
         # Where the user's value stands, so does their object: a tensor, perhaps, that they will write to.
-        kept = {key: value for key, value in extras.items() if key not in values or _same(value, values[key], key)}
+        kept = {key: value for key, value in extras.items() if key not in values or same(value, values[key], key)}
         groups.append((members, assemble(members, values | kept)))
     return groups
+
+
+def keep(recipe: Recipe, entries: list[Entry], given: dict[str, Any], keywords: Mapping[str, Any]) -> Group:
+    """What one of the user's groups becomes if it is not split: as in torch, the keys that it lacks are filled in."""
+    given = {key: value for key, value in given.items() if key != LR_SCALE}
+    for entry in entries:
+        entry.given = given
+    base = {key: value for key, value in defaults(recipe, given).items() if key != LR_SCALE}
+    extras = {key: value for key, value in keywords.items() if key in base or key not in recipe.hypers}
+    return assemble(entries, base | extras)
 
 
 def defaults(recipe: Recipe, given: dict[str, Any]) -> dict[str, Any]:
@@ -94,12 +200,15 @@ def defaults(recipe: Recipe, given: dict[str, Any]) -> dict[str, Any]:
     return _spell(json.loads(recipe.native.defaults(settings(recipe, given))))
 
 
-def changes(old: Recipe, new: Recipe, groups: list[list[Entry]], key: str | None) -> list[dict[str, Any]]:
+def changes(old: Recipe, new: Recipe, roster: Roster, key: str | None, is_kept: bool) -> list[dict[str, Any]]:
     """What another recipe changes in each group. `key` counts as changed, even if only the group has left it."""
     spelled = "betas" if key and re.fullmatch(r"beta\d", key) else key
     found = []
-    for entries in groups:
-        before, after = (resolve(r, entries) if entries else [("", defaults(r, {}))] for r in (old, new))
+    for entries, given in zip(roster.groups, roster.given, strict=True):
+        before, after = (
+            [("", defaults(recipe, given))] if is_kept or not entries else [c[:2] for c in resolve(recipe, entries)]
+            for recipe in (old, new)
+        )
         if any(choice != after[0] for choice in after):
             raise RecipeError("this change would split a parameter group; make a new optimizer with it")
         found.append({k: value for k, value in after[0][1].items() if k == spelled or value != before[0][1].get(k)})
@@ -115,9 +224,9 @@ def update(group: Group, values: dict[str, Any]) -> None:
             group[key] = value
 
 
-def _same(a: Any, b: Any, key: str) -> bool:
+def same(a: Any, b: Any, key: str) -> bool:
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(_same(x, y, key) for x, y in zip(a, b, strict=True))
+        return len(a) == len(b) and all(same(x, y, key) for x, y in zip(a, b, strict=True))
     return toml(a, key) == toml(b, key) or bool(a == b)
 
 
@@ -130,5 +239,5 @@ def differences(recipe: Recipe, own: Group, saved: Group) -> list[str]:
     return [
         f"`{key}` is {saved[key]} in the checkpoint and {own[key]} here; the checkpoint's is used"
         for key in keys
-        if key != "steps" and not _same(own[key], saved[key], key)
+        if key != "steps" and not same(own[key], saved[key], key)
     ]

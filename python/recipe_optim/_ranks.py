@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ._recipe import Settings
 from .errors import ParameterError, RecipeError
 
 #: A parameter as the native module reads it.
@@ -63,6 +64,10 @@ def shard_of(label: str, param: Any) -> tuple[range, int]:
     return rows, shards
 
 
+def is_fsdp1(params: Iterable[Tensor]) -> bool:
+    return any(getattr(param, "_fsdp_flattened", False) for param in params)
+
+
 def refuse_fsdp1(model: nn.Module | None, params: Iterable[Tensor]) -> None:
     module = sys.modules.get("torch.distributed.fsdp")
     if module is None or not several():
@@ -71,7 +76,7 @@ def refuse_fsdp1(model: nn.Module | None, params: Iterable[Tensor]) -> None:
         units = module.FullyShardedDataParallel.fsdp_modules(model)
         sharded = any(unit.sharding_strategy != module.ShardingStrategy.NO_SHARD for unit in units)
     else:
-        sharded = any(getattr(param, "_fsdp_flattened", False) for param in params)
+        sharded = is_fsdp1(params)
     if sharded:
         raise ParameterError(
             "under FullyShardedDataParallel each rank holds different plain tensors, and would clip and skip on its "
@@ -90,12 +95,16 @@ class Ranks:
     group: dist.ProcessGroup
     #: The global ranks that hold the same tensors as this one.
     mesh: list[int]
-    #: All ranks' parameters, in one order. This rank's own are None.
-    specs: list[Spec | None]
+    #: All ranks' parameters, in one order. This rank's own are None, and the others come with the place of their
+    #: rank's first group among those below.
+    specs: list[tuple[int, Spec] | None]
     #: What all ranks call this rank's own.
     labels: list[str]
     #: The most ranks that share a tensor.
     lanes: int
+    #: The groups of the ranks that hold other tensors, as they were when the ranks agreed.
+    earlier_groups: list[Settings]
+    later_groups: list[Settings]
 
     @property
     def lane(self) -> int:
@@ -103,6 +112,32 @@ class Ranks:
 
     def add(self, values: Tensor) -> None:
         dist.all_reduce(values, group=self.group)
+
+
+class Mirror:
+    """Tensors that every rank has a copy of. `refresh` takes each from its owner, in one all-reduce."""
+
+    def __init__(self, ranks: Ranks, tensors: list[tuple[Tensor, bool]], flags: list[Tensor]) -> None:
+        """`tensors` come with whether they are this rank's. A flag is raised on all ranks if it is on any."""
+        flat = [tensor.view(-1) for tensor in [*(tensor for tensor, _ in tensors), *flags]]
+        self._ranks, self._flags = ranks, flags
+        self._buffer = torch.zeros(sum(map(len, flat)), dtype=torch.float64, device=flat[0].device)
+        pairs = list(zip(flat, self._buffer.split(list(map(len, flat))), strict=True))
+        sends = [is_own and ranks.lane == 0 for _, is_own in tensors]
+        self._sent = [pair for pair, is_sent in zip(pairs, sends, strict=False) if is_sent] + pairs[len(sends) :]
+        self._received = [pair for pair, is_sent in zip(pairs, sends, strict=False) if not is_sent] + pairs[
+            len(sends) :
+        ]
+
+    def refresh(self) -> None:
+        self._buffer.zero_()
+        for tensor, place in self._sent:
+            place.copy_(tensor)
+        self._ranks.add(self._buffer)
+        for tensor, place in self._received:
+            tensor.copy_(place)
+        for flag in self._flags:
+            flag.clamp_(max=1)
 
 
 def mesh_ranks(params: Iterable[Tensor]) -> list[int] | None:
@@ -184,13 +219,15 @@ def agree(
         _require_same(RecipeError, "settings", {rank: {"param_groups": m["groups"]} for rank, m in members.items()})
 
     uses = Counter(spec["label"] for view in firsts.values() for spec in view["specs"])
-    ranks = Ranks(group, mesh, [], [], max(len(view["mesh"]) for view in firsts.values()))
+    ranks = Ranks(group, mesh, [], [], max(len(view["mesh"]) for view in firsts.values()), [], [])
     for first, view in sorted(firsts.items()):
+        first_group = len(ranks.earlier_groups) + len(ranks.later_groups)
+        if first != mesh[0]:
+            others = ranks.earlier_groups if first < mesh[0] else ranks.later_groups
+            others += [list(values.items()) for values in view["groups"]]
         for spec in view["specs"]:
             label = spec["label"] if uses[spec["label"]] == 1 else f"{spec['label']} (rank {first})"
             if first == mesh[0]:
                 ranks.labels.append(label)
-            # Another rank's group may not exist here. Its values only matter where the tensor is.
-            foreign = {**spec, "label": label, "group": min(spec["group"], len(groups) - 1)}
-            ranks.specs.append(None if first == mesh[0] else foreign)
+            ranks.specs.append(None if first == mesh[0] else (first_group, {**spec, "label": label}))
     return ranks

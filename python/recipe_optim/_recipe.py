@@ -4,12 +4,13 @@ import json
 import numbers
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
 
 from . import _native
-from .errors import RecipeError
+from .errors import RecipeError, _warn
 
 Settings: TypeAlias = list[tuple[str, str]]
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | _native.Recipe
@@ -66,6 +67,17 @@ class Recipe:
         self.variables: list[str] = described["variables"]
         #: What any of its optimizers reads from a group.
         self.hypers: set[str] = set(described["hypers"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Another version, with other library rules or variables, may have pickled it."""
+        Recipe.__init__(self, state["native"])
+        for warning in self.native.edited_rules(state["rules"]):
+            _warn(warning)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The settings of a parameter that neither a group nor a `[[group]]` has a value for."""
+        return dict(json.loads(self.native.defaults([])))
 
     @classmethod
     def load(cls, source: Source, keywords: Mapping[str, Any], steps: Any) -> "Recipe":

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -75,6 +75,11 @@ def read_entries(items: Any, known: list[Entry]) -> list[Entry]:
         name, param = item if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) else ("", item)
         if not isinstance(param, Tensor):
             raise ParameterError(f"a parameter must be a tensor or a (name, tensor) pair, not {type(param).__name__}")
+        if nn.parameter.is_lazy(param):
+            raise ParameterError(
+                f"`{name or f'#{first + len(entries)}'}` belongs to a lazy module, and has no shape yet. "
+                "Run one forward pass before making the optimizer"
+            )
         if id(param) in held:
             raise ParameterError(f"`{name or held[id(param)].label}` is in more than one parameter group")
         entry = entries.setdefault(id(param), Entry(param, first + len(entries), []))
@@ -110,6 +115,21 @@ class Roster:
     @property
     def model(self) -> nn.Module | None:
         return self._model() if self._model else None
+
+    @property
+    def given(self) -> list[dict[str, Any]]:
+        """The values that each group was given."""
+        return [entries[0].given if entries else {} for entries in self.groups]
+
+    def with_groups(self, groups: list[list[Entry]]) -> "Roster":
+        other = Roster()
+        other.__dict__.update(self.__dict__, groups=groups)
+        return other
+
+    def regrouped(self, groups: list[Group]) -> "Roster":
+        """The same entries in other groups."""
+        by_param = {id(entry.param): entry for group in self.groups for entry in group}
+        return self.with_groups([[by_param[id(param)] for param in group["params"]] for group in groups])
 
     def attach(self, model: nn.Module) -> None:
         present = {id(param) for param in model.parameters()}
@@ -161,23 +181,36 @@ class Roster:
             self._others.update(new)
             _warn(f"the model has a new trainable parameter `{new[0]}`; opt.rebind(model) would train it too")
 
-    def counterparts(self, model: nn.Module) -> dict[Entry, Tensor]:
-        """The model's parameter for each entry that it has replaced."""
+    def rebound(self, model: nn.Module) -> tuple["Roster", dict[Tensor, Tensor | None]]:
+        """A roster of the model's present parameters, and the successor of each that it has replaced or dropped."""
         current = {plain_name(name): param for name, param in named_parameters(model)}
-        present, found = {id(param) for param in current.values()}, {}
-        for entry in self.entries:
-            new = next((current[name] for name in entry.names if name in current), None)
+        present = {id(param) for param in current.values()}
+        groups: list[list[Entry]] = [[] for _ in self.groups]
+        successors: dict[Tensor, Tensor | None] = {}
+        for entry, group in ((entry, new) for old, new in zip(self.groups, groups, strict=True) for entry in old):
+            named = next((current[name] for name in entry.names if name in current), None)
             is_outside = self._model is not None and entry.position not in self._in_model
-            if id(entry.param) in present or (new is None and (is_outside or not entry.param.requires_grad)):
+            param = entry.param if id(entry.param) in present or named is None else named
+            if id(param) not in present and not is_outside and param.requires_grad:
+                if self.model is not model:
+                    raise ParameterError(
+                        f"the model has no parameter `{entry.label}`, and parameters are followed by name. "
+                        "Make a new optimizer, from the model itself or from its named_parameters()"
+                    )
+                successors[param] = None
                 continue
-            if new is None or new.shape != entry.param.shape:
-                raise ParameterError(
-                    f"the model has no parameter `{entry.label}` of the shape {tuple(entry.param.shape)}"
-                )
-            found[entry] = new
-        if len({id(param) for param in found.values()}) < len(found):
+            if param is not entry.param:
+                read_entries([(entry.label, param)], [])
+                successors[entry.param] = param
+            # A name that has passed to another parameter, as when weights are untied, is that one's now.
+            names = [name for name in entry.names if current.get(name, param) is param]
+            if entry.names and not names:
+                names = [name for name, other in current.items() if other is param]
+            group.append(replace(entry, param=param, names=names))
+        roster = self.with_groups(groups)
+        if len({id(entry.param) for entry in roster.entries}) < len(roster.entries):
             raise ParameterError("the model has tied parameters that the optimizer holds apart; make a new optimizer")
-        return found
+        return roster, successors
 
     def newcomers(self, model: nn.Module) -> list[tuple[str, Tensor]]:
         """Its trainable parameters that are not ours, if the optimizer was made for a whole model."""

@@ -13,7 +13,11 @@ from . import _ranks
 from ._ranks import Ranks, Spec, is_dtensor, local
 from ._recipe import DTYPE_NAMES, Recipe, Settings
 from ._roster import Entry
+from ._run import Arrangement
 from .errors import ParameterError
+
+#: The numbers that each parameter has, which a built step keeps in columns of its own memory.
+COUNT, THRESHOLD = "step", "reset.threshold"
 
 _STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _STORED |= {"I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
@@ -31,6 +35,11 @@ class Part(NamedTuple):
     #: Whether it is the optimizer rule's own.
     resets: bool
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether it is sharded as its parameter is."""
+        return self.per in ("element", "group")
+
 
 @dataclass(eq=False)
 class Slot:
@@ -42,6 +51,10 @@ class Slot:
     parts: list[Part] | None = None
     #: Whether the step can work in the parameter's own memory.
     in_place: bool = True
+    #: For the rule's state that does not start at 0: a number, "param" or "computed".
+    starts: dict[str, str] = field(default_factory=dict)
+    #: The variables that restart its rule's run-level state.
+    restarts: list[str] = field(default_factory=list)
 
     @property
     def param(self) -> Tensor:
@@ -52,6 +65,11 @@ class Slot:
     def label(self) -> str:
         assert self.entry is not None
         return self.entry.label
+
+    @property
+    def names(self) -> set[str]:
+        """Those that its state may have."""
+        return {COUNT, THRESHOLD, *(part.name for part in self.parts or ())}
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -65,6 +83,11 @@ class Survey:
     device: torch.device
     slots: list[Slot]
     ranks: Ranks | None
+    #: The groups that the native step is told about, and where this rank's own begin.
+    groups: list[Settings]
+    first_group: int = 0
+    #: Whether the step needs the settings, counts and coarse state of tensors that other ranks hold.
+    is_mirrored: bool = False
     variables: list[str] = field(default_factory=list)
     searches: bool = False
     warnings: list[str] = field(default_factory=list)
@@ -73,6 +96,10 @@ class Survey:
     @property
     def specs(self) -> str:
         return json.dumps([slot.spec for slot in self.slots])
+
+    @property
+    def arrangement(self) -> Arrangement:
+        return Arrangement(self.variables, [slot.spec["label"] for slot in self.trained], self.device)
 
     @property
     def trained(self) -> list[Slot]:
@@ -144,8 +171,8 @@ def _grad_dtype(entry: Entry, seen: Mapping[int, torch.dtype]) -> torch.dtype:
 
 
 def describe(groups: list[list[Entry]], held: Iterable[Tensor], seen: Mapping[int, torch.dtype]) -> list[Slot]:
-    """This rank's parameters that are trainable or in `held`. `seen` has the types of earlier gradients."""
-    keep = {id(param) for param in held}
+    """This rank's parameters that are trainable, have a gradient or are in `held`. `seen` has earlier gradients' types."""
+    keep = {id(param) for param in held} | {id(e.param) for group in groups for e in group if e.param.grad is not None}
     listed = [(e, n) for n, group in enumerate(groups) for e in group if e.param.requires_grad or id(e.param) in keep]
     mesh = _ranks.mesh_ranks(entry.param for entry, _ in listed)
     slots = []
@@ -185,11 +212,24 @@ def device_of(slots: list[Slot]) -> torch.device:
     return local(slots[0].param).device if slots else torch.device("cpu")
 
 
-def _with_other_ranks(own: list[Slot], ranks: Ranks) -> list[Slot]:
-    for slot, label in zip(own, ranks.labels, strict=True):
-        slot.spec |= {"label": label, "shard": slot.spec["shard"] or [0, (slot.spec["shape"] or [1])[0]]}
-    remaining = iter(own)
-    return [next(remaining) if spec is None else Slot(spec, None) for spec in ranks.specs]
+def _with_other_ranks(own: list[Slot], ranks: Ranks, groups: int, has_all_groups: bool) -> list[Slot]:
+    """Without all ranks' groups, another rank's tensor goes in one of this rank's, whose values it never uses."""
+    earlier, remaining, slots = len(ranks.earlier_groups), zip(own, ranks.labels, strict=True), []
+    for other in ranks.specs:
+        if other is None:
+            slot, label = next(remaining)
+            spec: Spec = slot.spec | {
+                "label": label,
+                "shard": slot.spec["shard"] or [0, (slot.spec["shape"] or [1])[0]],
+            }
+            slots.append(Slot(spec | {"group": spec["group"] + earlier * has_all_groups}, slot.entry))
+            continue
+        first, spec = other
+        group = (
+            spec["group"] + first + groups * (first >= earlier) if has_all_groups else min(spec["group"], groups - 1)
+        )
+        slots.append(Slot(spec | {"group": group}, None))
+    return slots
 
 
 def survey(
@@ -200,10 +240,23 @@ def survey(
     ranks: Ranks | None,
     head_dim: int | None,
 ) -> Survey:
-    found = Survey(device, own if ranks is None else _with_other_ranks(own, ranks), ranks)
+    if ranks is None:
+        return _lay_out(recipe, Survey(device, own, None, groups), head_dim)
+    if ranks.earlier_groups or ranks.later_groups:
+        slots, every = (
+            _with_other_ranks(own, ranks, len(groups), True),
+            ranks.earlier_groups + groups + ranks.later_groups,
+        )
+        found = _lay_out(recipe, Survey(device, slots, ranks, every, len(ranks.earlier_groups), True), head_dim)
+        if found.is_mirrored:
+            return found
+    return _lay_out(recipe, Survey(device, _with_other_ranks(own, ranks, len(groups), False), ranks, groups), head_dim)
+
+
+def _lay_out(recipe: Recipe, found: Survey, head_dim: int | None) -> Survey:
     if not found.slots:
         raise ParameterError("there is no trainable parameter: none of those given has requires_grad=True")
-    layout: dict[str, Any] = json.loads(recipe.native.layout(groups, found.specs, head_dim))
+    layout: dict[str, Any] = json.loads(recipe.native.layout(found.groups, found.specs, head_dim))
     found.variables, found.searches = layout["variables"], layout["searches"]
     found.warnings, found.explanation = layout["warnings"], layout["explanation"]
     for tensor in layout["tensors"]:
@@ -211,9 +264,18 @@ def survey(
         slot.parts = [
             Part(p["name"], _STORED[p["dtype"]], tuple(p["shape"]), p["per"], p["resets"]) for p in tensor["parts"]
         ]
+        slot.starts = {part["name"]: part["start"] for part in tensor["parts"] if part["start"] is not None}
+        slot.restarts = tensor["restarts"]
         if slot.entry is not None and not (value := local(slot.param)).is_contiguous():
             # Elements may be in any order, if that keeps together what is reduced or quantised together.
             keeps_rows = not tensor["by_row"] or value.stride(0) * value.shape[0] == value.numel()
             is_quantised = any(part.per == "group" for part in slot.parts)
-            slot.in_place = extent(value) == value.numel() and keeps_rows and not is_quantised and ranks is None
+            slot.in_place = extent(value) == value.numel() and keeps_rows and not is_quantised and not found.ranks
+    found.is_mirrored &= layout["coupled"] or any(slot.restarts for slot in found.slots)
+    coarse = [part.name for slot in found.trained for part in slot.parts or () if not part.is_spread]
+    if coarse and found.ranks and _ranks.is_fsdp1(slot.param for slot in found.own):
+        found.warnings.append(
+            f"FullyShardedDataParallel can only gather state that has a value for each element, and `{coarse[0]}` does "
+            "not, so its optim_state_dict will fail. Save opt.state_dict() on each rank, or use FSDP2"
+        )
     return found

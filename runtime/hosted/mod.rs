@@ -16,20 +16,23 @@ use super::builder::OptimizerBuilder;
 pub use super::memory::ask_for_huge_pages;
 use super::optimizer::Optimizer;
 use super::param::RawParam;
+use super::stats;
 use super::workspace::Part;
 use crate::Result;
-use crate::compiler::front::{Fixed, HostGroup, ParamSpec, Recipe, Settings};
+use crate::compiler::front::{Fixed, HostGroup, ParamSpec, Precedence, Recipe, Settings};
 pub use crate::compiler::ir::HISTORY;
-use crate::compiler::ir::{Column, DType};
+use crate::compiler::ir::{Column, DType, Flag};
 use crate::error::bail;
 
-/// The two blocks that a framework lends.
+/// The blocks that a framework lends.
 #[derive(Clone, Copy, Debug)]
 pub enum Block {
     /// Tables, columns and scratch. It must be zeroed.
     Tables,
     /// The run's variables and their history, which the framework fills.
     Variables,
+    /// What stands in for a gradient that this rank lacks. It must be zeroed, and is asked for when first needed.
+    Zeros,
 }
 
 /// Gives the address of at least that many bytes on the optimizer's device.
@@ -66,15 +69,21 @@ impl Hosted {
         Ok(Self(optimizer))
     }
 
-    /// Where the columns and the outside scaler's two settings lie in [`Block::Tables`].
+    /// Where the columns and the outside scaler's two settings lie in [`Block::Tables`], and the group, place and
+    /// length of each row of settings.
     pub fn offsets(&self) -> Value {
         let workspace = &self.0.compiled.workspace;
         let column = |column: Column| workspace.offset(workspace.column(column));
+        let settings = workspace.offset(workspace.frame.settings);
+        let choices = &self.0.binding.choices;
+        let rows = choices.iter().zip(Settings::new(&self.0.recipe, choices).rows);
+        let rows = rows.map(|(choice, row)| json!([choice.group, settings + 8 * row, 1 + choice.bound.settings.len()]));
         json!({
+            "rows": rows.collect::<Value>(),
             "counts": column(Column::Count),
             "norms": column(Column::Norm),
             "thresholds": column(Column::Threshold),
-            "outside_scaler": workspace.offset(workspace.frame.settings) + 8 * Fixed::OutsideScale as usize,
+            "outside_scaler": settings + 8 * Fixed::OutsideScale as usize,
         })
     }
 
@@ -82,7 +91,8 @@ impl Hosted {
     pub fn setting_offsets(&self, group: usize, key: &str) -> Vec<usize> {
         let (workspace, choices) = (&self.0.compiled.workspace, &self.0.binding.choices);
         let rows = choices.iter().zip(Settings::new(&self.0.recipe, choices).rows);
-        let entries = rows.filter(|(choice, _)| choice.group == group);
+        let (precedence, key) = Precedence::of(key);
+        let entries = rows.filter(|(choice, _)| choice.group == group && choice.takes(key, precedence));
         let entries = entries.filter_map(|(choice, row)| Some(row + 1 + choice.bound.rule.hyper(key)?));
         entries.map(|entry| workspace.offset(workspace.frame.settings) + 8 * entry).collect()
     }
@@ -145,6 +155,14 @@ impl Hosted {
         compiled.search.iter_mut().chain([&mut compiled.step]).for_each(|executor| executor.set_threads(threads));
         // SAFETY: the caller's promise.
         unsafe { self.0.step_raw(params, stream) }
+    }
+
+    /// The warning for each flag that is raised in these values of the variables.
+    pub fn flag_warnings(&self, values: &[f64]) -> Result<Vec<String>> {
+        if values.len() != self.0.compiled.plan.variables.len() {
+            bail!(Usage, "these are not the variables of this step");
+        }
+        Ok(Flag::ALL.into_iter().filter_map(|flag| stats::warning(flag, values, &self.0.binding.tensors)).collect())
     }
 
     /// For what reads no state: warnings and statistics.

@@ -1,12 +1,14 @@
 //! What a framework asks about a recipe and a model, in JSON. None of it needs a device.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::dtype;
-use crate::compiler::front::{self, Binding, Fusion, Host, HostGroup, ParamSpec, Recipe, lower};
-use crate::compiler::ir::Level;
+use crate::compiler::front::{self, Binding, Fusion, Host, HostGroup, ParamSpec, Precedence, Recipe, Start, lower};
+use crate::compiler::ir::{Input, Level, Op, Place, Program};
 use crate::compiler::plan::{Layout, Plan};
 use crate::runtime::resume;
 use crate::runtime::workspace::{self, Part};
@@ -66,11 +68,20 @@ pub fn describe(recipe: &Recipe) -> Result<Value> {
     }))
 }
 
-/// The rule and the settings that each parameter gets, with the recipe's `[[group]]`s applied last.
+/// The rule and the settings that each parameter gets, with the recipe's `[[group]]`s applied last, and the keys
+/// among them that the parameter's group has no say in.
 pub fn resolve(recipe: &Recipe, groups: &Groups, specs: &[ParamSpec]) -> Result<Value> {
     let recipe = recipe.hosted(Host { groups: host_groups(groups)?, ..Host::default() });
     let (choices, chosen) = front::choose(&recipe, specs)?;
-    let choice = |choice: &front::Choice| json!({ "rule": choice.bound.rule.name.text(), "frozen": choice.frozen, "settings": choice.settings() });
+    let choice = |choice: &front::Choice| {
+        let (rule, settings) = (choice.bound.rule.name.text(), choice.settings());
+        let is_given = |key: &str| groups[choice.group].iter().any(|(given, _)| given == key);
+        let keys = settings.as_object().into_iter().flat_map(|settings| settings.keys());
+        let fixed: Vec<_> = keys
+            .filter(|key| !choice.takes(key, if is_given(key) { Precedence::Given } else { Precedence::Default }))
+            .collect();
+        json!({ "rule": rule, "frozen": choice.frozen, "settings": settings, "fixed": fixed })
+    };
     Ok(json!({ "choices": choices.iter().map(choice).collect::<Value>(), "chosen": chosen }))
 }
 
@@ -94,23 +105,55 @@ pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> 
     let plan = Plan::for_ranks(&program, is_sharded.then_some(1));
     let tensor = |tensor: &front::Tensor| {
         let Layout { arrays, uses, .. } = &plan.layouts[tensor.variant];
+        let choice = &binding.choices[tensor.choice];
         let part = |Part { array: index, index: part, name, dtype, shape, .. }| {
             let array = &arrays[index];
             let per = if part == 1 && array.format.is_grouped() { "group" } else { array.level.noun() };
             let resets = array.is_optimizer_state(index);
-            json!({ "name": name, "dtype": dtype.to_string(), "shape": shape, "per": per, "resets": resets })
+            // As text, because JSON has no infinity.
+            let start = choice.start(&name).filter(|&start| start != Start::Number(0.0)).map(|start| match start {
+                Start::Number(value) => value.to_string(),
+                Start::Param => "param".to_owned(),
+                Start::Computed => "computed".to_owned(),
+            });
+            let dtype = dtype.to_string();
+            json!({ "name": name, "dtype": dtype, "shape": shape, "per": per, "resets": resets, "start": start })
         };
         let parts: Value = workspace::parts(tensor, arrays, |_| 0..0).into_iter().map(part).collect();
         let by_row = uses[Level::Row as usize] || uses[Level::Block as usize];
-        json!({ "position": tensor.position, "parts": parts, "by_row": by_row })
+        let rule = &choice.bound.rule;
+        let restart = |state| format!("{}{}.{state}", Program::RESTART, rule.name.text());
+        let restarts: Vec<_> = rule.run_states().map(restart).filter(|name| plan.variables.contains(name)).collect();
+        json!({ "position": tensor.position, "parts": parts, "by_row": by_row, "restarts": restarts })
     };
     Ok(json!({
         "tensors": binding.tensors.iter().map(tensor).collect::<Value>(),
         "variables": plan.variables,
         "searches": lower::threshold_search(recipe, &program).is_some(),
+        "coupled": is_coupled(&program),
         "warnings": binding.warnings,
         "explanation": format!("{plan}\n{}", binding.explain(specs)),
     }))
+}
+
+/// Whether a tensor's settings, count or state above element level reach a value of the whole run. A rank must then
+/// know those of the tensors that it holds no part of.
+fn is_coupled(Program { graph, .. }: &Program) -> bool {
+    let mut depends = Vec::new();
+    graph.ids().any(|id| {
+        let node = &graph[id];
+        depends.push(match node.op {
+            Op::Input(Input::Hyper(_)) | Op::Read(Place::Column(_)) => true,
+            Op::Read(Place::Array(_)) => node.level != Level::Element,
+            ref op => op.operands().iter().any(|operand| depends[operand.index()]),
+        });
+        node.level == Level::Run && depends[id.index()]
+    })
+}
+
+/// A warning for each rule whose text is not the one that a checkpoint holds.
+pub fn edited_rules(recipe: &Recipe, saved: &BTreeMap<String, String>) -> Vec<String> {
+    resume::edited_rules(recipe, saved)
 }
 
 /// The recipe with the numbers of the tables that a checkpoint holds, and a warning for each difference.

@@ -19,6 +19,12 @@ def optimizer(params, rule="adam", lr=0.1, **keywords):
     return RecipeOptimizer(params, {"optimizer": {"rule": rule, "lr": lr}}, **keywords)
 
 
+def custom(params, body, hypers="lr = 1", **keywords):
+    """An optimizer with a rule of its own, whose lines are separated by semicolons."""
+    source = f"optimizer mine({hypers}) {{\n" + body.replace(";", "\n") + "\n}"
+    return RecipeOptimizer(params, {"optimizer": {"source": source}}, **keywords)
+
+
 def step(opt, grads):
     """Takes a step with these gradients, which are already scaled. The other parameters have none."""
     opt.zero_grad()

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import struct
+from unittest.mock import Mock
 
 from recipe_optim import _native
 
@@ -60,7 +61,26 @@ def main():
         step.run(tensors, 0, 1)
         calls = [now - then for now, then in zip(counters(), before, strict=True)]
     run = dict(zip(names, download("d", variables, len(names)), strict=True))
-    print(json.dumps({"weights": download("f", weight, ELEMENTS), "run": run, "calls": calls}))
+    found = {"weights": download("f", weight, ELEMENTS), "run": run, "calls": calls}
+    print(json.dumps(found | {"without_gradient": without_gradient(recipe, spec, variables, weight, momentum)}))
+
+
+def without_gradient(recipe, spec, variables, weight, momentum):
+    """The sizes that a rank borrows in a step that needs zeros for its gradient, and the allocations of its own."""
+    specs, lent = json.dumps([spec | {"group": 0, "shard": [0, ELEMENTS], "copies": 1}]), []
+
+    def lend(is_variables, size):
+        if not is_variables:
+            lent.append((upload("B", bytes(size)), size))
+        return variables if is_variables else lent[-1][0]
+
+    ranks = (0, 1, Mock(), [Mock(data_ptr=lambda: lent[0][0])])
+    step, tensors = _native.Step(recipe, [[]], False, specs, None, 0, lend, ranks), _native.Tensors(1, ())
+    step.point(0, [momentum])
+    tensors.lend(0, weight, 0)
+    before = counters()[2]
+    step.run(tensors, 0, 1)
+    return [size for _, size in lent[1:]], counters()[2] - before - len(lent[1:])
 
 
 if __name__ == "__main__":

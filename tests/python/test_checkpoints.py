@@ -2,11 +2,13 @@
 
 import copy
 import io
+import json
 import pickle
 
 import pytest
 import torch
-from common import bits, loss_of, network, optimizer, train
+from common import bits, loss_of, network, ones, optimizer, step, train
+from pytest import approx
 from recipe_optim import ParameterError, RecipeOptimizer, RecipeWarning
 from torch.testing import assert_close
 
@@ -153,6 +155,10 @@ def edit_run(saved, old, new):
         (lambda s: last_state(s).update(step=-1), "no count"),
         (lambda s: last_state(s).update(momentum=torch.zeros(3)), "another rule"),
         (lambda s: last_state(s).pop("exp_avg"), "no `exp_avg`"),
+        (lambda s: last_state(s).pop("step"), "no `step`"),
+        (lambda s: last_state(s).update(step=torch.tensor(1.5)), "no count"),
+        (lambda s: last_state(s).update(step=torch.tensor(-1)), "no count"),
+        (lambda s: edit_run(s, '"grad_norm": ', '"grad_norm": "x", "y": '), "`grad_norm` is 'x'"),
         (lambda s: s["param_groups"][0]["param_names"].__setitem__(0, "other"), "`other`"),
         (lambda s: s["param_groups"].pop(), "no parameter called"),
         (lambda s: s.pop("state"), "no state dict"),
@@ -172,3 +178,105 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(damage, message):
     assert (bits(opt), opt.stats()) == before
     train(model, opt, [4])
     assert opt.stats().applied == before[1].applied + 1
+
+
+COUNTS = "applied calls growth_count overflow_streak settled skip_streak skipped_total stalls step"
+
+
+@pytest.mark.parametrize("name", COUNTS.split())
+def test_every_count_is_checked(name):
+    _, opt = started()
+    saved = opt.state_dict()
+    record = json.loads(saved["param_groups"][0]["recipe"])
+    for value in (-1, 0.5, float("nan"), 1e300, "3", None, True):
+        saved["param_groups"][0]["recipe"] = json.dumps(record | {"run": record["run"] | {name: value}})
+        with pytest.raises(ParameterError, match=f"`{name}` is .* no count"):
+            opt.load_state_dict(saved)
+
+
+def test_a_grad_scalers_dict_is_checked_and_a_disabled_ones_is_nothing(device):
+    model, opt = started()
+    train(model, opt, range(2))
+    before = (bits(opt), opt.stats())
+    opt.load_state_dict(torch.amp.GradScaler(device, enabled=False).state_dict())
+    with pytest.raises(ParameterError, match="_growth_tracker"):
+        opt.load_state_dict(opt.scaler_state_dict() | {"_growth_tracker": 0.5})
+    assert (bits(opt), opt.stats()) == before
+
+
+@pytest.mark.parametrize(("peer", "rule"), [(torch.optim.AdamW, "adam"), (torch.optim.Adam, "adamw")])
+def test_a_torch_run_with_the_other_kind_of_decay(peer, rule):
+    p = ones(1)
+    with pytest.warns(RecipeWarning, match="decoupled weight decay"):
+        optimizer([p], rule, weight_decay=0.5).load_state_dict(peer([p], 0.1, weight_decay=0.5).state_dict())
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_wrappers_entries_are_saved_and_rewound(keeps):
+    from timm.optim import Lookahead
+
+    def run(p, wrapper, steps):
+        for _ in range(steps):
+            p.grad = torch.ones_like(p)
+            wrapper.step()
+
+    p = ones(1)
+    first = Lookahead(inner := optimizer([p], keep_groups=keeps), k=2)
+    early = through_a_file(first.state_dict())
+    inner.state["shared"] = {"count": 3}
+    run(p, first, 3)
+    q = torch.nn.Parameter(p.detach().clone())
+    second = Lookahead(other := optimizer([q], keep_groups=keeps), k=2)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    other.add_param_group({"params": [ones(1)]})
+    run(q, second, 3)
+    assert (q.item(), other.state["shared"]) == (approx(0.6), {"count": 3})
+    first.load_state_dict(early)
+    assert not inner.state
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("order", ["model first", "optimizer first", "converted in place"])
+def test_fp32_parameters_take_over_the_master(dtype, order):
+    p, q = ones(1, dtype=dtype), torch.nn.Parameter(torch.zeros(1))
+    opt, resumed = (optimizer([tensor], "sgd", 1e-3, scaler={"init": 1}) for tensor in (p, q))
+    step(opt, {p: 1})
+    master = opt.master_weights()["#0"].item()
+    if order == "converted in place":
+        p.grad, p.data = None, p.data.float()
+        q, resumed = p, opt
+    else:
+        loads = [lambda: q.data.copy_(p), lambda: resumed.load_state_dict(through_a_file(opt.state_dict()))]
+        for load in loads if order == "model first" else reversed(loads):
+            load()
+    step(resumed, {q: 0})
+    assert q.item() == master == approx(0.999)
+
+
+def test_a_master_that_cannot_be_carried_over_is_named():
+    p = ones(1, dtype=torch.bfloat16)
+    step(opt := optimizer([p], "sgd", 1e-3), {p: 1})
+    q = torch.nn.Parameter(torch.tensor([0.3]))
+    (other := optimizer([q], "sgd", 1e-3)).load_state_dict(opt.state_dict())
+    with pytest.warns(RecipeWarning, match="master weight for `#0`"):
+        step(other, {q: 0})
+    with pytest.warns(RecipeWarning) as warned:
+        optimizer([p], "sgd", 1e-3, precision={"master": "24bit"}).load_state_dict(opt.state_dict())
+    assert any("`#0` goes on from its 16-bit values" in str(warning.message) for warning in warned)
+
+
+def test_an_edited_rule(tmp_path):
+    rule, recipe, p = tmp_path / "mine.rule", tmp_path / "recipe.toml", ones(1)
+    recipe.write_text('optimizer = { rule = "mine.rule" }')
+    rule.write_text("optimizer mine(lr = 1) {\n param = param - lr * grad\n}")
+    opt = RecipeOptimizer([p], recipe)
+    saved, pickled = opt.state_dict(), pickle.dumps(opt)
+    rule.write_text("# A comment is no edit.\n" + rule.read_text())
+    RecipeOptimizer([p], recipe).load_state_dict(saved)
+    rule.write_text(rule.read_text().replace("- lr", "+ lr"))
+    with pytest.warns(RecipeWarning, match="`mine` has been edited"):
+        RecipeOptimizer([p], recipe).load_state_dict(saved)
+    for running in (pickle.loads(pickled), opt):
+        running.set("optimizer.lr", 0.5)
+        step(running, {(own := running.param_groups[0]["params"][0]): 1})
+        assert own.item() == 0.5

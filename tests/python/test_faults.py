@@ -229,7 +229,7 @@ def test_an_outside_scaler(device, unscale):
         scaler.step(other)
     scaler.update()
     assert (p.tolist(), opt.state[p]["exp_avg"].tolist()) == (approx([0.9] * 3), approx([0.1] * 3))
-    assert (idle.tolist(), opt.stats().scale) == ([1] * 3, 32768)
+    assert (idle.tolist(), opt.stats().scale, opt.scaler_state_dict()["scale"]) == ([1] * 3, 1024, 32768)
 
 
 def test_a_skip_delays_the_schedule():

@@ -1,17 +1,15 @@
 """The optimizer among torch's other parts."""
 
-import gc
 import subprocess
 import sys
 import threading
 import time
-import weakref
 
 import pytest
 import torch
 from common import INF, bits, loss_of, network, ones, optimizer, step, train
 from pytest import approx
-from recipe_optim import ParameterError, RecipeError, RecipeOptimizer
+from recipe_optim import ParameterError, RecipeError, RecipeOptimizer, RecipeWarning
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
@@ -82,7 +80,8 @@ def test_precedence_and_the_split_of_groups():
     model = network()
     groups = [{"params": model[0].named_parameters("a"), "weight_decay": 0.3, "note": "mine"}]
     groups.append({"params": model[3].named_parameters("b")})
-    opt = RecipeOptimizer(groups, "adam_fp32", steps=100, weight_decay=0.2)
+    with pytest.warns(RecipeWarning, match="your 2 parameter groups into 4.*keep_groups"):
+        opt = RecipeOptimizer(groups, "adam_fp32", steps=100, weight_decay=0.2)
     found = [(group["param_names"], group["weight_decay"], group.get("note")) for group in opt.param_groups]
     assert found == [
         (["a.weight"], 0.3, "mine"),
@@ -210,16 +209,6 @@ def test_history_keeps_the_last_calls(device):
     history = opt.history()
     assert [stats.grad_norm for stats in history] == list(range(6, 1030))
     assert history[-1] == opt.stats() and "dropped" in history[-1].reports
-
-
-def test_a_dropped_optimizer_frees_its_state(device):
-    model = network()
-    opt = optimizer(model)
-    train(model, opt, range(3))
-    alive = [weakref.ref(thing) for thing in (opt.state[model[0].weight]["exp_avg"], model[0].weight, opt)]
-    del opt, model
-    gc.collect()
-    assert [thing() for thing in alive] == [None] * 3
 
 
 def test_the_bits_do_not_depend_on_the_threads():

@@ -22,3 +22,4 @@ def test_steps_with_raw_pointers(tmp_path):
     assert found["weights"] == [1 - 0.125 - 0.3125] * 1000 + [1 - 0.125 - 0.5625]
     assert [found["run"][name] for name in ("applied", "skipped_total", "scale")] == [2, 1, 4]
     assert found["calls"] == [1, 0, 0]
+    assert found["without_gradient"] == [[2 * 1001], 0]

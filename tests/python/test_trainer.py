@@ -133,6 +133,12 @@ def test_the_groups_rates_are_those_that_were_applied(group, share):
     assert trainer.get_learning_rates() == pytest.approx([rate, share * rate], rel=1e-9)
 
 
+def test_a_kept_groups_rate_leaves_out_the_overrides():
+    trainer = new_trainer(fp16=False)
+    opt = trained(trainer, scaler=False, group=[{"match": "*.weight", "lr_scale": 0.5}], keep_groups=True)
+    assert opt.stats().lr > 0 and trainer.get_learning_rates() == pytest.approx([2 * opt.stats().lr])
+
+
 @pytest.mark.parametrize("keywords", [{}, {"schedule": False}], ids=str)
 def test_a_retry_with_a_smaller_batch_is_a_run_with_that_batch(keywords):
     class Small(Net):

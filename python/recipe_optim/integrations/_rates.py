@@ -18,19 +18,30 @@ def group_rates(optimizer: RecipeOptimizer) -> list[float]:
     if not core.recipe.tables["schedule"]:
         return [_base(optimizer, group, run["step"]) for group in groups]
     bases = [_base(optimizer, group, run["settled"]) for group in groups]
-    # The step keeps the rate of the first group that it trains, from which the schedule's factor follows.
-    first = next((base for group, base in zip(groups, bases, strict=True) if _is_trained(optimizer, group)), None)
+    # The step keeps the rate of the first parameter that it trains, from which the schedule's factor follows.
+    first = _first_base(optimizer, run["settled"])
     if first is None:
         return [0.0] * len(groups)
     return [base and (run["lr"] * (base / first) if first else math.nan) for base in bases]
 
 
-def _is_trained(optimizer: RecipeOptimizer, group: Group) -> bool:
-    return any(optimizer.state.get(param) for param in group["params"])
+def _first_base(optimizer: RecipeOptimizer, step: float) -> float | None:
+    core = optimizer._core
+    core.roster.follow(optimizer.param_groups)
+    pairs = zip(optimizer.param_groups, core.roster.groups, strict=True)
+    trained = ((e, group) for group, entries in pairs for e in entries if optimizer.state.get(e.param))
+    if (first := next(trained, None)) is None:
+        return None
+    entry, group = first
+    if not core.keeps_groups:
+        return _base(optimizer, group, step)
+    fixed = _groups.resolve(core.recipe, [entry])[0].fixed
+    return _base(optimizer, group | fixed, step) * float(fixed.get("lr_scale", 1))
 
 
 def _base(optimizer: RecipeOptimizer, group: Group, step: float) -> float:
     rate = group["lr"]
     if isinstance(rate, str):
         rate = _groups.defaults(optimizer._core.recipe, {"lr": re.sub(r"\bstep\b", str(int(step)), rate)})["lr"]
-    return float(rate) * float(group.get("lr_scale", 1))
+    # In a group that is kept, the key is the user's own.
+    return float(rate) * (1 if optimizer._core.keeps_groups else float(group.get("lr_scale", 1)))

@@ -93,7 +93,8 @@ class _Hooks:
         self._trainer, self._recipe, self._keywords = trainer, recipe, keywords
         self._own_log, self._own_create_scheduler = trainer.log, trainer.create_scheduler
         # The run's length is not known yet, and any will do to check the recipe.
-        tables = {key: value for key, value in keywords.items() if key not in ("steps", "head_dim", "process_group")}
+        arguments = ("steps", "head_dim", "process_group", "keep_groups")
+        tables = {key: value for key, value in keywords.items() if key not in arguments}
         self._has_schedule = bool(Recipe.load(recipe, tables, keywords.get("steps") or 1).tables["schedule"])
         self._check_arguments()
         for name in ("create_optimizer", "create_scheduler") if self._has_schedule else ("create_optimizer",):

@@ -1,0 +1,97 @@
+"""The JSON that a state dict has in each group: all of a run that is not a parameter's state."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ._core import Core
+from ._groups import KEY
+from ._recipe import DTYPES
+from ._roster import Group
+from ._run import TENSOR_NAMES
+from .errors import ParameterError
+
+FORMAT = 1
+
+_COUNTS = ["applied", "calls", "growth_count", "overflow_streak", "settled", "skip_streak", "skipped_total", "stalls"]
+_COUNTS += ["step"]
+
+
+@dataclass(frozen=True)
+class Record:
+    recipe: dict[str, Any]
+    run: dict[str, Any]
+    #: For each listed parameter, its place in the order that the user gave.
+    order: list[int]
+    #: The text of each rule.
+    rules: dict[str, str]
+    keeps_groups: bool
+    #: The names in the parameters' state that are someone else's, such as a wrapper's.
+    extras: list[str]
+    #: The types of the parameters that have a remainder.
+    master_dtypes: list[str]
+
+
+def write(core: Core, extras: list[str], master_dtypes: list[str]) -> str:
+    order = [entry.position for group in core.roster.groups for entry in group]
+    required = {"format": FORMAT, "recipe": core.recipe.tables, "run": core.run.export(), "order": order}
+    optional = {"keeps_groups": core.keeps_groups, "extras": extras, "master_dtypes": master_dtypes}
+    return json.dumps(required | {"rules": core.recipe.rules} | optional)
+
+
+def merge(texts: list[str], parameters: int) -> str:
+    """One record for the ranks' shares of a model, whose parameters are listed in their order."""
+    records = [json.loads(text) for text in texts]
+    lists = {key: sorted({item for own in records for item in own[key]}) for key in ("extras", "master_dtypes")}
+    diverged = next((name for own in records if (name := own["run"].get("diverged"))), None)
+    run = records[0]["run"] | {"diverged": diverged}
+    return json.dumps(records[0] | lists | {"run": run, "order": list(range(parameters))})
+
+
+def count(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 2**53 or value % 1 != 0:
+        raise ParameterError(f"the state dict's `{name}` is {value!r}, which is no count")
+    return float(value)
+
+
+def scale(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**128:
+        raise ParameterError(f"the state dict's `scale` is {value!r}, which is no loss scale")
+    return float(value)
+
+
+def _check_run(run: Mapping[str, Any]) -> None:
+    scale(run["scale"])
+    for name in _COUNTS:
+        count(name, run[name])
+    for name, value in run.items():
+        is_number = isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**128)
+        if not (is_number or (name in TENSOR_NAMES and isinstance(value, str | None))):
+            raise ParameterError(f"the state dict's `{name}` is {value!r}, which is no number")
+        if name in (*TENSOR_NAMES, "skipped", "reset") and is_number and not math.isfinite(value):
+            raise ParameterError(f"the state dict's `{name}` is {value!r}")
+
+
+def read(groups: list[Group]) -> Record | None:
+    """None for a state dict of torch.optim."""
+    text = next((group[KEY] for group in groups if KEY in group), None)
+    if text is None:
+        return None
+    try:
+        found = json.loads(text)
+        if found["format"] != FORMAT:
+            raise ParameterError(f"the state dict has format {found['format']!r}, and this version reads {FORMAT}")
+        _check_run(found["run"])
+        return Record(
+            recipe=dict(found["recipe"].items()),
+            run=found["run"],
+            order=[int(count("order", position)) for position in found["order"]],
+            rules={name: str(rule) for name, rule in found.get("rules", {}).items()},
+            keeps_groups=bool(found.get("keeps_groups")),
+            extras=[str(name) for name in found.get("extras", ())],
+            master_dtypes=[name for name in found.get("master_dtypes", ()) if DTYPES[name].itemsize == 2],
+        )
+    except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
+        raise ParameterError(f"the state dict's `{KEY}` entry is damaged ({error!r})") from None

@@ -1,0 +1,139 @@
+"""What a state dict's groups make of the live ones. Either side may be split by the recipe, or kept."""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+from . import _groups
+from ._groups import LR_SCALE, STRUCTURE, Choice
+from ._recipe import Recipe
+from ._record import Record
+from ._roster import Entry, Group
+from .errors import ParameterError
+
+#: What torch.optim keeps in a group to choose its own code.
+_TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable", "maximize", "amsgrad", "decoupled_weight_decay")
+
+
+class Place(NamedTuple):
+    """Where a state dict has a parameter."""
+
+    key: Any
+    group: int
+
+
+class Loader:
+    def __init__(self, recipe: Recipe, saved: list[Group], places: dict[Entry, Place], record: Record | None) -> None:
+        self._recipe, self._saved, self._places = recipe, saved, places
+        self._is_torch, self._was_kept = record is None, record is not None and record.keeps_groups
+        self._choices = dict(zip(places, _groups.resolve(recipe, list(places)), strict=True))
+        self._values = [self._read(group) for group in saved]
+        self.warnings: list[str] = []
+        for group, rule in {(place.group, self._choices[entry].rule): 0 for entry, place in places.items()}:
+            if self._is_torch and (problem := _groups.ignored_switch(recipe, rule, saved[group])):
+                self.warnings.append(f"the state dict {problem}")
+
+    def _read(self, saved: Group) -> dict[str, Any]:
+        recipe, is_torch = self._recipe, self._is_torch
+        if is_torch and saved.get("maximize") and "maximize" not in recipe.hypers:
+            raise ParameterError("the state dict has maximize=True, and a recipe minimises: negate the loss")
+        dropped = (*STRUCTURE, "steps", *(key for key in _TORCH_ONLY if is_torch and key not in recipe.hypers))
+        values = copy.deepcopy({key: value for key, value in saved.items() if key not in dropped})
+        if is_torch and recipe.tables["schedule"] and "initial_lr" in values:
+            values["lr"] = values.pop("initial_lr")
+        return values
+
+    def _merge(self, own: Group, values: dict[str, Any]) -> dict[str, Any]:
+        self.warnings += _groups.differences(self._recipe, own, values)
+        return {key: value for key, value in own.items() if key not in ("params", "param_names")} | values
+
+    def _for_none(self, n: int, count: int) -> dict[str, Any]:
+        """The values for a live group that has no saved parameter."""
+        return copy.deepcopy(self._values[n]) if len(self._saved) == count else {}
+
+    def split(self, groups: list[Group], members: list[list[Entry]]) -> list[Group]:
+        """A group whose parameters had different values is split further, and its rest comes last."""
+        firsts, rests = [], []
+        for n, (own, entries) in enumerate(zip(groups, members, strict=True)):
+            origins = {e: (self._places[e].group, id(self._choices[e])) for e in entries if e in self._places}
+            samples = {origin: entry for entry, origin in origins.items()}
+            merged = {origin: self._merge(own, self._as_split(entry)) for origin, entry in samples.items()}
+            if not merged:
+                values = self._for_none(n, len(groups))
+                values = {k: v for k, v in values.items() if k != LR_SCALE or not (self._is_torch or self._was_kept)}
+                firsts.append(_groups.assemble(entries, self._merge(own, values)))
+                continue
+            keys = {origin: repr(_groups.settings(self._recipe, values)) for origin, values in merged.items()}
+            parts: dict[str, tuple[list[Entry], dict[str, Any]]] = {}
+            for entry in entries:
+                origin = origins.get(entry) or next(iter(merged))
+                parts.setdefault(keys[origin], ([], merged[origin]))[0].append(entry)
+            first, *others = (_groups.assemble(*part) for part in parts.values())
+            firsts.append(first)
+            rests += others
+        return firsts + rests
+
+    def _as_split(self, entry: Entry) -> dict[str, Any]:
+        """The values that a parameter trained with."""
+        values, choice = copy.deepcopy(self._values[self._places[entry].group]), self._choices[entry]
+        if not self._was_kept:
+            return values | {LR_SCALE: 1.0} if self._is_torch else values
+        recipe, given, read = self._recipe, _groups.flatten(entry.given), _groups.flatten(choice.values)
+        taken = {
+            key: value
+            for key, value in _groups.flatten(values).items()
+            if key != LR_SCALE and key not in choice.fixed and (key in read or key not in recipe.hypers)
+            if not _groups.is_filled_in(recipe, given, key, value)
+        }
+        if "lr" in choice.fixed and "initial_lr" in taken:
+            taken["initial_lr"] = choice.fixed["lr"]
+        return choice.values | _groups.overlay(choice.values, taken)
+
+    def kept(self, groups: list[Group], members: list[list[Entry]]) -> list[Group]:
+        """Each group keeps its parameters, and takes the values of those that the recipe leaves to it."""
+        loaded = []
+        for n, (own, entries) in enumerate(zip(groups, members, strict=True)):
+            samples = {(self._places[e].group, id(self._choices[e])): e for e in entries if e in self._places}
+            flat: dict[str, Any] = {}
+            for entry in sorted(samples.values(), key=lambda entry: len(self._choices[entry].fixed)):
+                for key, value in self._as_kept(own, entry).items():
+                    if not self._agree(key, flat.setdefault(key, value), value):
+                        self._warn_of(entry, key, value, f"its parameter group has one for all, {flat[key]}")
+            values = _groups.overlay(own, flat) if samples else self._for_none(n, len(groups))
+            if not (samples or self._was_kept):
+                values = {key: value for key, value in values.items() if key != LR_SCALE}
+            loaded.append({"params": own["params"], **self._merge(own, values)})
+        return loaded
+
+    def _as_kept(self, own: Group, entry: Entry) -> dict[str, Any]:
+        """The values that a kept group needs for a parameter to train as it did, under the rule's names."""
+        flat, choice = _groups.flatten(self._values[self._places[entry].group]), self._choices[entry]
+        if self._was_kept:
+            return flat
+        # In torch's groups the key is a scheduler's, and already in the rate.
+        scale = 1.0 if self._is_torch else flat.pop(LR_SCALE, 1.0)
+        if scale != (here := choice.fixed.get(LR_SCALE, 1.0)) and here and "lr" in flat:
+            if isinstance(flat["lr"], str) or "lr" in choice.fixed:
+                self._warn_of(entry, LR_SCALE, scale, f"the recipe gives it {here}")
+            else:
+                flat["lr"] = flat["lr"] * scale / here
+        for key in [key for key in flat if key in self._recipe.hypers and key != LR_SCALE]:
+            if key in choice.fixed and not self._agree(key, flat[key], choice.fixed[key]):
+                self._warn_of(entry, key, flat[key], f"the recipe gives it {choice.fixed[key]}")
+            if key in choice.fixed or self._is_other_rules(own, choice, key, flat[key]):
+                del flat[key]
+        return flat
+
+    def _is_other_rules(self, own: Group, choice: Choice, key: str, value: Any) -> bool:
+        """Whether this is just the default of a rule that a `[[group]]` has chosen."""
+        if choice.rule == self._recipe.tables["optimizer"]["rule"] or (key == "lr" and "lr" in own):
+            return False
+        return self._agree(key, value, _groups.flatten(choice.values).get(key, value))
+
+    def _agree(self, key: str, a: Any, b: Any) -> bool:
+        if key not in self._recipe.hypers or key == LR_SCALE:
+            return True
+        return math.isclose(a, b) if isinstance(a, float) and isinstance(b, float) else _groups.same(a, b, key)
+
+    def _warn_of(self, entry: Entry, key: str, value: Any, instead: str) -> None:
+        self.warnings.append(f"`{key}` is {value} for `{entry.label}` in the checkpoint, and {instead}, which is used")

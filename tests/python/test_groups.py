@@ -1,0 +1,225 @@
+"""`param_groups` belong to the user: kept as they are, or split with a warning where that can mislead."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+import torch
+from common import bits, custom, ones, optimizer, step
+from pytest import approx
+from recipe_optim import RecipeError, RecipeOptimizer, RecipeWarning
+from torch.optim import lr_scheduler
+
+pytestmark = pytest.mark.usefixtures("device")
+SPLIT = [{"max_ndim": 1, "weight_decay": 0}]
+
+
+def layer():
+    return [ones(1, 1), ones(1)]
+
+
+def sgd(params, **keywords):
+    return optimizer(params, "sgd", **{"group": SPLIT} | keywords)
+
+
+def decaying(params, **keywords):
+    """Only a decay other than 0 leaves the recipe something to split."""
+    return sgd(params, weight_decay=1e-9, **keywords)
+
+
+def take(opt):
+    params = [p for group in opt.param_groups for p in group["params"]]
+    step(opt, dict.fromkeys(params, 1))
+    return [p.item() for p in params]
+
+
+@contextmanager
+def one_warning(text):
+    with pytest.warns(RecipeWarning, match=text) as warned:
+        yield
+    assert len([warning for warning in warned if warning.category is RecipeWarning]) == 1
+
+
+def test_kept_groups_are_the_users_own():
+    groups = [{"params": layer()[::-1], "lr": 0.5, "note": "mine"}, {"params": []}, {"params": layer(), "lr_scale": 3}]
+    params = [list(group["params"]) for group in groups]
+    opt = sgd(groups, weight_decay=1, keep_groups=True)
+    opt.add_param_group(added := {"params": layer()})
+    assert take(opt) == approx([0.5, 0, 0.8, 0.9, 0.8, 0.9])
+    opt.load_state_dict(opt.state_dict())
+    assert [id(group) for group in opt.param_groups] == [id(group) for group in [*groups, added]]
+    assert [list(map(id, group["params"])) for group in groups] == [list(map(id, own)) for own in params]
+    filled = {"params", "lr", "momentum", "dampening", "weight_decay", "nesterov"}
+    assert [group.keys() ^ filled for group in opt.param_groups] == [{"note"}, set(), {"lr_scale"}, set()]
+
+
+def test_a_write_reaches_a_whole_kept_group_but_for_overrides():
+    opt = decaying(layer(), keep_groups=True)
+    opt.param_groups[0]["lr"] = 0.01
+    assert take(opt) == approx([0.99, 0.99])
+    opt.param_groups[0].update(lr=0.5, weight_decay=1)
+    assert take(opt) == approx([0.99 - 0.5 * 1.99, 0.49])
+
+
+@pytest.mark.parametrize("rule", ["adamw", "adam_mini"])
+@pytest.mark.parametrize("given", [{}, {"weight_decay": 0.3, "betas": (0.5, 0.6)}])
+def test_kept_and_split_groups_train_alike(rule, given):
+    tables = [
+        {"match": "slow", "lr_scale": 0.5, "beta2": 0.7},
+        {"match": "plain", "rule": "sgd"},
+        {"max_ndim": 0, "lr": 0},
+    ]
+    runs = []
+    for keeps in (False, True):
+        named = {"w": ones(2, 2), "bias": ones(2), "slow": ones(2, 2), "plain": ones(2), "still": ones()}
+        opt = optimizer([{"params": named.items(), **given}], rule, weight_decay=0.1, group=tables, keep_groups=keeps)
+        for grad in (1, -3, 2):
+            step(opt, dict.fromkeys(named.values(), grad))
+            opt.set("optimizer.lr", 0.2)
+        runs.append([p.tolist() for p in named.values()])
+    assert runs[0] == runs[1]
+
+
+def test_a_scheduler_with_a_value_for_each_group():
+    opt = decaying([{"params": layer()}, {"params": layer()}], keep_groups=True)
+    lr_scheduler.OneCycleLR(opt, max_lr=[0.25, 2.5], total_steps=10, cycle_momentum=False)
+    assert take(opt) == approx([0.99, 0.99, 0.9, 0.9])
+
+
+def test_a_scheduler_cannot_reach_an_overridden_rate():
+    opt = sgd(layer(), group=[{"max_ndim": 1, "lr": 0.5}], keep_groups=True)
+    lr_scheduler.StepLR(opt, 1)
+    with one_warning("`#1`.*lr_scale"):
+        assert take(opt) == approx([0.9, 0.5])
+
+
+def test_timms_layer_decay():
+    from timm.scheduler import CosineLRScheduler
+
+    kept, split = (decaying([{"params": layer(), "lr_scale": 0.25}], keep_groups=keeps) for keeps in (True, False))
+    for opt in (kept, split):
+        CosineLRScheduler(opt, t_initial=10).step(0)
+    assert take(kept) == approx([0.975, 0.975])
+    with one_warning("count twice.*keep_groups"):
+        take(split)
+
+
+def test_without_a_scheduler_a_split_group_applies_its_lr_scale():
+    assert take(decaying([{"params": layer(), "lr_scale": 0.25}])) == approx([0.975, 0.975])
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize(
+    ("groups", "key", "problem"), [(1, "lr", "only one"), (1, "momentum", "only one"), (2, "weight_decay", "undone")]
+)
+def test_a_write_that_a_split_spoils_gets_one_warning(steps_before, groups, key, problem):
+    opt = decaying(layer())
+    for _ in range(steps_before):
+        take(opt)
+    with one_warning(f"{problem}.*keep_groups"):
+        for value in (0.01, 0.02):
+            for group in opt.param_groups[:groups]:
+                group[key] = value
+            take(opt)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_split_that_does_no_harm_gets_no_warning():
+    opt = RecipeOptimizer(layer(), "adam_fp32", steps=10, schedule=False)
+    scheduler = lr_scheduler.OneCycleLR(opt, 0.1, total_steps=10)
+    for _ in range(4):
+        take(opt)
+        scheduler.step()
+    assert len(opt.param_groups) == 2 and opt.stats().applied == 4
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "values"),
+    [
+        ("sgd", {"maximize": True}),
+        ("adam", {"decoupled_weight_decay": True, "weight_decay": 0.1}),
+        ("adamw", {"decoupled_weight_decay": False, "weight_decay": 0.1}),
+        ("adamw", {"amsgrad": True}),
+    ],
+)
+def test_a_switch_of_torch_that_the_rule_does_not_follow(keeps, rule, values):
+    p, key = ones(1), next(iter(values))
+    with pytest.raises(RecipeError, match=key):
+        optimizer([{"params": [p], **values}], rule, keep_groups=keeps)
+    opt = optimizer([{"params": [p], "maximize": False, "foreach": True}], rule, keep_groups=keeps)
+    take(opt)
+    opt.param_groups[0].update(values)
+    with pytest.raises(RecipeError, match=key):
+        take(opt)
+    assert opt.stats().applied == 1
+
+
+def test_a_decay_that_no_rule_reads():
+    with one_warning("`weight_decay`"):
+        custom([{"params": [ones(1)], "weight_decay": 0.1}], "param = param - lr * grad")
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_loop_that_schedules_on_top_of_a_schedule(keeps):
+    opt = decaying(layer(), schedule={"rule": "constant", "warmup": 10}, keep_groups=keeps)
+    with one_warning("schedule=False"):
+        for n in range(4):
+            for group in opt.param_groups:
+                group["lr"] = 0.1 * n / 10
+            take(opt)
+
+
+@pytest.mark.parametrize(("first", "second"), [(False, True), (True, False), (True, True)])
+def test_a_checkpoint_loads_either_way(first, second):
+    def make(keeps):
+        named = {"w": ones(2, 2), "bias": ones(2), "slow": ones(2, 2), "plain": ones(2, 2)}
+        tables = [*SPLIT, {"match": "slow", "lr_scale": 0.5}, {"match": "plain", "rule": "sgd", "momentum": 0.5}]
+        return list(named.values()), optimizer(named, "adamw", scaler=True, group=tables, keep_groups=keeps)
+
+    (params, opt), (others, resumed) = make(first), make(second)
+    count = len(resumed.param_groups)
+    for group in opt.param_groups:
+        group["lr"] = 0.05
+    step(opt, dict.fromkeys(params, 32768))
+    for p, other in zip(params, others, strict=True):
+        other.data.copy_(p)
+    with one_warning("`lr` is 0.05 in the checkpoint"):
+        resumed.load_state_dict(copy.deepcopy(opt.state_dict()))
+    for each, own in [(opt, params), (resumed, others)]:
+        step(each, dict.fromkeys(own, -1000))
+    assert [p.tolist() for p in params] == [p.tolist() for p in others]
+    assert len(resumed.param_groups) == count and resumed.stats() == opt.stats()
+    assert not second or not resumed.param_groups[0].keys() & {"lr_scale", "recipe"}
+
+
+def test_values_that_a_kept_group_cannot_hold_are_named():
+    split, kept = decaying(layer()), decaying(layer(), keep_groups=True)
+    split.param_groups[1].update(lr=0.3, weight_decay=0.2)
+    with pytest.warns(RecipeWarning) as warned:
+        kept.load_state_dict(split.state_dict())
+    assert sorted(str(warning.message).split(" in the")[0] for warning in warned) == [
+        "`lr` is 0.3 for `#1`",
+        "`weight_decay` is 0.2 for `#1`",
+    ]
+
+
+def test_torchs_decay_groups_move_into_a_kept_group_and_back():
+    params, others = layer(), layer()
+    peer = torch.optim.AdamW([{"params": params[:1]}, {"params": params[1:], "weight_decay": 0}], 0.1, weight_decay=0.5)
+    opt = optimizer(others, "adamw", weight_decay=0.5, group=SPLIT, keep_groups=True)
+    opt.load_state_dict(peer.state_dict())
+    assert take(opt) == approx([0.85, 0.9])
+    with one_warning("another `weight_decay`"):
+        opt.torch_state_dict()
+    apart = optimizer([{"params": [p]} for p in others], "adamw", weight_decay=0.5, group=SPLIT, keep_groups=True)
+    assert [group["weight_decay"] for group in apart.torch_state_dict()["param_groups"]] == [0.5, 0]
+
+
+def test_a_group_that_is_refused_changes_nothing():
+    opt, group = decaying(layer(), keep_groups=True), {"params": iter(layer()), "lr": -1}
+    take(opt)
+    before = bits(opt)
+    with pytest.raises(RecipeError, match="lr"):
+        opt.add_param_group(group)
+    assert bits(opt) == before and group.keys() == {"params", "lr"}
