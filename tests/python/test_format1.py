@@ -1,6 +1,8 @@
 """The files in `tests/format1`, which every version must open whole."""
 
+import gzip
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -40,6 +42,21 @@ def test_the_state_dict_is_taken_whole_and_continues() -> None:
         assert (opt.stats().reset, opt.stats().scale) == (call == 8, 64 if call < 8 else 256)
     later = {name: value.flatten()[:128] for name, value in opt.master_weights().items()}
     assert_close(later, saved["later"], rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_the_pickle_continues_and_its_state_does_not_start_again(reloads: bool) -> None:
+    model, opt = pickle.loads(gzip.decompress((FOLDER / "optimizer.pickle.gz").read_bytes()))
+    assert (opt.stats().step, opt.stats().diverged) == (3, None)
+    if reloads:
+        opt.reset_state()
+        opt.load_state_dict(torch.load(FOLDER / "start_values.pt", weights_only=True)["optimizer"])
+    for _ in range(2):
+        opt.scale(sum(3 * param.float().sum() for param in model.values())).backward()
+        opt.step()
+        opt.zero_grad()
+    later = {name: value.flatten()[0].item() for name, value in opt.master_weights().items()}
+    assert (later, opt.stats().scale) == ({"b": 0.9682381749153137, "w": 0.9633375406265259}, 16)
 
 
 def test_the_lora_run_resumes(desk: Desk) -> None:
