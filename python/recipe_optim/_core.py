@@ -71,6 +71,8 @@ class Core:
         self.grad_scaler: weakref.ref[Any] | None = None
         #: The native step's warnings so far. It is built again too often to remember them.
         self.reported: set[str] = set()
+        #: Whether the clock was set from this rank's update counts alone.
+        self.has_local_clock = False
         self.join_guard = JoinGuard()
         self.engine: Engine | None = None
         self.found: Survey | None = None
@@ -362,6 +364,8 @@ class Core:
             scale, record = self.scaler.scale_for_step(self, self.guard.is_scaled)
             outside, then = (scale, 0), [*then, record]
         self.add_remainders(True)
+        if self.has_local_clock:
+            self._share_clock()
         engine = self.ready(opt, outside is not None)
         while not engine.lend_gradients():
             engine = self._build(opt, outside is not None)
@@ -370,6 +374,15 @@ class Core:
                 raise RecipeError("a magnitude reset is started by the host, and cannot be captured in a CUDA graph")
             self._captured.append(engine)
         self.report(engine.run(outside, then))
+
+    def _share_clock(self) -> None:
+        changes, views = Changes(), [self.run.view(name) for name in ("step", "applied", "calls", "settled")]
+        dist.all_reduce(latest := torch.stack(views), dist.ReduceOp.MAX, self.process_group)
+        for view, value in zip(views, latest, strict=True):
+            changes.add(view.copy_, value)
+        changes.add(self.invalidate)
+        changes.set(self, has_local_clock=False)
+        changes.commit()
 
     def report(self, warnings: list[str]) -> None:
         for warning in warnings:

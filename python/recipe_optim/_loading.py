@@ -126,6 +126,8 @@ def _load_optimizer(opt: Optimizer, core: Core, saved: Any) -> list[str]:
         changes.add(_groups.update, own, new)
     changes.add(opt.param_groups.__setitem__, slice(len(opt.param_groups), None), new_groups[len(opt.param_groups) :])
     changes.set(core, recipe=recipe, found=None, reported=set(), is_scaled_outside=False)
+    # Ranks may load in turn, so they compare at the next step.
+    changes.set(core, has_local_clock=record is None and core.process_group is not None)
     changes.add(core.group_guard.forget)
     changes.add(core.expect_values, opt)
     run = _own_run(recipe, record) if record else _torch_run(core, given)

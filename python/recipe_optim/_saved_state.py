@@ -71,8 +71,9 @@ def check_codes(found: Survey, given: list[dict[str, Any]], recipe: Recipe, reco
         if values and has_elements and was_coded != any(str(name).endswith(".scale") for name in values):
             raise ParameterError(
                 f"the state of `{slot.label}` was saved {'as' if was_coded else 'without'} 8-bit codes, and has been "
-                "cast on its way here, as torch.distributed.checkpoint does. Load it under the recipe's `state` that "
-                "it was saved with; that optimizer's state_dict() can then be loaded into this one, which converts it"
+                "cast on its way here. torch.distributed.checkpoint does that, and writes it into this optimizer's own "
+                "state. Load it under the recipe's `state` that it was saved with, and then load that optimizer's "
+                "state_dict() into this one, which converts it"
             )
 
 

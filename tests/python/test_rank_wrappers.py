@@ -147,8 +147,20 @@ def stages_restart_together(rank):
     assert p.item() == -1
 
 
+def stages_move_over_from_torch(rank):
+    p = ones(1)
+    peer, p.grad = torch.optim.Adam([p], 0.1), torch.ones(1)
+    for _ in range(1 + 2 * rank):
+        peer.step()
+    opt = optimizer([p], schedule={"rule": "linear", "steps": 10}, process_group=dist.group.WORLD)
+    opt.load_state_dict(peer.state_dict())
+    step(opt, {p: 1})
+    assert (opt.stats().step, opt.stats().lr) == (4, approx(0.07))
+
+
 def test_ranks_with_different_tensors():
-    assert on_ranks(2, each_of, stages_resume, stages_have_their_own_rates, stages_restart_together) == [3, 3]
+    cases = [stages_resume, stages_have_their_own_rates, stages_restart_together, stages_move_over_from_torch]
+    assert on_ranks(2, each_of, *cases) == [4, 4]
 
 
 def save(model, opt, folder, **options):
