@@ -6,7 +6,8 @@
 use criterion::{Criterion, Throughput};
 use recipe::internal::Options;
 use recipe::internal::bench::{Workload, prepare};
-use recipe::internal::front::{Fusion, library};
+use recipe::internal::front::library;
+use recipe::internal::ir::Fusion;
 use recipe::{Device, Optimizer, Recipe};
 
 fn compile(criterion: &mut Criterion) -> recipe::Result<()> {

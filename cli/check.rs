@@ -21,7 +21,7 @@ pub fn run(args: &Args, common: &Common) -> Result<()> {
     };
     recipe.warnings().iter().for_each(|warning| super::warn(warning));
     let plan = super::plan(&recipe)?;
-    let json = json!({ "recipe": recipe.to_json(), "plan": plan.to_json(), "warnings": recipe.warnings() });
+    let json = json!({ "recipe": recipe.config().to_json(), "plan": plan.to_json(), "warnings": recipe.warnings() });
     // With the plan as a comment, all of the text is a recipe.
-    common.report(&json, &format!("{}\n# {}", recipe.to_toml(), plan.to_string().replace('\n', "\n# ")))
+    common.report(&json, &format!("{}\n# {}", recipe.config().to_toml(), plan.to_string().replace('\n', "\n# ")))
 }

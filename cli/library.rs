@@ -6,7 +6,8 @@ use serde_json::{Map, Value, json};
 
 use super::Common;
 use crate::Result;
-use crate::compiler::front::{Kind, library, library_names, suggest};
+use crate::compiler::front::library;
+use crate::compiler::front::{Kind, library_names, suggest};
 use crate::error::bail;
 
 #[derive(clap::Args)]
@@ -46,6 +47,6 @@ pub fn show(args: &ShowArgs, common: &Common) -> Result<()> {
         bail!(Usage, "the library has nothing called `{name}`\n  help: {}", suggest(name, &names));
     };
     // Changes leave no place for the file's comments, so they are shown on the resolved recipe.
-    let text = if common.set.is_empty() { file.text.to_owned() } else { common.load(name)?.to_toml() };
+    let text = if common.set.is_empty() { file.text.to_owned() } else { common.load(name)?.config().to_toml() };
     common.report(&json!({ "name": name, "text": text }), text.trim_end())
 }

@@ -25,15 +25,15 @@ pub fn manifest(recipe: &Recipe, plan: &Plan, source: &Source, form: Form) -> Re
     let levels = plan.cells.len();
     let address = |name| (name, "u64", 1);
     let word = |name| (name, "u32", 1);
-    let settings = Settings::new(recipe, &[]);
+    let settings = Settings::new(recipe.config(), &[]);
     let rule =
         |class: &front::Class| class.bound.rule.hypers.iter().map(|hyper| json!(hyper.name.text())).collect::<Vec<_>>();
     let rows: Vec<Vec<Value>> =
-        front::foreseen(recipe)?.iter().map(|class| [vec![json!("lr_scale")], rule(class)].concat()).collect();
+        front::foreseen(recipe.config())?.iter().map(|class| [vec![json!("lr_scale")], rule(class)].concat()).collect();
     Ok(json!({
         "format": MANIFEST_FORMAT,
         "generator": concat!("recipe ", env!("CARGO_PKG_VERSION")),
-        "recipe": recipe.to_json(),
+        "recipe": recipe.config().to_json(),
         "plan": plan.to_json(),
         "launch": {
             "entries": source.entries,

@@ -21,7 +21,8 @@ use std::sync::Mutex;
 
 use clap::{Parser, Subcommand, ValueEnum};
 
-use crate::compiler::front::{self, Fusion, lower};
+use crate::compiler::front::{self, lower};
+use crate::compiler::ir::Fusion;
 use crate::compiler::plan::Plan;
 use crate::{Device, Error, ErrorKind, Recipe, Result};
 
@@ -93,7 +94,7 @@ impl Common {
 
 /// The plan for every kind of tensor that a recipe foresees.
 fn plan(recipe: &Recipe) -> Result<Plan> {
-    Ok(Plan::new(&lower::step(recipe, &front::foreseen(recipe)?, Fusion::Fused)?, Fusion::Fused))
+    Ok(Plan::new(&lower::step(recipe.config(), &front::foreseen(recipe.config())?, Fusion::Fused)?, Fusion::Fused))
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

@@ -14,8 +14,8 @@ use super::reference::Reference;
 use super::workspace::Workspace;
 use crate::Result;
 use crate::compiler::back::cuda::Tuning;
-use crate::compiler::front::{Binding, Fusion, ParamSpec, Recipe, Settings, lower};
-use crate::compiler::ir::{Program, Var};
+use crate::compiler::front::{Binding, ParamSpec, Recipe, Settings, lower};
+use crate::compiler::ir::{Fusion, Program, Var};
 use crate::compiler::plan::Plan;
 use crate::error::bail;
 
@@ -125,11 +125,11 @@ impl OptimizerBuilder {
         let params = self.placed(params)?;
         let Self { recipe, device, steps, head_dim, ranks, lender, mut options } = self;
         let recipe = steps.map_or(Ok(recipe.clone()), |steps| recipe.for_steps(steps))?;
-        let binding = Binding::new(&recipe, &params, head_dim)?;
-        let program = lower::step(&recipe, &binding.classes, options.fusion)?;
+        let binding = Binding::new(recipe.config(), &params, head_dim)?;
+        let program = lower::step(recipe.config(), &binding.classes, options.fusion)?;
         let count = ranks.as_ref().map(|ranks| ranks.count);
         let plan = if count.is_some() { Plan::for_ranks(&program, count) } else { Plan::new(&program, options.fusion) };
-        let search = lower::threshold_search(&recipe, &program).map(|program| {
+        let search = lower::threshold_search(recipe.config(), &program).map(|program| {
             let mut search = Plan::for_ranks(&program, count);
             // Both plans work in one workspace.
             search.layouts.clone_from(&plan.layouts);
@@ -139,7 +139,7 @@ impl OptimizerBuilder {
         let elements = binding.tensors.iter().map(|tensor| tensor.spec.elements()).sum();
         let Tuning { threads, piece, .. } = *options.tuning.get_or_insert(Tuning::default().for_elements(elements));
         let tiling = if device.is_cuda() { Tiling { piece, threads, teams: true } } else { cpu::TILING };
-        let settings = Settings::new(&recipe, &binding.choices);
+        let settings = Settings::new(recipe.config(), &binding.choices);
         let mut geometry = Geometry::new(&binding.tensors, &plan.layouts, &settings.rows, tiling)?;
         geometry.records.iter_mut().for_each(|record| record.rank = ranks.as_ref().map_or(0, |ranks| ranks.own as u32));
         let executor = |program: &Program, plan: &Plan| -> Result<Box<dyn Executor>> {
@@ -174,7 +174,7 @@ impl OptimizerBuilder {
         let mut optimizer = Optimizer::assemble(recipe, device, params, head_dim, binding, compiled);
         let setup = optimizer.device.setup_stream();
         if lender.is_none() {
-            let scale = optimizer.recipe.scaler.as_ref().map_or(1.0, |scaler| scaler.init);
+            let scale = optimizer.recipe.config().scaler.as_ref().map_or(1.0, |scaler| scaler.init);
             optimizer.compiled.workspace.variables.write(8 * Var::Scale as usize, &[scale], setup)?;
         }
         optimizer.flush(setup)?;

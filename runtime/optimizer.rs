@@ -12,8 +12,8 @@ use super::stats::{self, Stats};
 use super::workspace::Workspace;
 use super::{Executor, Stream};
 use crate::Result;
-use crate::compiler::front::{Binding, Fusion, ParamSpec, Recipe, Settings, lower};
-use crate::compiler::ir::{Array, Column, Flag, HISTORY, Program, Var};
+use crate::compiler::front::{Binding, ParamSpec, Recipe, Settings, lower};
+use crate::compiler::ir::{Array, Column, Flag, Fusion, HISTORY, Program, Var};
 use crate::compiler::plan::{Offset, Plan};
 use crate::error::bail;
 
@@ -168,7 +168,7 @@ impl Optimizer {
         let workspace = &mut self.compiled.workspace;
         self.stream = stream;
         if self.settings_changed {
-            let values = Settings::new(&self.recipe, &self.binding.choices).values;
+            let values = Settings::new(self.recipe.config(), &self.binding.choices).values;
             workspace.memory.write(workspace.offset(workspace.frame.settings), &values, stream)?;
             self.settings_changed = false;
         }
@@ -189,7 +189,7 @@ impl Optimizer {
         };
         // A skip changes no state, so thresholds that are found now hold until the reset is applied.
         if let Some(search) =
-            search.as_mut().filter(|_| self.recipe.reset.as_ref().is_some_and(|r| r.falls_on(self.calls)))
+            search.as_mut().filter(|_| self.recipe.config().reset.as_ref().is_some_and(|r| r.falls_on(self.calls)))
         {
             for _ in 0..lower::SEARCH_ROUNDS {
                 // SAFETY: the search reads the workspace alone.
@@ -283,9 +283,9 @@ impl Optimizer {
     /// Binds another recipe, if the code and state that there are would serve it.
     pub(super) fn rebind(&self, recipe: &Recipe) -> Result<Option<Binding>> {
         let _ieee = Ieee::enter();
-        let binding = Binding::new(recipe, &self.specs, self.head_dim)?;
+        let binding = Binding::new(recipe.config(), &self.specs, self.head_dim)?;
         let same = binding.tensors == self.binding.tensors
-            && lower::step(recipe, &binding.classes, self.compiled.fusion)? == self.compiled.program;
+            && lower::step(recipe.config(), &binding.classes, self.compiled.fusion)? == self.compiled.program;
         Ok(same.then_some(binding))
     }
 

@@ -93,7 +93,7 @@ impl Optimizer {
         }
         let mut values = self.variables()?;
         let scale = &mut values[Var::Scale as usize];
-        *scale = self.recipe.scaler.as_ref().map_or(1.0, |scaler| scale.max(scaler.floor).min(scaler.cap));
+        *scale = self.recipe.config().scaler.as_ref().map_or(1.0, |scaler| scale.max(scaler.floor).min(scaler.cap));
         // An offender is stored as its position, and the parameters may have been put in another order.
         let code = |name: Option<&String>| {
             let position = self.binding.tensors.iter().position(|tensor| Some(&tensor.name) == name);
@@ -121,7 +121,7 @@ impl Optimizer {
     #[cfg(feature = "trainer")]
     pub(crate) fn retune(&self, checkpoint: &mut Checkpoint) {
         if let Some(Ok(mut saved)) = checkpoint.metadata(KEY).map(serde_json::from_str::<Description>) {
-            saved.recipe = self.recipe.to_json();
+            saved.recipe = self.recipe.config().to_json();
             checkpoint.set_metadata(KEY, serde_json::json!(saved).to_string());
         }
     }
@@ -130,9 +130,9 @@ impl Optimizer {
         let (names, values) = (&self.compiled.plan.variables, self.variables()?);
         let pending = names.iter().zip(&values).filter(|(_, value)| **value != 0.0);
         Ok(Description {
-            recipe: self.recipe.to_json(),
+            recipe: self.recipe.config().to_json(),
             parameters: self.parameters(),
-            rules: self.recipe.rule_texts(),
+            rules: self.recipe.config().rule_texts(),
             restarts: pending.filter_map(|(name, _)| Some(Program::restarted(names, name)?.to_owned())).collect(),
             diverged: tensor_name(values[Flag::Diverged.index(names.len())], &self.binding.tensors),
         })
@@ -246,7 +246,7 @@ pub(super) fn reconcile<T>(
     bind: impl Fn(&Recipe) -> Option<T>,
 ) -> (Option<(Recipe, T)>, Vec<String>) {
     let (mut own, mut theirs) = (BTreeMap::new(), BTreeMap::new());
-    flatten("", &recipe.to_json(), &mut own);
+    flatten("", &recipe.config().to_json(), &mut own);
     flatten("", saved, &mut theirs);
     let keys: std::collections::BTreeSet<&String> = own.keys().chain(theirs.keys()).collect();
     let differing: Vec<&String> =
@@ -282,7 +282,7 @@ pub(super) fn edited_rules(recipe: &Recipe, saved: &BTreeMap<String, String>) ->
             "the rule `{name}` has been edited since the checkpoint was saved, and the run goes on with the new text"
         )
     };
-    recipe.rule_texts().into_iter().filter(is_edited).map(warning).collect()
+    recipe.config().rule_texts().into_iter().filter(is_edited).map(warning).collect()
 }
 
 /// Lists a resolved recipe's values under the dotted keys that set them.

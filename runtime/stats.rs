@@ -89,8 +89,8 @@ pub(super) fn stalled(values: &[f64], tensors: &[Tensor], recipe: &Recipe) -> Er
     let cause = if outcome == Outcome::Idle.code() {
         format!("The last had no gradient at all. {IDLE_CAUSES}")
     } else if let Some(name) = tensor_name(values[Var::StallOffender as usize], tensors) {
-        let why = match &recipe.scaler {
-            _ if recipe.host().scales => "The scale is that of the outside scaler",
+        let why = match &recipe.config().scaler {
+            _ if recipe.config().host().scales => "The scale is that of the outside scaler",
             Some(scaler) if scale > scaler.floor => {
                 "The scale is still coming down: lower `scaler.init`, or raise `step.max_skips`"
             }
@@ -105,7 +105,7 @@ pub(super) fn stalled(values: &[f64], tensors: &[Tensor], recipe: &Recipe) -> Er
          the schedule's factor was not finite"
             .to_owned()
     };
-    let calls = recipe.step.max_skips;
+    let calls = recipe.config().step.max_skips;
     Error::new(
         ErrorKind::Stalled,
         format!("training has stalled: {calls} calls in a row updated nothing, and the scale is {scale}. {cause}"),

@@ -42,7 +42,7 @@ const EVENTS: [Event; 10] = [
 /// Tensors that are empty, tiny, ragged, longer than a piece, and made of short and of long rows,
 /// and one for each of the recipe's globs. Matrices have a multiple of `rows` rows.
 pub fn awkward_model(recipe: &Recipe) -> Result<Vec<ParamSpec>> {
-    let (names, rows) = recipe.examples();
+    let (names, rows) = recipe.config().examples();
     if rows > 1 << 12 {
         bail!(Usage, "a model that all the recipe's blocks divide needs {rows} rows, which is too large to verify");
     }
@@ -77,8 +77,8 @@ pub fn verify(recipe: &Recipe, device: &Device, options: Options) -> Result<Diff
     let mut difference = Difference::default();
     let specs = awkward_model(recipe)?;
     let mut changes = vec![("step.max_skips", "100")];
-    changes.extend(recipe.scaler.as_ref().map(|_| ("scaler.growth_interval", "2")));
-    if recipe.reset.is_none() {
+    changes.extend(recipe.config().scaler.as_ref().map(|_| ("scaler.growth_interval", "2")));
+    if recipe.config().reset.is_none() {
         run(&recipe.with_all(changes.clone())?, &specs, device, options, Engine::Reference32, &mut difference)?;
     }
     changes.push(("reset.every", "3"));

@@ -40,7 +40,7 @@ pub fn replace(files: &Files, recipe: &Recipe, fill: impl FnOnce(&Path) -> Resul
     refuse_foreign(files)?;
     replace_folder(&files.model, |new| {
         fill(new)?;
-        fs::write(new.join(MARK), recipe.to_toml()).map_err(|cause| Error::io(&files.model, cause))
+        fs::write(new.join(MARK), recipe.config().to_toml()).map_err(|cause| Error::io(&files.model, cause))
     })
 }
 

@@ -25,7 +25,7 @@ pub struct Health {
 
 impl Health {
     pub fn new(recipe: &Recipe, start: &Peak) -> Self {
-        let floor = recipe.scaler.as_ref().map_or(1.0, |scaler| scaler.floor);
+        let floor = recipe.config().scaler.as_ref().map_or(1.0, |scaler| scaler.floor);
         Self { most_weight: HUGE_WEIGHT.max(GROWTH * start.size), most_loss: None, floor, streak: 0 }
     }
 

@@ -156,7 +156,7 @@ impl Learner for Pretrained<'_> {
 
     fn attempt(&mut self, attempt: u64) -> Result<Attempt> {
         let windows = self.corpus.batch(self.seed, attempt, self.windows_per_step).concat();
-        let is_reset = self.recipe.reset.as_ref().is_some_and(|reset| reset.falls_on(self.step));
+        let is_reset = self.recipe.config().reset.as_ref().is_some_and(|reset| reset.falls_on(self.step));
         let arguments =
             json!({ "seed": Random::new(self.seed, Purpose::Dropout, attempt).bits(), "is_reset": is_reset });
         let (loss, stats, stall): (Real, ReportedStats, Option<String>) =

@@ -84,7 +84,7 @@ impl Record {
             format: FORMAT,
             attempts: 0,
             steps: request.steps.unwrap_or(DEFAULT_STEPS),
-            seed: request.seed.unwrap_or(recipe.step.seed),
+            seed: request.seed.unwrap_or(recipe.config().step.seed),
             accumulate: request.accumulate.unwrap_or(1),
             dtype: recipe.dtype().to_string(),
             data: request.data.as_deref().map(absolute),

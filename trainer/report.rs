@@ -35,7 +35,7 @@ pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point]) -> Result<St
         validation_loss => loss(summary.validation_loss),
         scale => summary.scale.to_string(),
         sample => summary.sample.as_str(),
-        recipe => recipe.to_toml(),
+        recipe => recipe.config().to_toml(),
         plots => plots,
     };
     let mut environment = Environment::new();

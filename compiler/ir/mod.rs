@@ -23,7 +23,7 @@ mod program;
 pub use build::Graph;
 pub use format::{DType, Format, GROUP};
 pub use prim::{GOLDEN, Prim, Reduction, SCRAMBLE, hash, is_wide, mix, noise, split_factor};
-pub use program::{Array, Column, Flag, HISTORY, Outcome, Program, Store, Turn, Update, Var, Variant, Watch};
+pub use program::{Array, Column, Flag, Fusion, HISTORY, Outcome, Program, Store, Turn, Update, Var, Variant, Watch};
 
 /// How many values a node has. Each level's items are contiguous runs of the next one's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -270,3 +270,16 @@ impl Update {
         Self { turn: self.turn, guard: to(self.guard), stores: self.stores.iter().map(store).collect(), watch }
     }
 }
+
+/// How much of a step is fused. Anything less than all of it is a baseline for benchmarks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fusion {
+    /// As few passes as the reductions allow.
+    #[default]
+    Fused,
+    /// One pass each for the cast, the unscale and check, the norm, the clip, the update and the
+    /// cast back, with master weights in a copy of their own.
+    Staged,
+    /// As `Staged`, with one pass for each operation.
+    PerOp,
+}

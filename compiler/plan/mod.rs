@@ -27,8 +27,7 @@ pub use place::{Location, Need, assign};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::front::Fusion;
-use super::ir::{Array, Cover, Input, Level, PerLevel, Place, Prim, Program, Reduction, Watch, is_wide};
+use super::ir::{Array, Cover, Fusion, Input, Level, PerLevel, Place, Prim, Program, Reduction, Watch, is_wide};
 
 /// A value above element level that a phase does not compute itself.
 #[derive(Clone, Copy, Debug, PartialEq)]

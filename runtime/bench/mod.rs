@@ -18,8 +18,8 @@ use super::device::Device;
 use super::optimizer::Optimizer;
 use super::trial::{Trial, random};
 use crate::Result;
-use crate::compiler::front::{Fusion, ParamSpec, Recipe};
-use crate::compiler::ir::mix;
+use crate::compiler::front::{ParamSpec, Recipe};
+use crate::compiler::ir::{Fusion, mix};
 use crate::error::bail;
 
 /// The steps after which the contenders must agree. They also warm everything up.
@@ -66,7 +66,7 @@ pub fn bench(
     baselines: bool,
 ) -> Result<Vec<Row>> {
     // The gradients are scaled once, so the scale must stand still.
-    let recipe = &recipe.with_all(recipe.scaler.as_ref().map(|_| ("scaler.growth", "1")))?;
+    let recipe = &recipe.with_all(recipe.config().scaler.as_ref().map(|_| ("scaler.growth", "1")))?;
     let forms = [("fused", Fusion::Fused), ("staged", Fusion::Staged), ("per-op", Fusion::PerOp)];
     let forms = &forms[..if baselines { 3 } else { 1 }];
     let trial = |&(_, fusion): &(_, Fusion)| {

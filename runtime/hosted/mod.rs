@@ -76,7 +76,7 @@ impl Hosted {
         let column = |column: Column| workspace.offset(workspace.column(column));
         let settings = workspace.offset(workspace.frame.settings);
         let choices = &self.0.binding.choices;
-        let rows = choices.iter().zip(Settings::new(&self.0.recipe, choices).rows);
+        let rows = choices.iter().zip(Settings::new(self.0.recipe.config(), choices).rows);
         let rows = rows.map(|(choice, row)| json!([choice.group, settings + 8 * row, 1 + choice.bound.settings.len()]));
         json!({
             "rows": rows.collect::<Value>(),
@@ -90,7 +90,7 @@ impl Hosted {
     /// Where a group's hyperparameter lies there, for a framework that has its value on the device.
     pub fn setting_offsets(&self, group: usize, key: &str) -> Vec<usize> {
         let (workspace, choices) = (&self.0.compiled.workspace, &self.0.binding.choices);
-        let rows = choices.iter().zip(Settings::new(&self.0.recipe, choices).rows);
+        let rows = choices.iter().zip(Settings::new(self.0.recipe.config(), choices).rows);
         let (precedence, key) = Precedence::of(key);
         let entries = rows.filter(|(choice, _)| choice.group == group && choice.takes(key, precedence));
         let entries = entries.filter_map(|(choice, row)| Some(row + 1 + choice.bound.rule.hyper(key)?));
@@ -114,7 +114,7 @@ impl Hosted {
     pub fn set_group(&mut self, group: usize, settings: &[(String, String)]) -> Result<bool> {
         let (Optimizer { recipe, binding, settings_changed, .. }, new) = (&mut self.0, HostGroup::new(settings)?);
         for choice in binding.choices.iter_mut().filter(|choice| choice.group == group) {
-            let changed = choice.with(&new, recipe.steps())?;
+            let changed = choice.with(&new, recipe.config().steps())?;
             if !changed.bound.same_code(&choice.bound) {
                 return Ok(false);
             }

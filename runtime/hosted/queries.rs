@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::dtype;
-use crate::compiler::front::{self, Binding, Fusion, Host, HostGroup, ParamSpec, Precedence, Recipe, Start, lower};
-use crate::compiler::ir::{Input, Level, Op, Place, Program};
+use crate::compiler::front::{self, Binding, Host, HostGroup, ParamSpec, Precedence, Recipe, Start, lower};
+use crate::compiler::ir::{Fusion, Input, Level, Op, Place, Program};
 use crate::compiler::plan::{Layout, Plan};
 use crate::runtime::resume;
 use crate::runtime::workspace::{self, Part};
@@ -57,14 +57,14 @@ pub fn amend(recipe: &Recipe, changes: &[(String, String)], steps: Option<u64>) 
 /// A recipe's resolved tables, its rules' texts, the keys that a group may have, and every variable that
 /// a model may give it.
 pub fn describe(recipe: &Recipe) -> Result<Value> {
-    let classes = front::foreseen(recipe)?;
+    let classes = front::foreseen(recipe.config())?;
     let hypers = classes.iter().flat_map(|class| &class.bound.rule.hypers).map(|hyper| hyper.name.text());
     Ok(json!({
         "name": recipe.name(),
-        "tables": recipe.to_json(),
-        "rules": recipe.rule_texts(),
+        "tables": recipe.config().to_json(),
+        "rules": recipe.config().rule_texts(),
         "hypers": hypers.chain([front::LR_SCALE]).collect::<Vec<_>>(),
-        "variables": lower::step(recipe, &classes, Fusion::Fused)?.variables,
+        "variables": lower::step(recipe.config(), &classes, Fusion::Fused)?.variables,
     }))
 }
 
@@ -72,7 +72,7 @@ pub fn describe(recipe: &Recipe) -> Result<Value> {
 /// among them that the parameter's group has no say in.
 pub fn resolve(recipe: &Recipe, groups: &Groups, specs: &[ParamSpec]) -> Result<Value> {
     let recipe = recipe.hosted(Host { groups: host_groups(groups)?, ..Host::default() });
-    let (choices, chosen) = front::choose(&recipe, specs)?;
+    let (choices, chosen) = front::choose(recipe.config(), specs)?;
     let choice = |choice: &front::Choice| {
         let (rule, settings) = (choice.bound.rule.name.text(), choice.settings());
         let is_given = |key: &str| groups[choice.group].iter().any(|(given, _)| given == key);
@@ -87,8 +87,8 @@ pub fn resolve(recipe: &Recipe, groups: &Groups, specs: &[ParamSpec]) -> Result<
 
 /// The settings of a parameter in this group that no `[[group]]` selects.
 pub fn defaults(recipe: &Recipe, group: &[(String, String)]) -> Result<Value> {
-    let choice = recipe.base.choose(&[], &[], recipe.steps(), &Host::default(), 0)?;
-    Ok(choice.with(&HostGroup::new(group)?, recipe.steps())?.settings())
+    let choice = recipe.config().base.choose(&[], &[], recipe.config().steps(), &Host::default(), 0)?;
+    Ok(choice.with(&HostGroup::new(group)?, recipe.config().steps())?.settings())
 }
 
 /// The recipe with the framework's groups applied last. With `scales`, the framework has the scaler.
@@ -99,8 +99,8 @@ pub fn host(recipe: &Recipe, groups: &Groups, scales: bool) -> Result<Recipe> {
 /// What a recipe from [`host`] makes of a model: the state that each trained tensor needs, the run's
 /// variables, warnings and an explanation.
 pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> Result<Value> {
-    let binding = Binding::new(recipe, specs, head_dim)?;
-    let program = lower::step(recipe, &binding.classes, Fusion::Fused)?;
+    let binding = Binding::new(recipe.config(), specs, head_dim)?;
+    let program = lower::step(recipe.config(), &binding.classes, Fusion::Fused)?;
     let is_sharded = specs.iter().any(|spec| spec.shard.is_some());
     let plan = Plan::for_ranks(&program, is_sharded.then_some(1));
     let tensor = |tensor: &front::Tensor| {
@@ -129,7 +129,7 @@ pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> 
     Ok(json!({
         "tensors": binding.tensors.iter().map(tensor).collect::<Value>(),
         "variables": plan.variables,
-        "searches": lower::threshold_search(recipe, &program).is_some(),
+        "searches": lower::threshold_search(recipe.config(), &program).is_some(),
         "coupled": is_coupled(&program),
         "warnings": binding.warnings,
         "explanation": format!("{plan}\n{}", binding.explain(specs)),
@@ -164,7 +164,7 @@ pub fn reconcile(recipe: &Recipe, saved: &str) -> Result<(Recipe, Vec<String>)> 
 
 /// A recipe as JSON that [`from_source`] reads.
 pub fn source(recipe: &Recipe) -> String {
-    json!(recipe.source()).to_string()
+    json!(recipe.config().source()).to_string()
 }
 
 /// Makes a recipe again.

@@ -3,7 +3,7 @@
 
 use recipe::internal::compare::Difference;
 use recipe::internal::cpu::Isa;
-use recipe::internal::front::Fusion;
+use recipe::internal::ir::Fusion;
 use recipe::internal::verify::{self, awkward_model, verify};
 use recipe::internal::{Engine, Options};
 use recipe::{DType, Recipe};

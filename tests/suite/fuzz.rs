@@ -11,7 +11,8 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use recipe::internal::back::cuda::{Form, print};
-use recipe::internal::front::{Fusion, library};
+use recipe::internal::front::library;
+use recipe::internal::ir::Fusion;
 use recipe::internal::trial::Trial;
 use recipe::{Device, Error, ErrorKind, ParamSpec, Recipe};
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use recipe::internal::front::{Fusion, foreseen, library, lower};
+use recipe::internal::front::{foreseen, library, lower};
+use recipe::internal::ir::Fusion;
 use recipe::internal::plan::Plan;
 use recipe::internal::trial::{Trial, random};
 use recipe::internal::{Engine, Options};
@@ -76,7 +77,7 @@ pub fn every_recipe() -> Vec<Recipe> {
 
 /// The plan that `recipe build` prints.
 pub fn plan(recipe: &Recipe, fusion: Fusion) -> Plan {
-    Plan::new(&lower::step(recipe, &foreseen(recipe).unwrap(), fusion).unwrap(), fusion)
+    Plan::new(&lower::step(recipe.config(), &foreseen(recipe.config()).unwrap(), fusion).unwrap(), fusion)
 }
 
 /// Parameters called `a`, `b` and so on.

@@ -5,8 +5,7 @@ use std::process::Command;
 
 use recipe::internal::back::cuda::{self, ENTRY, Form};
 use recipe::internal::cuda::{Compiled, Nvrtc};
-use recipe::internal::front::Fusion;
-use recipe::internal::ir::{Format, Level};
+use recipe::internal::ir::{Format, Fusion, Level};
 use recipe::internal::plan::Plan;
 
 use crate::harness::*;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use recipe::internal::back::cuda::{Form, print};
-use recipe::internal::front::Fusion;
+use recipe::internal::ir::Fusion;
 use recipe::{DType, ErrorKind, ParamSpec, Recipe};
 
 use crate::harness::*;

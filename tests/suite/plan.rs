@@ -2,9 +2,9 @@
 
 use recipe::internal::back::cuda::{self, Form, Tuning};
 use recipe::internal::cpu;
-use recipe::internal::front::{Binding, Fusion, Settings, lower};
+use recipe::internal::front::{Binding, Settings, lower};
 use recipe::internal::geometry::{Geometry, Tiling};
-use recipe::internal::ir::Level;
+use recipe::internal::ir::{Fusion, Level};
 use recipe::internal::plan::Plan;
 use recipe::{DType, ParamSpec};
 
@@ -71,9 +71,9 @@ fn pieces_cover_a_huge_tensor_once() {
         [("a", &[(1 << 31) + 8]), ("b", &[(1 << 32) + 8]), ("mlp", &[3, (1 << 31) + 1])];
     let specs = shapes.map(|(name, shape)| ParamSpec::new(name, shape, DType::BF16));
     let recipe = rule("adam_mini", "");
-    let binding = Binding::new(&recipe, &specs, None).unwrap();
-    let plan = Plan::new(&lower::step(&recipe, &binding.classes, Fusion::Fused).unwrap(), Fusion::Fused);
-    let rows = Settings::new(&recipe, &binding.choices).rows;
+    let binding = Binding::new(recipe.config(), &specs, None).unwrap();
+    let plan = Plan::new(&lower::step(recipe.config(), &binding.classes, Fusion::Fused).unwrap(), Fusion::Fused);
+    let rows = Settings::new(recipe.config(), &binding.choices).rows;
     for tiling in [cpu::TILING, Tiling { piece, threads, teams: true }] {
         let geometry = Geometry::new(&binding.tensors, &plan.layouts, &rows, tiling).unwrap();
         let mut covered = [0; 3];

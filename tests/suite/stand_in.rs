@@ -9,7 +9,7 @@ use std::ffi::{CString, c_char};
 
 use half::f16;
 use libloading::Library;
-use recipe::internal::front::Fusion;
+use recipe::internal::ir::Fusion;
 use recipe::internal::trial::random;
 use recipe::internal::{Options, bench};
 use recipe::{Buffer, DType, Device, ErrorKind, Param, ParamSpec};

@@ -1,11 +1,12 @@
 //! The verdict on a step, and what follows from it for the scaler, the clock and the statistics.
 
-use super::super::Fusion;
-use super::super::hypers::STEPS;
-use super::super::settings::Fixed;
-use super::super::tables::Clock;
 use super::Lowering;
-use crate::compiler::ir::{Column, Cover, Flag, Id, Input, Level, Op, Outcome, Place, Prim, Reduction, Var, Watch};
+use crate::compiler::front::bind::settings::Fixed;
+use crate::compiler::front::config::tables::Clock;
+use crate::compiler::front::rule::ast::STEPS;
+use crate::compiler::ir::{
+    Column, Cover, Flag, Fusion, Id, Input, Level, Op, Outcome, Place, Prim, Reduction, Var, Watch,
+};
 
 /// A clipped gradient above this is an overflow, because its square is near the end of f32.
 const MAX_CLIPPED: f64 = 1e19;

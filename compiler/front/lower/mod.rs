@@ -11,15 +11,17 @@ use std::sync::Arc;
 use self::control::Verdict;
 pub use self::reset::{SEARCH_ROUNDS, threshold_search};
 use self::rule::Lowered;
-use super::Fusion;
 use super::bind::Class;
-use super::expr::{self, Lane, Typed};
-use super::hypers::{Bound, Setting};
-use super::recipe::Recipe;
-use super::settings::{Fixed, Settings};
+use super::bind::settings::{Fixed, Settings};
+use super::config::Config;
+use super::config::formula::Setting;
+use super::config::hypers::Bound;
+use super::rule::expr::{self, Lane, Typed};
+use super::text::span::Span;
 use crate::Result;
 use crate::compiler::ir::{
-    Array, Column, Format, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, Turn, Update, Var, Variant, hash,
+    Array, Column, Format, Fusion, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, Turn, Update, Var,
+    Variant, hash,
 };
 
 /// The array in which a baseline keeps its master weights.
@@ -30,7 +32,7 @@ pub const MASTER: &str = "master copy";
 pub const CLIP_STARTED: &str = "started.clip";
 
 /// Lowers a recipe for these classes of tensor, which become the program's variants.
-pub fn step(recipe: &Recipe, classes: &[Class], fusion: Fusion) -> Result<Program> {
+pub fn step(recipe: &Config, classes: &[Class], fusion: Fusion) -> Result<Program> {
     // State that never leaves zero is found by lowering, and left out by lowering again.
     let mut absent = HashSet::new();
     loop {
@@ -46,7 +48,7 @@ pub fn step(recipe: &Recipe, classes: &[Class], fusion: Fusion) -> Result<Progra
 
 /// A program under construction.
 struct Lowering<'a> {
-    recipe: &'a Recipe,
+    recipe: &'a Config,
     classes: &'a [Class],
     fusion: Fusion,
     settings: Settings,
@@ -70,7 +72,7 @@ struct Inputs {
 }
 
 impl<'a> Lowering<'a> {
-    fn new(recipe: &'a Recipe, classes: &'a [Class], fusion: Fusion, absent: HashSet<(usize, String)>) -> Self {
+    fn new(recipe: &'a Config, classes: &'a [Class], fusion: Fusion, absent: HashSet<(usize, String)>) -> Self {
         let variant = |class: &Class| {
             let mut arrays =
                 vec![Array::of_elements("param", class.param), Array::of_elements("grad", Format::Plain(class.grad))];
@@ -287,7 +289,7 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
-    fn variable(&mut self, name: String, span: &super::source::Span) -> Result<usize> {
+    fn variable(&mut self, name: String, span: &Span) -> Result<usize> {
         if self.variables.contains(&name) {
             return Err(span.error(format!("this recipe already has `{name}`"), "rename one of the two"));
         }

@@ -1,8 +1,9 @@
 //! Resets: when one is due, which state it clears, and the search that a magnitude reset needs.
 
-use super::super::settings::Fixed;
-use super::super::tables::Mode;
 use super::Lowering;
+use crate::compiler::front::bind::settings::Fixed;
+use crate::compiler::front::config::Config;
+use crate::compiler::front::config::tables::Mode;
 use crate::compiler::ir::{
     Array, Column, Cover, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, Var, Variant,
 };
@@ -86,7 +87,7 @@ pub const SEARCH_ROUNDS: usize = 11;
 /// The threshold is the magnitude at the `ratio` quantile, rounded down to one that occurs: the
 /// largest f32 with at most `ratio * (elements - 1)` magnitudes below it. Non-negative floats are
 /// ordered as their bits are, so counting the magnitudes below seven candidates settles three bits.
-pub fn threshold_search(recipe: &super::Recipe, step: &Program) -> Option<Program> {
+pub fn threshold_search(recipe: &Config, step: &Program) -> Option<Program> {
     recipe.reset.as_ref().filter(|reset| reset.mode == Mode::Magnitude)?;
     let mut g = Graph::default();
     for (variant, array) in step.variants.iter().enumerate().filter_map(|(n, v)| Some((n, first_state(v)?))) {

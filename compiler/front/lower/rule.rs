@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::super::ast::{Expr, Kind, Rule, State, Statement};
-use super::super::expr::{Scope, Typed, Value, is_constant};
-use super::super::source::Span;
 use super::state::Declared;
 use super::{Inputs, Lowering};
 use crate::Result;
+use crate::compiler::front::rule::ast::{Expr, Kind, Rule, State, Statement};
+use crate::compiler::front::rule::expr::{Scope, Typed, Value, is_constant};
+use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{Cover, Id, Level, Var};
 
 /// What a rule computes. Its state and reports are stored once the verdict is known.

@@ -1,12 +1,12 @@
 //! A rule's state: where it lives, what a step starts from, and when it is stored.
 
-use super::super::ast::{Kind, Rule, State, Statement};
-use super::super::expr::{Lane, Scope, Typed, Value};
-use super::super::source::Span;
-use super::super::tables::Storage;
 use super::rule::shared;
 use super::{CLIP_STARTED, Lowering};
 use crate::Result;
+use crate::compiler::front::config::tables::Storage;
+use crate::compiler::front::rule::ast::{Kind, Rule, State, Statement};
+use crate::compiler::front::rule::expr::{Lane, Scope, Typed, Value};
+use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{
     Array, DType, Format, Id, Input, Level, Op, Place, Prim, Program, Reduction, Turn, Update, Var,
 };

@@ -30,7 +30,8 @@ mod resets;
 mod storage;
 
 use recipe::internal::compare::Difference;
-use recipe::internal::front::{Binding, Fusion, lower};
+use recipe::internal::front::{Binding, lower};
+use recipe::internal::ir::Fusion;
 use recipe::internal::plan::Plan;
 use recipe::internal::trial::Trial;
 use recipe::internal::{Engine, Options, verify};
@@ -64,8 +65,8 @@ fn state(trial: &Trial, param: &str, name: &str) -> Vec<f32> {
 }
 
 fn plan(recipe: &Recipe, specs: &[ParamSpec]) -> (Binding, Plan) {
-    let binding = Binding::new(recipe, specs, Some(2)).unwrap();
-    let plan = Plan::new(&lower::step(recipe, &binding.classes, Fusion::Fused).unwrap(), Fusion::Fused);
+    let binding = Binding::new(recipe.config(), specs, Some(2)).unwrap();
+    let plan = Plan::new(&lower::step(recipe.config(), &binding.classes, Fusion::Fused).unwrap(), Fusion::Fused);
     (binding, plan)
 }
 

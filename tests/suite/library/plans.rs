@@ -73,7 +73,8 @@ fn cut(shape: &[usize], block: &str) -> (Geometry, Tiling) {
     let recipe = parse(&format!("optimizer.rule = 'adam_mini'\ngroup = [{{ match = '*', block = '{block}' }}]"));
     let (binding, plan) = plan(&recipe, &specs(&[("w", shape)], DType::F32));
     let Tuning { threads, piece, .. } = Tuning::default();
-    let (tiling, rows) = (Tiling { piece, threads, teams: true }, Settings::new(&recipe, &binding.choices).rows);
+    let (tiling, rows) =
+        (Tiling { piece, threads, teams: true }, Settings::new(recipe.config(), &binding.choices).rows);
     (Geometry::new(&binding.tensors, &plan.layouts, &rows, tiling).unwrap(), tiling)
 }
 

@@ -1,15 +1,18 @@
 //! Applies a recipe to a model: the settings and the variant that each parameter gets.
 
+pub mod settings;
+pub mod spec;
+
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use super::groups::{Block, Choice, Group};
-use super::host::Host;
-use super::hypers::Bound;
-use super::limits;
-use super::recipe::Recipe;
-use super::spec::ParamSpec;
-use super::tables::Storage;
+use self::spec::ParamSpec;
+use super::config::Config;
+use super::config::groups::{Block, Choice, Group};
+use super::config::host::Host;
+use super::config::hypers::Bound;
+use super::config::tables::Storage;
+use super::text::limits;
 use crate::Result;
 use crate::compiler::ir::{DType, Format, Level};
 use crate::error::bail;
@@ -76,7 +79,7 @@ pub struct Binding {
 }
 
 impl Binding {
-    pub fn new(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> Result<Self> {
+    pub fn new(recipe: &Config, specs: &[ParamSpec], head_dim: Option<usize>) -> Result<Self> {
         let (choices, chosen) = choose(recipe, specs)?;
         let mut binding = Self::default();
         let mut trained: Vec<Option<usize>> = vec![None; choices.len()];
@@ -121,7 +124,7 @@ impl Binding {
 
     fn add(
         &mut self,
-        recipe: &Recipe,
+        recipe: &Config,
         spec: &ParamSpec,
         position: usize,
         choice: usize,
@@ -157,7 +160,7 @@ impl Binding {
         Ok(())
     }
 
-    fn check(&self, recipe: &Recipe, parameters: usize) -> Result<()> {
+    fn check(&self, recipe: &Config, parameters: usize) -> Result<()> {
         if self.tensors.is_empty() {
             let why = if parameters == 0 { "none was given" } else { "the recipe's groups freeze them all" };
             bail!(Parameter, "there is no trainable parameter: {why}");
@@ -174,7 +177,7 @@ impl Binding {
 }
 
 /// The different choices that these parameters get, and each parameter's.
-pub fn choose(recipe: &Recipe, specs: &[ParamSpec]) -> Result<(Vec<Choice>, Vec<usize>)> {
+pub fn choose(recipe: &Config, specs: &[ParamSpec]) -> Result<(Vec<Choice>, Vec<usize>)> {
     check_specs(recipe, specs)?;
     let (mut choices, mut chosen, mut known) = (Vec::new(), Vec::new(), HashMap::new());
     for spec in specs {
@@ -204,7 +207,7 @@ fn level(block: Block) -> Level {
     }
 }
 
-fn check_specs(recipe: &Recipe, specs: &[ParamSpec]) -> Result<()> {
+fn check_specs(recipe: &Config, specs: &[ParamSpec]) -> Result<()> {
     let mut seen = HashMap::new();
     let mut globs = recipe.groups.iter().map(|group| &group.globs).chain(recipe.reset.iter().map(|reset| &reset.globs));
     let globs = globs.find_map(Option::as_ref);
@@ -229,14 +232,14 @@ fn check_specs(recipe: &Recipe, specs: &[ParamSpec]) -> Result<()> {
 
 /// The classes that a model of the recipe's own type may need: for the optimizer alone and with each
 /// group, one for each of the rule's defaults by name. The first is that of a plain matrix.
-pub fn foreseen(recipe: &Recipe) -> Result<Vec<Class>> {
+pub fn foreseen(recipe: &Config) -> Result<Vec<Class>> {
     let mut classes = Vec::new();
     for groups in [vec![]].into_iter().chain(recipe.groups.iter().map(|group| vec![group])) {
         let defaults = (0..recipe.base.rule(&groups).defaults.len()).map(|default| vec![default]);
         for defaults in [vec![]].into_iter().chain(defaults) {
             let Choice { bound, storage, block, .. } =
                 recipe.base.choose(&groups, &defaults, recipe.steps(), &Host::default(), 0)?;
-            let (param, grad) = (recipe.precision.format(recipe.dtype()), recipe.dtype());
+            let (param, grad) = (recipe.precision.format(recipe.precision.dtype), recipe.precision.dtype);
             let class = Class { bound, block: level(block.0), param, grad, storage, resets: recipe.reset.is_some() };
             class.clone().position_in(&mut classes);
             if storage == Storage::Int8 {

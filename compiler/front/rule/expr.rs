@@ -6,9 +6,9 @@
 use std::collections::HashMap;
 
 use super::ast::{Expr, Form};
-use super::source::{Span, suggest};
-use super::{habits, limits};
 use crate::Result;
+use crate::compiler::front::text::span::{Span, suggest};
+use crate::compiler::front::text::{habits, limits};
 use crate::compiler::ir::{Cover, Graph, Id, Level, Op, Prim, Reduction};
 
 /// A node, and the level that the rule's text gives it. Folding may have made the node coarser.

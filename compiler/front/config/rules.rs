@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::ast::{Hyper, Kind, Rule};
 use super::document::{Entry, Table};
-use super::encoding::read_text;
-use super::source::{Span, suggest};
-use super::{habits, library, parse, spelling};
 use crate::Result;
+use crate::compiler::front::rule::ast::{Hyper, Kind, Rule};
+use crate::compiler::front::rule::parse;
+use crate::compiler::front::text::encoding::read_text;
+use crate::compiler::front::text::span::{Span, suggest};
+use crate::compiler::front::text::{habits, library, spelling};
 
 /// Keys that belong to the recipe, which no hyperparameter may be called.
 pub const RESERVED: [&str; 16] = [

@@ -3,9 +3,10 @@
 //! It holds the [`Fixed`] entries, the reset's steps, the clip's and the schedule's hyperparameters,
 //! and then a row for each group: its `lr_scale`, and its rule's hyperparameters.
 
-use super::groups::Choice;
-use super::hypers::{Bound, Setting};
-use super::recipe::Recipe;
+use crate::compiler::front::config::Config;
+use crate::compiler::front::config::formula::Setting;
+use crate::compiler::front::config::groups::Choice;
+use crate::compiler::front::config::hypers::Bound;
 use crate::compiler::ir::mix;
 
 /// The entries that every recipe has. Those of a table that is off are 0.
@@ -40,7 +41,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn new(recipe: &Recipe, groups: &[Choice]) -> Self {
+    pub fn new(recipe: &Config, groups: &[Choice]) -> Self {
         let mut values = vec![0.0; Fixed::OutsideInf as usize + 1];
         let mut set = |entry: Fixed, value: f64| values[entry as usize] = value;
         if let Some(scaler) = &recipe.scaler {

@@ -2,8 +2,8 @@
 
 use toml_parser::lexer::TokenKind;
 
-use super::source::Span;
-use super::{habits, limits};
+use crate::compiler::front::text::span::Span;
+use crate::compiler::front::text::{habits, limits};
 use crate::{Error, Result};
 
 /// Bounds the tree before it is built, because building and dropping it both recurse.

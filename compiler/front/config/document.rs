@@ -5,11 +5,12 @@ use std::collections::HashSet;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::ast::{Expr, Form};
-use super::globs::Globs;
-use super::source::Span;
 use super::syntax::{check_size, comma_in_number, syntax_error};
-use super::{expr, limits, parse, spelling};
+use crate::compiler::front::rule::ast::{Expr, Form};
+use crate::compiler::front::rule::{expr, parse};
+use crate::compiler::front::text::globs::Globs;
+use crate::compiler::front::text::span::Span;
+use crate::compiler::front::text::{limits, spelling};
 use crate::{Error, Result};
 
 /// A TOML value.

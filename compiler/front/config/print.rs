@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::ast::{Hyper, Kind, Rule};
-use super::recipe::Recipe;
+use super::Config;
 use super::rules::is_in_library;
+use crate::compiler::front::rule::ast::{Hyper, Kind, Rule};
 
-impl Recipe {
+impl Config {
     /// Every table, with the text of each rule that is not the library's, and with the defaults filled in
     /// that mean the same when they are given.
     pub(crate) fn to_toml(&self) -> String {
@@ -25,6 +25,11 @@ impl Recipe {
         }
         tables.as_object_mut().into_iter().for_each(|tables| tables.retain(|_, table| *table != json!([])));
         toml::to_string(&tables).expect("a resolved recipe has no nulls")
+    }
+
+    /// Whether a table of its text, or a change, has this key.
+    fn is_given(&self, table: Kind, key: &str) -> bool {
+        self.origin.table(&table.to_string()).is_ok_and(|table| table.is_some_and(|table| table.get(key).is_some()))
     }
 
     /// Once it was given, a default would no longer follow other hyperparameters, and a group's own rule

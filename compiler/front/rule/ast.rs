@@ -2,8 +2,11 @@
 
 use std::fmt;
 
-use super::globs::Globs;
-use super::source::Span;
+use crate::compiler::front::text::globs::Globs;
+use crate::compiler::front::text::span::Span;
+
+/// The hyperparameter that is the length of the run, if it has no other value.
+pub const STEPS: &str = "steps";
 
 /// What a rule is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,13 +2,14 @@
 
 use serde_json::{Map, Value, json};
 
-use super::ast::{Hyper, Kind, Rule};
-use super::expr::evaluate;
-use super::source::Span;
-use super::{library, parse};
+use crate::compiler::front::rule::ast::{Hyper, Kind, Rule};
+use crate::compiler::front::rule::expr::evaluate;
+use crate::compiler::front::rule::parse;
+use crate::compiler::front::text::library;
+use crate::compiler::front::text::span::Span;
 use crate::{Error, ErrorKind, Result};
 
-const TABLES: &str = include_str!("../../grammar/tables.schema.json");
+const TABLES: &str = include_str!("../../../grammar/tables.schema.json");
 
 /// The schema, in the draft that editors' TOML plug-ins read.
 pub fn schema() -> Result<Value> {

@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::ast::{Expr, Form, Rule};
-use super::expr::evaluate;
-use super::source::Span;
-use super::{limits, parse};
 use crate::Result;
+use crate::compiler::front::rule::ast::{Expr, Form, Rule};
+use crate::compiler::front::rule::expr::evaluate;
+use crate::compiler::front::rule::parse;
+use crate::compiler::front::text::limits;
+use crate::compiler::front::text::span::Span;
 
 /// The clock's name.
 pub const STEP: &str = "step";

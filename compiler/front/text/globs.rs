@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use globset::GlobBuilder;
 
-use super::source::Span;
+use super::span::Span;
 use super::{limits, wildcards};
 use crate::Result;
 

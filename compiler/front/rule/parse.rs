@@ -9,10 +9,10 @@ use pest::pratt_parser::{Assoc, Op, PrattParser};
 
 use self::grammar::{Grammar, Rule as Token};
 use super::ast::{Expr, Form, Hyper, Interval, Kind, NamedDefault, Rule, State, Statement};
-use super::globs::Globs;
-use super::source::Span;
-use super::{habits, limits};
 use crate::Result;
+use crate::compiler::front::text::globs::Globs;
+use crate::compiler::front::text::span::Span;
+use crate::compiler::front::text::{habits, limits};
 
 mod grammar {
     #[derive(pest_derive::Parser)]

@@ -4,9 +4,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::document::{Entry, Table};
-use super::globs::Globs;
-use super::source::Span;
 use crate::Result;
+use crate::compiler::front::text::globs::Globs;
+use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{DType, Format};
 
 /// Declares an enum whose values a recipe spells as words.

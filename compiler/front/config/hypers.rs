@@ -4,16 +4,12 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
-use super::ast::{Expr, Hyper, Kind, Rule};
 use super::document::Table;
-use super::expr::evaluate;
-pub use super::formula::Setting;
-use super::formula::{Known, STEP};
-use super::source::Span;
+use super::formula::{Known, STEP, Setting};
 use crate::Result;
-
-/// The hyperparameter that is the length of the run, if it has no other value.
-pub const STEPS: &str = "steps";
+use crate::compiler::front::rule::ast::{Expr, Hyper, Kind, Rule, STEPS};
+use crate::compiler::front::rule::expr::evaluate;
+use crate::compiler::front::text::span::Span;
 
 /// What a recipe gives for hyperparameters, by name. A later one replaces an earlier one.
 pub type Given = Vec<(String, Expr)>;

@@ -2,8 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::ast::{Expr, Form, Rule, State, Statement};
-use super::hypers::STEPS;
+use super::ast::{Expr, Form, Rule, STEPS, State, Statement};
 
 /// A warning for state that stays 0, and one for hyperparameters that change nothing.
 pub fn warnings(rule: &Rule) -> Vec<String> {

@@ -17,7 +17,7 @@ pub struct ParamSpec {
     pub(crate) copies: usize,
     /// What it is called, where its names serve globs alone and need not be unique.
     pub(crate) label: Option<String>,
-    /// Its entry of [`Host::groups`](super::Host::groups).
+    /// Its entry of [`Host::groups`](crate::compiler::front::Host::groups).
     pub(crate) group: usize,
 }
 

@@ -3,7 +3,7 @@
 //! They keep recursion within a thread's usual stack, and a refusal quick. Each is checked before the
 //! work that grows with it.
 
-use super::source::Span;
+use super::span::Span;
 use crate::Result;
 
 /// The most of something that there may be.

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json, json};
 
-use super::ast::{Expr, Form, Hyper, Rule, Statement};
 use super::document::{Entry, Table, Value};
-use super::expr::evaluate;
-use super::globs::Globs;
+use super::formula::Setting;
 use super::host::{Host, HostGroup, LR_SCALE, Precedence};
-use super::hypers::{self, Bound, Given, Setting};
-use super::source::Span;
+use super::hypers::{self, Bound, Given};
 use super::tables::Storage;
 use crate::Result;
+use crate::compiler::front::rule::ast::{Expr, Form, Hyper, Rule, Statement};
+use crate::compiler::front::rule::expr::evaluate;
+use crate::compiler::front::text::globs::Globs;
+use crate::compiler::front::text::span::Span;
 
 /// The elements that share a `per block` value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,6 @@
+//! The rule language: its syntax tree, its parser, and the meaning of its expressions.
+
+pub mod ast;
+pub mod expr;
+pub mod lint;
+pub mod parse;
