@@ -4,8 +4,8 @@
 //! interleaves them.
 
 use criterion::{Criterion, Throughput};
-use recipe::internal::Options;
 use recipe::internal::bench::{Workload, prepare};
+use recipe::internal::exec::Options;
 use recipe::internal::front::library;
 use recipe::internal::ir::Fusion;
 use recipe::{Device, Optimizer, Recipe};

@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::{Common, DeviceChoice};
 use crate::Result;
-use crate::runtime::Options;
 use crate::runtime::bench::{Workload, bench};
+use crate::runtime::exec::Options;
 
 #[derive(clap::Args)]
 pub struct Args {

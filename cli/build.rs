@@ -8,7 +8,7 @@ use serde_json::json;
 use super::Common;
 use super::manifest::manifest;
 use crate::compiler::back::cuda::{self, Form};
-use crate::runtime::cuda::{Context, Nvrtc};
+use crate::runtime::device::cuda::{Context, Nvrtc};
 use crate::runtime::files::write_atomic;
 use crate::{Error, Result};
 

@@ -6,7 +6,7 @@ use super::{Common, DeviceChoice};
 use crate::Result;
 use crate::compiler::front::library;
 use crate::error::bail;
-use crate::runtime::Options;
+use crate::runtime::exec::Options;
 use crate::runtime::verify::verify;
 
 #[derive(clap::Args)]

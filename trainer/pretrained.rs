@@ -16,8 +16,8 @@ use super::python::Runner;
 use super::random::{Purpose, Random};
 use super::record::{Choice, Record};
 use crate::error::bail;
+use crate::runtime::embed;
 use crate::runtime::files::hex;
-use crate::runtime::hosted;
 use crate::{Checkpoint, Element, Error, ErrorKind, Recipe, Result, Stats};
 
 /// The context where the model allows it and the user names none.
@@ -135,7 +135,7 @@ impl<'a> Pretrained<'a> {
         })?;
 
         let settings = json!({
-            "recipe": hosted::source(&recipe.for_steps(record.steps)?),
+            "recipe": embed::source(&recipe.for_steps(record.steps)?),
             "lora": choice.lora,
             "batch": choice.batch,
             "context": context,
@@ -171,7 +171,7 @@ impl Learner for Pretrained<'_> {
     }
 
     fn recipe(&mut self) -> Result<Recipe> {
-        hosted::from_source(&self.runner.call::<String>("recipe", json!({}), &[])?)
+        embed::from_source(&self.runner.call::<String>("recipe", json!({}), &[])?)
     }
 
     // Tensors cross one at a time, so that no device ever holds more than one of a sharded model's whole.

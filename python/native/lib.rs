@@ -9,7 +9,7 @@ mod watch;
 
 use pyo3::prelude::*;
 use recipe::ErrorKind;
-use recipe::internal::hosted;
+use recipe::internal::embed;
 use recipe::internal::ir::{Outcome, Program};
 
 pyo3::import_exception!(recipe_optim.errors, RecipeError);
@@ -31,13 +31,13 @@ fn raise(error: recipe::Error) -> PyErr {
 #[pyfunction]
 fn convert(encode: bool, types: [String; 2], parts: [u64; 2], values: u64, size: [usize; 2]) -> PyResult<()> {
     // SAFETY: the package passes the addresses of tensors whose types and shapes it has checked.
-    unsafe { hosted::convert(encode, [&types[0], &types[1]], parts, values, size) }.map_err(raise)
+    unsafe { embed::convert(encode, [&types[0], &types[1]], parts, values, size) }.map_err(raise)
 }
 
 /// Asks for huge pages under host memory that has not been touched yet.
 #[pyfunction]
 fn ask_for_huge_pages(address: usize, bytes: usize) {
-    hosted::ask_for_huge_pages(address, bytes);
+    embed::ask_for_huge_pages(address, bytes);
 }
 
 /// For each of a run's variables, the state that it restarts, if it is one of those.
@@ -49,7 +49,7 @@ fn restarted(variables: Vec<String>) -> Vec<Option<String>> {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add("HISTORY", hosted::HISTORY)?;
+    module.add("HISTORY", embed::HISTORY)?;
     module.add("APPLIED", Outcome::Applied.code())?;
     module.add("OVERFLOW", Outcome::Overflow.code())?;
     module.add("CLIP_STARTED", recipe::internal::front::lower::CLIP_STARTED)?;

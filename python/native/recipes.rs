@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use recipe::internal::hosted;
+use recipe::internal::embed;
 
 use crate::raise;
 
@@ -18,11 +18,11 @@ impl Recipe {
     /// The recipe that `__reduce__` wrote down.
     #[new]
     fn new(json: &str) -> PyResult<Self> {
-        hosted::from_source(json).map(Self).map_err(raise)
+        embed::from_source(json).map(Self).map_err(raise)
     }
 
     fn __reduce__(&self, py: Python<'_>) -> (Py<PyAny>, (String,)) {
-        (py.get_type::<Self>().into_any().unbind(), (hosted::source(&self.0),))
+        (py.get_type::<Self>().into_any().unbind(), (embed::source(&self.0),))
     }
 
     fn __deepcopy__(this: Py<Self>, _memo: &Bound<'_, PyAny>) -> Py<Self> {
@@ -40,33 +40,33 @@ impl Recipe {
     }
 
     fn amend(&self, changes: Settings, steps: Option<u64>) -> PyResult<Self> {
-        hosted::amend(&self.0, &changes, steps).map(Self).map_err(raise)
+        embed::amend(&self.0, &changes, steps).map(Self).map_err(raise)
     }
 
     fn describe(&self) -> PyResult<String> {
-        Ok(hosted::describe(&self.0).map_err(raise)?.to_string())
+        Ok(embed::describe(&self.0).map_err(raise)?.to_string())
     }
 
     fn resolve(&self, groups: Vec<Settings>, specs: &str) -> PyResult<String> {
-        let resolved = hosted::specs(specs).and_then(|specs| hosted::resolve(&self.0, &groups, &specs));
+        let resolved = embed::specs(specs).and_then(|specs| embed::resolve(&self.0, &groups, &specs));
         Ok(resolved.map_err(raise)?.to_string())
     }
 
     fn defaults(&self, group: Settings) -> PyResult<String> {
-        Ok(hosted::defaults(&self.0, &group).map_err(raise)?.to_string())
+        Ok(embed::defaults(&self.0, &group).map_err(raise)?.to_string())
     }
 
     fn layout(&self, groups: Vec<Settings>, specs: &str, head_dim: Option<usize>) -> PyResult<String> {
-        let layout = || hosted::layout(&hosted::host(&self.0, &groups, false)?, &hosted::specs(specs)?, head_dim);
+        let layout = || embed::layout(&embed::host(&self.0, &groups, false)?, &embed::specs(specs)?, head_dim);
         Ok(layout().map_err(raise)?.to_string())
     }
 
     fn edited_rules(&self, saved: BTreeMap<String, String>) -> Vec<String> {
-        hosted::edited_rules(&self.0, &saved)
+        embed::edited_rules(&self.0, &saved)
     }
 
     fn reconcile(&self, saved: &str) -> PyResult<(Self, Vec<String>)> {
-        let (recipe, warnings) = hosted::reconcile(&self.0, saved).map_err(raise)?;
+        let (recipe, warnings) = embed::reconcile(&self.0, saved).map_err(raise)?;
         Ok((Self(recipe), warnings))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
-use recipe::internal::hosted::{self, Block, Hosted, Lender};
+use recipe::internal::embed::{self, Block, Hosted, Lender};
 use recipe::{Device, ErrorKind, Optimizer, Partials};
 
 use crate::finish::finish;
@@ -67,7 +67,7 @@ impl Step {
         }));
         let build = || {
             let device = gpu.map_or(Ok(Device::cpu_with_threads(1)), Device::cuda)?;
-            let mut builder = Optimizer::builder(&hosted::host(&recipe.0, &groups, scales)?).device(&device);
+            let mut builder = Optimizer::builder(&embed::host(&recipe.0, &groups, scales)?).device(&device);
             if let Some(rows) = head_dim {
                 builder = builder.head_dim(rows);
             }
@@ -78,7 +78,7 @@ impl Step {
                 });
             }
             // SAFETY: the package lends whole tensors, which the callback keeps alive.
-            unsafe { Hosted::new(builder, lender.clone(), &hosted::specs(specs)?) }
+            unsafe { Hosted::new(builder, lender.clone(), &embed::specs(specs)?) }
         };
         let hosted = py.detach(build).map_err(|error| raised.or(error))?;
         Ok(Self { hosted, raised, _lender: lender })
@@ -101,7 +101,7 @@ impl Step {
     }
 
     fn set_recipe(&mut self, recipe: &Recipe, groups: Vec<Settings>, scales: bool) -> PyResult<bool> {
-        hosted::host(&recipe.0, &groups, scales).and_then(|recipe| self.hosted.set_recipe(recipe)).map_err(raise)
+        embed::host(&recipe.0, &groups, scales).and_then(|recipe| self.hosted.set_recipe(recipe)).map_err(raise)
     }
 
     fn resume(&mut self, clock: u64, stalls: u64) {

@@ -6,10 +6,11 @@ use std::hint::black_box;
 
 use crate::Result;
 use crate::compiler::back::cuda::BANDWIDTH;
-use crate::runtime::cpu::{Isa, Pool};
-use crate::runtime::cuda::{Function, Module};
 use crate::runtime::device::Device;
-use crate::runtime::memory::Memory;
+use crate::runtime::device::cuda::{Function, Module};
+use crate::runtime::device::isa::Isa;
+use crate::runtime::device::memory::Memory;
+use crate::runtime::exec::cpu::Pool;
 
 /// The bytes that a GPU thread takes at a time, and that both sizes are rounded up to.
 const VECTOR: usize = 16;
@@ -36,7 +37,7 @@ impl Floor {
             let vectors = (bytes as usize).div_ceil(VECTOR).max(1);
             let mut memory = Memory::new(device, vectors * VECTOR)?;
             // Untouched pages would all be the same page of zeros.
-            let pattern = crate::runtime::trial::random(0, JOB, 1.0);
+            let pattern = crate::runtime::verify::trial::random(0, JOB, 1.0);
             for at in (0..vectors * VECTOR).step_by(4 * JOB) {
                 memory.write(at, &pattern[..JOB.min((vectors * VECTOR - at) / 4)], 0)?;
             }

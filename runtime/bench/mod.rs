@@ -12,11 +12,11 @@ use std::time::Instant;
 use serde::Serialize;
 
 use self::floor::Floor;
-use super::builder::Options;
-use super::compare::Difference;
 use super::device::Device;
+use super::exec::Options;
 use super::optimizer::Optimizer;
-use super::trial::{Trial, random};
+use super::verify::compare::Difference;
+use super::verify::trial::{Trial, random};
 use crate::Result;
 use crate::compiler::front::{ParamSpec, Recipe};
 use crate::compiler::ir::{Fusion, mix};

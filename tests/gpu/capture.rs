@@ -4,9 +4,9 @@ use std::error::Error;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUstream_flags as Flags, CUstreamCaptureMode as Mode};
-use recipe::internal::Options;
 use recipe::internal::bench;
-use recipe::internal::trial::Trial;
+use recipe::internal::exec::Options;
+use recipe::internal::verify::trial::Trial;
 use recipe::{Device, ParamSpec, Recipe};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;

@@ -9,10 +9,10 @@ use std::error::Error;
 use clap::ValueEnum;
 use cudarc::driver::sys::CUstream_flags;
 use half::bf16;
-use recipe::internal::Options;
 use recipe::internal::back::cuda::Tuning;
 use recipe::internal::bench::{self, Workload};
-use recipe::internal::trial::{Trial, random};
+use recipe::internal::exec::Options;
+use recipe::internal::verify::trial::{Trial, random};
 use recipe::{DType, Device, Optimizer, Param, ParamSpec, Recipe};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;

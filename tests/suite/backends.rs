@@ -1,11 +1,11 @@
 //! The back ends and the baselines against each other, on the whole library. Nothing here reads a file
 //! of the checkout.
 
-use recipe::internal::compare::Difference;
-use recipe::internal::cpu::Isa;
+use recipe::internal::device::isa::Isa;
+use recipe::internal::exec::{Engine, Options};
 use recipe::internal::ir::Fusion;
+use recipe::internal::verify::compare::Difference;
 use recipe::internal::verify::{self, awkward_model, verify};
-use recipe::internal::{Engine, Options};
 use recipe::{DType, Recipe};
 
 use crate::harness::*;

@@ -173,7 +173,7 @@ fn the_manifest_describes_the_structs_of_the_source() {
         source.extend(sizes);
         source += &format!("static_assert(sizeof({name}) == {});\n", layout["bytes"]);
     }
-    recipe::internal::cuda::Nvrtc::load().unwrap().compile(&source, 90).unwrap();
+    recipe::internal::device::cuda::Nvrtc::load().unwrap().compile(&source, 90).unwrap();
 }
 
 fn benches(device: &str) {

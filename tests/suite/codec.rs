@@ -1,8 +1,9 @@
 //! The 16-bit floats and master weights, on every 16-bit value.
 
 use half::{bf16, f16};
-use recipe::internal::cpu::codec::{BF16, F16, Half, join, split};
-use recipe::internal::cpu::{Isa, decode_all, encode_all};
+use recipe::internal::device::isa::Isa;
+use recipe::internal::exec::cpu::codec::{BF16, F16, Half, join, split};
+use recipe::internal::exec::cpu::{decode_all, encode_all};
 use recipe::internal::ir::{DType, Format, mix};
 
 fn same(a: f32, b: f32) -> bool {

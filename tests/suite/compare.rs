@@ -1,7 +1,7 @@
 //! What the comparison of two trials lets pass.
 
 use recipe::DType;
-use recipe::internal::compare::Difference;
+use recipe::internal::verify::compare::Difference;
 
 use crate::harness::Backend::Cpu;
 use crate::harness::*;

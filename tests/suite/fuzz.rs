@@ -13,7 +13,7 @@ use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use recipe::internal::back::cuda::{Form, print};
 use recipe::internal::front::library;
 use recipe::internal::ir::Fusion;
-use recipe::internal::trial::Trial;
+use recipe::internal::verify::trial::Trial;
 use recipe::{Device, Error, ErrorKind, ParamSpec, Recipe};
 
 use crate::checkpoint::with_number;

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
+use recipe::internal::exec::{Engine, Options};
 use recipe::internal::front::{foreseen, library, lower};
 use recipe::internal::ir::Fusion;
 use recipe::internal::plan::Plan;
-use recipe::internal::trial::{Trial, random};
-use recipe::internal::{Engine, Options};
+use recipe::internal::verify::trial::{Trial, random};
 use recipe::{Checkpoint, DType, Device, ErrorKind, Optimizer, OptimizerBuilder, ParamSpec, Recipe, Stats};
 use safetensors::SafeTensors;
 

@@ -1,8 +1,8 @@
 //! The reference evaluator and the CPU back end, against plain f64 loops that follow the papers and
 //! share no code with the compiler.
 
-use recipe::internal::trial::random;
-use recipe::internal::{Engine, Options};
+use recipe::internal::exec::{Engine, Options};
+use recipe::internal::verify::trial::random;
 use recipe::{DType, ParamSpec, Recipe};
 
 use crate::harness::*;

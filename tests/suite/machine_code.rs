@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::process::Command;
 
 use recipe::internal::back::cuda::{self, ENTRY, Form};
-use recipe::internal::cuda::{Compiled, Nvrtc};
+use recipe::internal::device::cuda::{Compiled, Nvrtc};
 use recipe::internal::ir::{Format, Fusion, Level};
 use recipe::internal::plan::Plan;
 

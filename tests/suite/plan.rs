@@ -1,10 +1,10 @@
 //! What the planner makes of the library, and how tensors are cut.
 
 use recipe::internal::back::cuda::{self, Form, Tuning};
-use recipe::internal::cpu;
+use recipe::internal::exec::cpu;
 use recipe::internal::front::{Binding, Settings, lower};
-use recipe::internal::geometry::{Geometry, Tiling};
 use recipe::internal::ir::{Fusion, Level};
+use recipe::internal::layout::geometry::{Geometry, Tiling};
 use recipe::internal::plan::Plan;
 use recipe::{DType, ParamSpec};
 

@@ -9,9 +9,10 @@ use std::ffi::{CString, c_char};
 
 use half::f16;
 use libloading::Library;
+use recipe::internal::bench;
+use recipe::internal::exec::Options;
 use recipe::internal::ir::Fusion;
-use recipe::internal::trial::random;
-use recipe::internal::{Options, bench};
+use recipe::internal::verify::trial::random;
 use recipe::{Buffer, DType, Device, ErrorKind, Param, ParamSpec};
 
 use crate::desk::Desk;

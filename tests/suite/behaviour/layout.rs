@@ -1,8 +1,8 @@
 //! Any tensor, cut among any number of workers.
 
 use half::bf16;
-use recipe::internal::cpu::Isa;
-use recipe::internal::{Engine, Options};
+use recipe::internal::device::isa::Isa;
+use recipe::internal::exec::{Engine, Options};
 use recipe::{DType, Device, ErrorKind, ParamSpec, RawParam, Recipe};
 
 use crate::harness::*;

@@ -1,8 +1,9 @@
 //! The examples in the docs are run, and their tables are held to the library.
 
+use recipe::internal::exec::Options;
 use recipe::internal::front::{Kind, library, library_names};
-use recipe::internal::trial::{Trial, random};
-use recipe::internal::{Options, verify};
+use recipe::internal::verify;
+use recipe::internal::verify::trial::{Trial, random};
 use recipe::{Device, Optimizer, Recipe, Result};
 
 use super::{parse, plan, specs, step};

@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use recipe::internal::trial::{Trial, random};
+use recipe::internal::verify::trial::{Trial, random};
 use recipe::{Device, Stats};
 
 use super::{assert_close, assert_near, state, step, trial, widen};

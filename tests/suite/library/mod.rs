@@ -29,12 +29,13 @@ mod reference;
 mod resets;
 mod storage;
 
-use recipe::internal::compare::Difference;
+use recipe::internal::exec::{Engine, Options};
 use recipe::internal::front::{Binding, lower};
 use recipe::internal::ir::Fusion;
 use recipe::internal::plan::Plan;
-use recipe::internal::trial::Trial;
-use recipe::internal::{Engine, Options, verify};
+use recipe::internal::verify;
+use recipe::internal::verify::compare::Difference;
+use recipe::internal::verify::trial::Trial;
 use recipe::{DType, Device, Optimizer, ParamSpec, Recipe, Stats};
 
 fn parse(toml: &str) -> Recipe {

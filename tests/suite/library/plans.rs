@@ -2,8 +2,8 @@
 
 use recipe::internal::back::cuda::Tuning;
 use recipe::internal::front::{Settings, library};
-use recipe::internal::geometry::{Geometry, Tiling};
 use recipe::internal::ir::Level;
+use recipe::internal::layout::geometry::{Geometry, Tiling};
 use recipe::internal::plan::Plan;
 use recipe::{DType, Recipe};
 

@@ -1,7 +1,8 @@
 //! Every rule and recipe of the library against the reference evaluator.
 
+use recipe::internal::exec::Options;
 use recipe::internal::front::{Kind, library, library_names};
-use recipe::internal::{Options, verify};
+use recipe::internal::verify;
 use recipe::{DType, Device, ParamSpec, Recipe};
 
 use super::{assert_agrees, parse, specs};

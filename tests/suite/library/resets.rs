@@ -1,7 +1,7 @@
 //! Resets: what each mode keeps, and when and where it acts.
 
 use recipe::Device;
-use recipe::internal::trial::{Trial, random};
+use recipe::internal::verify::trial::{Trial, random};
 
 use super::{assert_near, state, step, trial};
 

@@ -1,7 +1,7 @@
 //! Small masters and small state, with the library's rules and with a user's own.
 
 use recipe::Device;
-use recipe::internal::trial::{Trial, random};
+use recipe::internal::verify::trial::{Trial, random};
 
 use super::{assert_near, mean, state, step, trial};
 

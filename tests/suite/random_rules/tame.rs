@@ -1,7 +1,8 @@
 //! Well-conditioned rules, on which the reference evaluator and both back ends must agree.
 
-use recipe::internal::compare::Difference;
-use recipe::internal::{Engine, Options, verify};
+use recipe::internal::exec::{Engine, Options};
+use recipe::internal::verify;
+use recipe::internal::verify::compare::Difference;
 use recipe::{Device, ParamSpec, Recipe};
 
 use super::{ELEMENT, Levels, RUN, TENSOR, Tape, fits, for_each_tape};

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::Instant;
 
 use recipe::internal::files::partial_prefix;
-use recipe::internal::trial::random;
+use recipe::internal::verify::trial::random;
 use signal_hook::consts::{SIGINT, SIGKILL, SIGTERM};
 
 use super::*;

@@ -1,0 +1,68 @@
+//! Compares a checkpoint's recipe with the one that loads it.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::compiler::front::{Recipe, same_code};
+
+/// The recipe with the checkpoint's numbers, if they differ and `bind` takes them, and a warning
+/// for each difference.
+pub fn reconcile<T>(
+    recipe: &Recipe,
+    saved: &Value,
+    bind: impl Fn(&Recipe) -> Option<T>,
+) -> (Option<(Recipe, T)>, Vec<String>) {
+    let (mut own, mut theirs) = (BTreeMap::new(), BTreeMap::new());
+    flatten("", &recipe.config().to_json(), &mut own);
+    flatten("", saved, &mut theirs);
+    let keys: std::collections::BTreeSet<&String> = own.keys().chain(theirs.keys()).collect();
+    let differing: Vec<&String> =
+        keys.into_iter().filter(|&key| own.get(key) != theirs.get(key) && !key.ends_with(".steps")).collect();
+
+    let is_number = |value: Option<&Value>| value.is_some_and(|value| value.is_number() || value == "inf");
+    let same_rule = |key: &str| {
+        let rule = format!("{}.rule", key.rsplit_once('.').map_or(key, |parts| parts.0));
+        own.get(&rule) == theirs.get(&rule)
+    };
+    let numbers =
+        differing.iter().filter(|&&key| is_number(own.get(key)) && is_number(theirs.get(key)) && same_rule(key));
+    let numbers: Vec<(&str, String)> = numbers.map(|&key| (key.as_str(), theirs[key].to_string())).collect();
+    let adopted = Some(&numbers).filter(|numbers| !numbers.is_empty()).and_then(|numbers| {
+        let recipe = recipe.with_all(numbers.iter().map(|(key, value)| (*key, value.as_str()))).ok()?;
+        Some((recipe.clone(), bind(&recipe)?))
+    });
+    let warning = |key: &&String| {
+        let [saved, own] = [&theirs, &own].map(|values| values.get(*key).map_or("unset".to_owned(), Value::to_string));
+        let winner =
+            if adopted.is_some() && numbers.iter().any(|number| number.0 == *key) { "checkpoint" } else { "recipe" };
+        format!("`{key}` is {saved} in the checkpoint and {own} in the recipe; the {winner}'s is used")
+    };
+    let warnings = differing.iter().map(warning).collect();
+    (adopted, warnings)
+}
+
+/// A warning for each rule whose text, but for its comments and layout, is not what a checkpoint has for that name.
+pub fn edited_rules(recipe: &Recipe, saved: &BTreeMap<String, String>) -> Vec<String> {
+    let is_edited = |(name, text): &(String, String)| saved.get(name).is_some_and(|old| !same_code(old, text));
+    let warning = |(name, _)| {
+        format!(
+            "the rule `{name}` has been edited since the checkpoint was saved, and the run goes on with the new text"
+        )
+    };
+    recipe.config().rule_texts().into_iter().filter(is_edited).map(warning).collect()
+}
+
+/// Lists a resolved recipe's values under the dotted keys that set them.
+fn flatten(key: &str, value: &Value, values: &mut BTreeMap<String, Value>) {
+    let child = |name: &dyn std::fmt::Display| {
+        if key.is_empty() { name.to_string() } else { format!("{key}.{name}") }
+    };
+    match value {
+        Value::Object(table) => table.iter().for_each(|(name, value)| flatten(&child(name), value, values)),
+        Value::Array(groups) if key == "group" => {
+            groups.iter().enumerate().for_each(|(n, group)| flatten(&child(&n), group, values))
+        }
+        _ => _ = values.insert(key.to_owned(), value.clone()),
+    }
+}

@@ -1,0 +1,25 @@
+//! Memory that a framework allocates on the optimizer's behalf.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The blocks that a framework lends.
+#[derive(Clone, Copy, Debug)]
+pub enum Block {
+    /// Tables, columns and scratch. It must be zeroed.
+    Tables,
+    /// The run's variables and their history, which the framework fills.
+    Variables,
+    /// What stands in for a gradient that this rank lacks. It must be zeroed, and is asked for when first needed.
+    Zeros,
+}
+
+/// Gives the address of at least that many bytes on the optimizer's device.
+#[derive(Clone)]
+pub struct Lender(pub Arc<dyn Fn(Block, usize) -> Option<u64> + Send + Sync>);
+
+impl fmt::Debug for Lender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Lender")
+    }
+}

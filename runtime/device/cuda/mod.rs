@@ -1,0 +1,10 @@
+//! The CUDA driver and NVRTC. They are loaded when first needed, so the crate builds and runs without either.
+
+mod cache;
+mod driver;
+mod library;
+mod locate;
+mod nvrtc;
+
+pub use driver::{Context, Function, Module};
+pub use nvrtc::{Compiled, Nvrtc, Usage};

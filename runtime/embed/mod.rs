@@ -1,0 +1,148 @@
+//! An optimizer inside a framework, which owns all lasting memory and the groups' hyperparameters.
+//!
+//! The framework can therefore drop it and build another at any time, and lose nothing.
+
+mod convert;
+mod queries;
+
+use serde_json::{Value, json};
+
+pub use self::convert::convert;
+pub use self::queries::*;
+pub use super::device::allocator::{Block, Lender};
+pub use super::device::memory::ask_for_huge_pages;
+use super::layout::parts::Part;
+use super::optimizer::builder::OptimizerBuilder;
+use super::optimizer::param::RawParam;
+use super::optimizer::{Optimizer, stats};
+use crate::Result;
+use crate::compiler::front::{Fixed, HostGroup, ParamSpec, Precedence, Recipe, Settings};
+pub use crate::compiler::ir::HISTORY;
+use crate::compiler::ir::{Column, DType, Flag};
+use crate::error::bail;
+
+fn dtype(name: &str) -> Result<DType> {
+    match [DType::F32, DType::BF16, DType::F16].into_iter().find(|dtype| dtype.to_string() == name) {
+        Some(dtype) => Ok(dtype),
+        None => bail!(Parameter, "`{name}` is not fp32, bf16 or fp16"),
+    }
+}
+
+/// The optimizer.
+pub struct Hosted(Optimizer);
+
+impl Hosted {
+    /// Builds it, for a recipe from [`host`].
+    ///
+    /// # Safety
+    ///
+    /// The lender's blocks must be aligned to 16 bytes, and outlive it.
+    pub unsafe fn new(mut builder: OptimizerBuilder, lender: Lender, specs: &[ParamSpec]) -> Result<Self> {
+        builder.lender = Some(lender);
+        let mut optimizer = builder.build(specs)?;
+        // The framework has had these from `layout`.
+        optimizer.warnings.clear();
+        Ok(Self(optimizer))
+    }
+
+    /// Where the columns and the outside scaler's two settings lie in [`Block::Tables`], and the group, place and
+    /// length of each row of settings.
+    pub fn offsets(&self) -> Value {
+        let workspace = &self.0.compiled.workspace;
+        let column = |column: Column| workspace.offset(workspace.column(column));
+        let settings = workspace.offset(workspace.frame.settings);
+        let choices = &self.0.binding.choices;
+        let rows = choices.iter().zip(Settings::new(self.0.recipe.config(), choices).rows);
+        let rows = rows.map(|(choice, row)| json!([choice.group, settings + 8 * row, 1 + choice.bound.settings.len()]));
+        json!({
+            "rows": rows.collect::<Value>(),
+            "counts": column(Column::Count),
+            "norms": column(Column::Norm),
+            "thresholds": column(Column::Threshold),
+            "outside_scaler": settings + 8 * Fixed::OutsideScale as usize,
+        })
+    }
+
+    /// Where a group's hyperparameter lies there, for a framework that has its value on the device.
+    pub fn setting_offsets(&self, group: usize, key: &str) -> Vec<usize> {
+        let (workspace, choices) = (&self.0.compiled.workspace, &self.0.binding.choices);
+        let rows = choices.iter().zip(Settings::new(self.0.recipe.config(), choices).rows);
+        let (precedence, key) = Precedence::of(key);
+        let entries = rows.filter(|(choice, _)| choice.group == group && choice.takes(key, precedence));
+        let entries = entries.filter_map(|(choice, row)| Some(row + 1 + choice.bound.rule.hyper(key)?));
+        entries.map(|entry| workspace.offset(workspace.frame.settings) + 8 * entry).collect()
+    }
+
+    /// Gives the addresses of the n-th trained tensor's state, in the order of [`layout`].
+    pub fn point(&mut self, n: usize, addresses: &[u64]) -> Result<()> {
+        let workspace = &mut self.0.compiled.workspace;
+        if workspace.parts.get(n).map(Vec::len) != Some(addresses.len()) {
+            bail!(Usage, "these are not the parts of trained tensor {n}");
+        }
+        for (part, &address) in addresses.iter().enumerate() {
+            let Part { array, index, .. } = workspace.parts[n][part];
+            workspace.point_at(n, array, index, address);
+        }
+        Ok(())
+    }
+
+    /// Takes on new settings for one group, or says that they need other code.
+    pub fn set_group(&mut self, group: usize, settings: &[(String, String)]) -> Result<bool> {
+        let (Optimizer { recipe, binding, settings_changed, .. }, new) = (&mut self.0, HostGroup::new(settings)?);
+        for choice in binding.choices.iter_mut().filter(|choice| choice.group == group) {
+            let changed = choice.with(&new, recipe.config().steps())?;
+            if !changed.bound.same_code(&choice.bound) {
+                return Ok(false);
+            }
+            (*choice, *settings_changed) = (changed, true);
+        }
+        Ok(true)
+    }
+
+    /// Takes on another recipe from [`host`], or says that it needs other code.
+    pub fn set_recipe(&mut self, recipe: Recipe) -> Result<bool> {
+        let Some(binding) = self.0.rebind(&recipe)? else { return Ok(false) };
+        self.0.adopt(recipe, binding);
+        Ok(true)
+    }
+
+    /// Tells it what the framework has put in the variables.
+    pub fn resume(&mut self, clock: u64, stalls: u64) {
+        (self.0.calls, self.0.stalls, self.0.warned) = (clock, stalls, 0);
+    }
+
+    /// Queues what has changed in the settings, after which the framework may write its scaler's entries.
+    ///
+    /// # Safety
+    ///
+    /// As for the stream of [`Optimizer::step_raw`].
+    pub unsafe fn flush(&mut self, stream: usize) -> Result<()> {
+        self.0.flush(stream)
+    }
+
+    /// Takes a step.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Optimizer::step_raw`], also for the state, which must have been [pointed](Self::point) at.
+    pub unsafe fn step(&mut self, params: &[RawParam], stream: usize, threads: usize) -> Result<()> {
+        let compiled = &mut self.0.compiled;
+        let threads = threads.clamp(1, compiled.workspace.most_jobs());
+        compiled.search.iter_mut().chain([&mut compiled.step]).for_each(|executor| executor.set_threads(threads));
+        // SAFETY: the caller's promise.
+        unsafe { self.0.step_raw(params, stream) }
+    }
+
+    /// The warning for each flag that is raised in these values of the variables.
+    pub fn flag_warnings(&self, values: &[f64]) -> Result<Vec<String>> {
+        if values.len() != self.0.compiled.plan.variables.len() {
+            bail!(Usage, "these are not the variables of this step");
+        }
+        Ok(Flag::ALL.into_iter().filter_map(|flag| stats::warning(flag, values, &self.0.binding.tensors)).collect())
+    }
+
+    /// For what reads no state: warnings and statistics.
+    pub fn optimizer(&mut self) -> &mut Optimizer {
+        &mut self.0
+    }
+}

@@ -1,0 +1,112 @@
+//! Interprets a sweep, one instruction at a time for a batch of items.
+
+use super::TILING;
+use super::kernels::apply;
+use crate::compiler::ir::{Cover, Level, Reduction};
+use crate::compiler::plan::{Named, Scalar, Source};
+use crate::runtime::exec::view::View;
+
+/// A tensor, and the index of one of its items.
+pub type Item = (usize, usize);
+
+/// Makes room for a body's values.
+pub fn fit(values: &mut Vec<f64>, body: &[Named<Scalar>]) {
+    values.resize(values.len().max(body.len() * TILING.threads), 0.0);
+}
+
+/// Runs a body for some items. Below tensor level, they are all one tensor's.
+///
+/// # Safety
+///
+/// The body must be the tensors' own in the phase that is due, and the items this thread's alone.
+pub unsafe fn run(
+    view: View<'_>,
+    body: &[Named<Scalar>],
+    level: Level,
+    mut items: impl Iterator<Item = Item>,
+    values: &mut [f64],
+) {
+    let mut batch = [(0, 0); TILING.threads];
+    while let count @ 1.. = batch.iter_mut().zip(&mut items).map(|(place, item)| *place = item).count() {
+        // SAFETY: the caller's promise.
+        unsafe { run_batch(view, body, level, &batch[..count], values) };
+    }
+}
+
+unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items: &[Item], values: &mut [f64]) {
+    let batch = items.len();
+    for (at, step) in body.iter().enumerate() {
+        let (earlier, rest) = values.split_at_mut(at * batch);
+        let (out, of) = (&mut rest[..batch], |value: usize| &earlier[value * batch..][..batch]);
+        let each = out.iter_mut().zip(items);
+        match step.op {
+            Scalar::Get(source) => {
+                let varies = match source {
+                    Source::Const(_) | Source::Cell(Level::Run, _) => false,
+                    Source::Cell(Level::Block | Level::Row, _) => true,
+                    _ => level == Level::Tensor,
+                };
+                if varies {
+                    each.for_each(|(out, &(tensor, index))| *out = view.get(source, level, tensor, index));
+                } else {
+                    out.fill(view.get(source, level, items[0].0, 0));
+                }
+            }
+            Scalar::Read(place) => {
+                // SAFETY: the caller's promise.
+                each.for_each(|(out, &(tensor, index))| *out = unsafe { view.read(place, tensor, index) });
+            }
+            Scalar::Gather(kind, from, cell, cover) => {
+                for (out, &(tensor, index)) in each {
+                    let range = match from {
+                        Level::Tensor => 0..view.records().len(),
+                        Level::Element if cover == Cover::Active && !view.is_active(tensor) => 0..0,
+                        _ => view.records()[tensor].children(level, index, from),
+                    };
+                    // SAFETY: these are cells of the item's children, which an earlier phase wrote.
+                    let children =
+                        unsafe { std::slice::from_raw_parts(view.cell(from, cell, tensor, range.start), range.len()) };
+                    *out = children.iter().fold(0.0, |result, &value| kind.step(result, value));
+                }
+            }
+            Scalar::Apply(prim, ref operands) => {
+                let operands = [0, 1, 2].map(|n| of(*operands.get(n).unwrap_or(&operands[0])));
+                apply(
+                    prim,
+                    out,
+                    operands,
+                    #[inline(always)]
+                    |prim, a, b, c| prim.f64(a, b, c),
+                );
+            }
+            Scalar::Save(cell, value) => {
+                for (&(tensor, index), &value) in items.iter().zip(of(value)) {
+                    // SAFETY: it is the item's own cell.
+                    unsafe { *view.cell(level, cell, tensor, index) = value };
+                }
+            }
+            Scalar::Post(lanes, value) => {
+                for (&(tensor, index), &value) in items.iter().zip(of(value)) {
+                    for lane in 0..lanes.count {
+                        let is_own = lanes.count == 1 || lane == view.records()[tensor].rank as usize;
+                        // SAFETY: it is the item's own entry.
+                        unsafe {
+                            *view.shared(lanes.start, level, lane, tensor, index) = if is_own { value } else { 0.0 }
+                        };
+                    }
+                }
+            }
+            Scalar::Collect(lanes) => each.for_each(|(out, &(tensor, index))| {
+                // SAFETY: as above.
+                let lane = |lane| unsafe { *view.shared(lanes.start, level, lane, tensor, index) };
+                *out = (0..lanes.count).map(lane).reduce(|a, b| Reduction::AbsMax.step(a.abs(), b)).unwrap_or(0.0);
+            }),
+            Scalar::Write(place, value) => {
+                for (&(tensor, index), &value) in items.iter().zip(of(value)) {
+                    // SAFETY: the caller's promise.
+                    unsafe { view.write(place, tensor, index, value) };
+                }
+            }
+        }
+    }
+}

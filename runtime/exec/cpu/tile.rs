@@ -1,0 +1,268 @@
+//! The tile interpreter: runs a loop one operation at a time on tiles that stay in the first-level cache.
+
+use std::ops::Range;
+
+use super::TILING;
+use super::kernels::{self, Compiled, HEAVY, Stream, Tile};
+use super::reduce::Partial;
+use crate::compiler::back::choices::without_choices;
+use crate::compiler::back::tiles::{self, Register, TileOp, TileProgram};
+use crate::compiler::back::wide::with_split_factors;
+use crate::compiler::ir::{Array, GROUP, Level, Watch, is_wide, split_factor};
+use crate::compiler::plan::{Fold, Location, Loop, Source};
+use crate::runtime::device::isa::Isa;
+use crate::runtime::exec::view::View;
+use crate::runtime::layout::geometry::Piece;
+
+/// Elements in a tile: enough to pay for an operation's dispatch, and few enough that a loop's registers
+/// stay in the first-level cache.
+const TILE: usize = 512;
+/// The same for a loop that only reduces a single array, and has less to do for each element.
+const LONG_TILE: usize = 2048;
+/// How many elements ahead memory is asked for.
+const DISTANCE: usize = 1024;
+
+/// A loop, ready to run.
+pub struct Code {
+    guard: Source,
+    keys: Vec<Source>,
+    folds: Vec<Fold>,
+    arrays: Vec<usize>,
+    program: TileProgram,
+    /// The kernel of each operation.
+    kernels: Vec<Compiled>,
+    /// Each stream's place in [`Scratch::streams`], its array and part, and the size of its entries.
+    streams: Vec<[usize; 4]>,
+    /// The registers that lie in arrays, and so move from tile to tile.
+    moving: Vec<usize>,
+    tile: usize,
+    /// Shorter code, for tensors where these values are all 0.
+    plain: Option<(Vec<Source>, Box<Code>)>,
+    wide: Option<Box<Wide>>,
+    /// The uniforms that are, in turn, the first and the second part of a factor.
+    split: Range<usize>,
+    watch: Option<Watch<Source>>,
+}
+
+/// Longer code, for pieces in which a factor is wide.
+struct Wide {
+    code: Code,
+    /// The factors that hold for a whole tensor, and the others.
+    factors: (Vec<Source>, Vec<Source>),
+}
+
+fn varies_in_tensor(source: Source) -> bool {
+    matches!(source, Source::Cell(Level::Block | Level::Row, _))
+}
+
+impl Code {
+    pub fn new(code: &Loop, arrays: &[Array], isa: Isa) -> Self {
+        let wide = (!code.factors().is_empty()).then(|| {
+            let wide = with_split_factors(code);
+            let factors = code.factors().into_iter().map(|n| code.uniforms[n].op);
+            Box::new(Wide {
+                code: Self { split: code.uniforms.len()..wide.uniforms.len(), ..Self::alone(&wide, arrays, isa) },
+                factors: factors.partition(|&source| !varies_in_tensor(source)),
+            })
+        });
+        let plain = without_choices(code).map(|(zeros, code)| (zeros, Box::new(Self::alone(&code, arrays, isa))));
+        Self { plain, wide, ..Self::alone(code, arrays, isa) }
+    }
+
+    /// The loop without its other forms.
+    fn alone(code: &Loop, arrays: &[Array], isa: Isa) -> Self {
+        let program = tiles::compile(code, arrays);
+        let lies_in_array = |&x: &usize| matches!(program.registers[x], Register::Value(Location::Array(_)));
+        Self {
+            guard: code.guard,
+            keys: code.keys.clone(),
+            folds: code.folds.clone(),
+            arrays: code.arrays(),
+            kernels: program.ops.iter().map(|op| kernels::choose(op, isa)).collect(),
+            streams: share_streams(code, arrays, &program.ops),
+            moving: (0..program.registers.len()).filter(lies_in_array).collect(),
+            tile: if code.puts.is_empty() && code.arrays().len() == 1 { LONG_TILE } else { TILE },
+            plain: None,
+            wide: None,
+            split: 0..0,
+            watch: code.watch,
+            program,
+        }
+    }
+
+    /// The code that a tensor needs, if any.
+    fn for_tensor(&self, view: View<'_>, tensor: usize) -> Option<&Self> {
+        let is_zero = |&source: &Source| view.get(source, Level::Tensor, tensor, 0) == 0.0;
+        let is_wide = |&source: &Source| is_wide(view.get(source, Level::Tensor, tensor, 0));
+        match (&self.wide, &self.plain) {
+            _ if is_zero(&self.guard) => None,
+            (Some(wide), _) if wide.factors.0.iter().any(is_wide) => Some(&wide.code),
+            (_, Some((zeros, plain))) if zeros.iter().all(is_zero) => Some(plain),
+            _ => Some(self),
+        }
+    }
+
+    /// The code that one piece needs in place of its tensor's, if any.
+    fn for_piece(&self, view: View<'_>, tensor: usize, index: usize) -> Option<&Self> {
+        let is_wide = |&source: &Source| is_wide(view.get(source, Level::Element, tensor, index));
+        self.wide.as_ref().filter(|wide| wide.factors.1.iter().any(is_wide)).map(|wide| &wide.code)
+    }
+}
+
+/// Shares the arrays' parts out among the operations: in turn among those that have much to compute, since
+/// memory is best asked meanwhile, and then among the others. What is left over is left to the hardware.
+fn share_streams(code: &Loop, arrays: &[Array], ops: &[TileOp]) -> Vec<[usize; 4]> {
+    let parts = code.arrays().into_iter().flat_map(|array| {
+        let format = arrays[array].format;
+        let sizes = format.sizes().into_iter().enumerate().take(if format.is_grouped() { 1 } else { 2 });
+        sizes.filter(|&(_, size)| size > 0).map(move |(part, size)| [array, part, size])
+    });
+    let mut parts: Vec<_> = parts.collect();
+    parts.sort_by_key(|&[.., size]| std::cmp::Reverse(size));
+    let places = ops.iter().enumerate().flat_map(|(n, op)| (0..kernels::streams(op)).map(move |turn| (n, turn)));
+    let mut places: Vec<_> = places.collect();
+    places.sort_by_key(|&(n, turn)| (kernels::streams(&ops[n]) == 1, turn));
+    places
+        .into_iter()
+        .zip(parts)
+        .map(|((n, turn), [array, part, size])| [n * HEAVY + turn, array, part, size])
+        .collect()
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Room(#[expect(dead_code, reason = "it is reached through its address")] [f32; TILE]);
+
+/// One thread's registers.
+#[derive(Default)]
+pub struct Scratch {
+    room: Vec<Room>,
+    registers: Vec<usize>,
+    parts: Vec<[u64; 2]>,
+    /// [`HEAVY`] for each operation.
+    streams: Vec<Stream>,
+    uniforms: Vec<f32>,
+    keys: Vec<u32>,
+    partials: Vec<Partial>,
+}
+
+impl Scratch {
+    /// Makes room for a loop.
+    pub fn fit(&mut self, code: &Code) {
+        fn grow<T: Clone>(list: &mut Vec<T>, length: usize, value: T) {
+            list.resize(list.len().max(length), value);
+        }
+        grow(&mut self.room, code.program.registers.len() * code.tile / TILE, Room([0.0; TILE]));
+        grow(&mut self.registers, code.program.registers.len(), 0);
+        grow(&mut self.parts, code.arrays.iter().max().map_or(0, |last| last + 1), [0; 2]);
+        grow(&mut self.uniforms, code.program.uniforms.len(), 0.0);
+        grow(&mut self.streams, code.kernels.len() * HEAVY, Stream::default());
+        grow(&mut self.keys, code.keys.len(), 0);
+        grow(&mut self.partials, code.folds.len(), Partial::default());
+        code.plain.iter().for_each(|(_, plain)| self.fit(plain));
+        code.wide.iter().for_each(|wide| self.fit(&wide.code));
+    }
+
+    /// Gets ready for a piece, and gives its first tile. Values of the whole tensor are only fetched
+    /// for the `first` piece.
+    fn prepare(
+        &mut self,
+        view: View<'_>,
+        code: &Code,
+        [tensor, index]: [usize; 2],
+        first: bool,
+        piece: Piece,
+    ) -> Tile<'_> {
+        let get = |source: Source| view.get(source, Level::Element, tensor, index);
+        let is_new = |source: Source| first || varies_in_tensor(source);
+        if first {
+            self.keys.iter_mut().zip(&code.keys).for_each(|(key, &source)| *key = get(source) as u32);
+            code.arrays.iter().for_each(|&array| self.parts[array] = view.parts(tensor, array));
+            // An idle stream asks for a line that is at hand, which costs less than a branch.
+            let idle = Stream { address: self.room.as_ptr() as usize, size: 0 };
+            self.streams[..code.kernels.len() * HEAVY].fill(idle);
+            for &[place, array, part, size] in &code.streams {
+                self.streams[place] = Stream { address: self.parts[array][part] as usize + DISTANCE * size, size };
+            }
+        }
+        let uniforms = self.uniforms.iter_mut().zip(&code.program.uniforms);
+        uniforms.filter(|(_, source)| is_new(**source)).for_each(|(uniform, &source)| *uniform = get(source) as f32);
+        for n in code.split.clone().step_by(2) {
+            self.uniforms[n..n + 2].copy_from_slice(&split_factor(get(code.program.uniforms[n])));
+        }
+        self.partials[..code.folds.len()].fill(Partial::default());
+        let (room, longest) =
+            (self.room.as_mut_ptr().cast::<f32>(), code.tile.min(view.records()[tensor].segment as usize));
+        for (x, (address, &register)) in self.registers.iter_mut().zip(&code.program.registers).enumerate() {
+            let own = room.wrapping_add(x * code.tile);
+            *address = own as usize;
+            match register {
+                Register::Value(Location::Array(array)) => *address = self.parts[array][0] as usize + 4 * piece.start,
+                Register::Splat(uniform) if is_new(code.program.uniforms[uniform]) => {
+                    // SAFETY: `fit` made a tile of room for each register.
+                    unsafe { std::slice::from_raw_parts_mut(own, longest) }.fill(self.uniforms[uniform]);
+                }
+                _ => {}
+            }
+        }
+        let Self { registers, parts, streams, uniforms, keys, partials, .. } = self;
+        let (Piece { start, group, .. }, before) = (piece, view.records()[tensor].elements_before);
+        Tile {
+            registers,
+            parts,
+            uniforms,
+            keys,
+            partials,
+            start,
+            before,
+            group,
+            length: 0,
+            streams,
+            diverged: false.into(),
+        }
+    }
+}
+
+/// Runs loops on some of a tensor's pieces.
+///
+/// # Safety
+///
+/// The loops must be the tensor's own in the pass that is due, the pieces this thread's alone, and
+/// the scratch fitted to the loops.
+pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
+    for (forms, usual) in loops.iter().filter_map(|code| Some((code, code.for_tensor(view, tensor)?))) {
+        let mut prepared: *const Code = std::ptr::null();
+        for index in pieces.clone() {
+            let code = forms.for_piece(view, tensor, index).unwrap_or(usual);
+            let first = !std::ptr::eq(std::mem::replace(&mut prepared, code), code);
+            let piece = view.records()[tensor].piece(index, TILING.piece);
+            let mut tile = scratch.prepare(view, code, [tensor, index], first, piece);
+            let (end, streams) = (piece.start + piece.length, tile.streams);
+            while tile.start < end {
+                tile.length = code.tile.min(end - tile.start);
+                for ((op, kernel), streams) in
+                    code.program.ops.iter().zip(&code.kernels).zip(streams.chunks_exact(HEAVY))
+                {
+                    tile.streams = streams;
+                    // SAFETY: the tile lies within the piece, and the back end lets no operation set an operand.
+                    unsafe { kernel(op, &mut tile) };
+                }
+                code.moving.iter().for_each(|&x| tile.registers[x] += 4 * code.tile);
+                (tile.start, tile.group) = (tile.start + code.tile, tile.group + code.tile / GROUP);
+            }
+            let get = |source: Source| view.get(source, Level::Element, tensor, index);
+            if code
+                .watch
+                .is_some_and(|watch| (tile.diverged.get() || get(watch.sound) == 0.0) && get(watch.earlier) == 0.0)
+            {
+                view.diverge(tensor);
+            }
+            for (fold, &partial) in code.folds.iter().zip(&code.program.partials) {
+                // SAFETY: it is this piece's own cell.
+                unsafe {
+                    *view.cell(Level::Element, fold.cell, tensor, index) = tile.partials[partial].result(fold.kind)
+                };
+            }
+        }
+    }
+}

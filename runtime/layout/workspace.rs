@@ -1,0 +1,183 @@
+//! All the memory that an optimizer works in, and the [`Frame`] that describes it.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::geometry::Geometry;
+use super::parts::{Part, parts};
+use crate::Result;
+use crate::compiler::front::Tensor;
+use crate::compiler::ir::{Column, HISTORY, PerLevel};
+use crate::compiler::plan::{Offset, Plan};
+use crate::error::bail;
+use crate::runtime::device::allocator::{Block, Lender};
+use crate::runtime::device::memory::{ALIGN, Memory};
+use crate::runtime::device::{Device, Stream};
+
+/// The addresses of a workspace's tables. `Frame` in `templates/frame.cuh` has the same layout.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Frame {
+    /// A `Record` for each tensor.
+    pub records: u64,
+    /// For each tensor and each of `Plan::arrays`, the addresses of the main and the extra part.
+    pub pointers: u64,
+    /// The settings table, of f64.
+    pub settings: u64,
+    /// The run's variables, of f64, and then [`HISTORY`] copies of them.
+    pub variables: u64,
+    /// For each `Column`, a number for each tensor.
+    pub columns: u64,
+    /// The f64 that ranks exchange.
+    pub shared: u64,
+    /// What stands in for a gradient that this rank lacks, or 0.
+    pub zeros: u64,
+    /// For each cell of a level, an f64 for each item.
+    pub cells: PerLevel<u64>,
+    /// The `Job`s of each level.
+    pub jobs: PerLevel<u64>,
+    pub items: PerLevel<u32>,
+    pub job_count: PerLevel<u32>,
+}
+
+pub struct Workspace {
+    pub memory: Memory,
+    pub variables: Memory,
+    pub frame: Frame,
+    /// Each tensor's parts.
+    pub parts: Vec<Vec<Part>>,
+    /// A copy of the table of pointers.
+    pointers: Vec<u64>,
+    /// Whether the device's table is behind it.
+    moved: bool,
+    zeros: Option<Memory>,
+    lender: Option<Lender>,
+}
+
+/// A block from the framework, if there is one.
+fn allocate(device: &Device, lender: Option<&Lender>, block: Block, len: usize) -> Result<Memory> {
+    match lender.map(|lender| lender.0(block, len)) {
+        None => Memory::new(device, len),
+        // SAFETY: the promise made to `Hosted::new`.
+        Some(Some(address)) => Ok(unsafe { Memory::lent(device, address, len) }),
+        Some(None) => bail!(Device, "{len} bytes could not be borrowed"),
+    }
+}
+
+impl Workspace {
+    /// Zeroed state for these tensors, with room for any of the plans. They share the first one's layouts.
+    pub fn new(
+        device: &Device,
+        lender: Option<&Lender>,
+        plans: &[&Plan],
+        tensors: &[Tensor],
+        geometry: &Geometry,
+        settings: usize,
+    ) -> Result<Self> {
+        let (plan, mut size) = (plans[0], 0_usize);
+        let mut reserve = |bytes: usize| {
+            let offset = size;
+            size = size.saturating_add(bytes.next_multiple_of(ALIGN));
+            offset..offset.saturating_add(bytes)
+        };
+        let cells = |level: usize| plans.iter().map(|plan| plan.cells[level]).max().unwrap_or(0);
+        let shared = plans.iter().flat_map(|plan| plan.exchanges()).map(|stretch| stretch.end.index(&geometry.items));
+        let pointers = vec![0_u64; tensors.len() * plan.arrays() * 2];
+        let mut offset = |bytes: usize| reserve(bytes).start as u64;
+        let mut frame = Frame {
+            records: offset(size_of_val(&geometry.records[..])),
+            pointers: offset(size_of_val(&pointers[..])),
+            settings: offset(8 * settings),
+            variables: 0,
+            columns: offset(8 * Column::COUNT * tensors.len()),
+            shared: offset(8 * shared.max().unwrap_or(0)),
+            zeros: 0,
+            cells: std::array::from_fn(|level| offset(8 * cells(level) * geometry.items[level] as usize)),
+            jobs: std::array::from_fn(|level| offset(size_of_val(&geometry.jobs[level][..]))),
+            items: geometry.items,
+            job_count: std::array::from_fn(|level| geometry.jobs[level].len() as u32),
+        };
+        let mut room = |bytes: usize| reserve(if lender.is_some() { 0 } else { bytes });
+        let parts: Vec<_> = tensors.iter().map(|t| parts(t, &plan.layouts[t.variant].arrays, &mut room)).collect();
+
+        let mut memory = allocate(device, lender, Block::Tables, size)?;
+        let variables = allocate(device, lender, Block::Variables, 8 * plan.variables.len() * (1 + HISTORY))?;
+        let (base, setup) = (memory.address(), device.setup_stream());
+        memory.write(frame.records as usize, &geometry.records, setup)?;
+        frame
+            .jobs
+            .iter()
+            .zip(&geometry.jobs)
+            .try_for_each(|(&offset, jobs)| memory.write(offset as usize, jobs, setup))?;
+        let tables =
+            [&mut frame.records, &mut frame.pointers, &mut frame.settings, &mut frame.columns, &mut frame.shared];
+        tables.into_iter().chain(&mut frame.cells).chain(&mut frame.jobs).for_each(|offset| *offset += base);
+        frame.variables = variables.address();
+        let mut workspace = Self {
+            memory,
+            variables,
+            frame,
+            parts: parts.clone(),
+            pointers,
+            moved: true,
+            zeros: None,
+            lender: lender.cloned(),
+        };
+        for (tensor, parts) in parts.iter().enumerate() {
+            parts
+                .iter()
+                .for_each(|part| workspace.point_at(tensor, part.array, part.index, base + part.bytes.start as u64));
+        }
+        Ok(workspace)
+    }
+
+    /// Notes where a part of a tensor's array is.
+    pub fn point_at(&mut self, tensor: usize, array: usize, part: usize, address: u64) {
+        let row = tensor * (self.pointers.len() / self.parts.len());
+        self.moved |= std::mem::replace(&mut self.pointers[row + 2 * array + part], address) != address;
+    }
+
+    /// Tells the device of arrays that have moved.
+    pub fn flush(&mut self, stream: Stream) -> Result<()> {
+        if self.moved {
+            self.memory.write(self.offset(self.frame.pointers), &self.pointers, stream)?;
+            self.moved = false;
+        }
+        Ok(())
+    }
+
+    /// The address of zeros that can stand in for any of these tensors' gradients.
+    pub fn zeros(&mut self, device: &Device, tensors: &[Tensor]) -> Result<u64> {
+        if self.zeros.is_none() {
+            let bytes = tensors.iter().map(|tensor| tensor.spec.elements() * tensor.spec.grad.size()).max();
+            // Even an empty block needs an address of its own.
+            let zeros = allocate(device, self.lender.as_ref(), Block::Zeros, bytes.unwrap_or(0).max(1))?;
+            self.frame.zeros = self.zeros.insert(zeros).address();
+            // The step may be on any stream.
+            device.synchronize()?;
+        }
+        Ok(self.frame.zeros)
+    }
+
+    /// The most jobs that a phase has, and at least 1.
+    pub fn most_jobs(&self) -> usize {
+        self.frame.job_count.into_iter().fold(1, u32::max) as usize
+    }
+
+    /// The address of a column's first entry.
+    pub fn column(&self, column: Column) -> u64 {
+        self.frame.columns + (8 * column as usize * self.parts.len()) as u64
+    }
+
+    /// Where one of the frame's addresses lies in [`Self::memory`].
+    pub fn offset(&self, address: u64) -> usize {
+        (address - self.memory.address()) as usize
+    }
+
+    /// Where a stretch of the shared buffer lies there.
+    pub fn shared(&self, stretch: &Range<Offset>) -> Range<usize> {
+        let byte = |at: Offset| self.offset(self.frame.shared) + 8 * at.index(&self.frame.items);
+        byte(stretch.start)..byte(stretch.end)
+    }
+}

@@ -1,0 +1,335 @@
+//! The optimizer: a compiled recipe with its state.
+
+pub mod builder;
+pub mod param;
+pub mod ranks;
+mod resume;
+mod state;
+pub mod stats;
+
+use std::fmt::{self, Display};
+use std::ops::Range;
+
+use self::builder::OptimizerBuilder;
+use self::param::{Param, RawParam};
+use self::ranks::Ranks;
+use self::stats::Stats;
+use super::device::{Device, Stream};
+use super::exec::Executor;
+use super::exec::cpu::Ieee;
+use super::layout::workspace::Workspace;
+use crate::Result;
+use crate::compiler::front::{Binding, ParamSpec, Recipe, Settings, lower};
+use crate::compiler::ir::{Array, Column, Flag, Fusion, HISTORY, Program, Var};
+use crate::compiler::plan::{Offset, Plan};
+use crate::error::bail;
+
+/// A recipe, compiled for one model on one device, with the state of the optimizer, the scaler and
+/// the clock. The caller owns the parameters and gradients, and lends them to each step.
+///
+/// On a GPU, [`step`](Self::step) only queues work. Whatever returns statistics or state waits for it.
+pub struct Optimizer {
+    pub(super) recipe: Recipe,
+    pub(super) device: Device,
+    pub(super) binding: Binding,
+    pub(super) compiled: Compiled,
+    pub(super) warnings: Vec<String>,
+    /// The stream of the last step, which changes to settings and state are queued on.
+    pub(super) stream: Stream,
+    /// The calls so far, which is what an attempted clock reads.
+    pub(super) calls: u64,
+    /// The stalls that the caller has been told of.
+    pub(super) stalls: u64,
+    /// The bits of the flags that it has been warned of.
+    pub(super) warned: u64,
+    /// Whether the device's settings table is behind the recipe and the binding.
+    pub(super) settings_changed: bool,
+    specs: Vec<ParamSpec>,
+    head_dim: Option<usize>,
+    /// This step's gradients, and stand-ins for them that mark the tensors of a magnitude reset.
+    grads: Vec<u64>,
+    searched: Vec<u64>,
+    warned_idle: bool,
+}
+
+/// The code and the memory of an optimizer.
+pub(super) struct Compiled {
+    pub step: Box<dyn Executor>,
+    pub search: Option<Box<dyn Executor>>,
+    pub workspace: Workspace,
+    pub ranks: Option<Ranks>,
+    pub fusion: Fusion,
+    pub program: Program,
+    pub plan: Plan,
+}
+
+impl Optimizer {
+    /// Starts making an optimizer for a recipe.
+    pub fn builder(recipe: &Recipe) -> OptimizerBuilder {
+        OptimizerBuilder::new(recipe)
+    }
+
+    pub(super) fn assemble(
+        recipe: Recipe,
+        device: Device,
+        specs: Vec<ParamSpec>,
+        head_dim: Option<usize>,
+        binding: Binding,
+        compiled: Compiled,
+    ) -> Self {
+        let (warnings, grads) = (binding.warnings.clone(), vec![0; binding.tensors.len()]);
+        let searched = grads.clone();
+        Self {
+            recipe,
+            device,
+            binding,
+            compiled,
+            warnings,
+            stream: 0,
+            calls: 0,
+            stalls: 0,
+            warned: 0,
+            settings_changed: true,
+            specs,
+            head_dim,
+            grads,
+            searched,
+            warned_idle: false,
+        }
+    }
+
+    /// Unscales, checks, clips and updates, and moves the scaler, the schedule and the resets on.
+    ///
+    /// `params` are in the order that they were declared in, frozen ones included. A step with a
+    /// non-finite gradient is skipped, which is no error. The `step.max_skips`-th skipped or idle call
+    /// in a row gives [`ErrorKind::Stalled`](crate::ErrorKind::Stalled): at once on the CPU, and 32
+    /// calls later on a GPU. The call that returns it has still done its work. A step that stores a value
+    /// which is not finite leaves a [warning](Self::take_warnings), with the same delay.
+    pub fn step(&mut self, params: &mut [Param<'_>]) -> Result<()> {
+        self.require_count(params.len())?;
+        for n in 0..self.binding.tensors.len() {
+            let tensor = &self.binding.tensors[n];
+            self.lend(n, params[tensor.position].checked(tensor, self.device.id())?)?;
+        }
+        // SAFETY: the sizes, types and device were checked, and the borrows rule out overlaps. On a GPU
+        // every later use of a buffer is ordered after this work.
+        unsafe { self.launch(0) }
+    }
+
+    /// As [`step`](Self::step), on memory and a stream that belong to another library.
+    ///
+    /// `stream` is a `CUstream`, or 0 for the default stream and on the CPU. After one ordinary step
+    /// with the same parameters, the call can be captured in a CUDA graph, unless the recipe has a
+    /// magnitude reset.
+    ///
+    /// # Safety
+    ///
+    /// - Each address must be that of a dense tensor on this device, with the declared shape and type.
+    /// - No parameter may overlap another parameter or a gradient.
+    /// - Until the work has ended, nothing else may use the parameters, or write the gradients.
+    /// - The stream must belong to the device's primary context, and outlive this optimizer's next
+    ///   step. If it is not the last step's stream, the caller must have ordered it after that one.
+    pub unsafe fn step_raw(&mut self, params: &[RawParam], stream: usize) -> Result<()> {
+        self.require_count(params.len())?;
+        for n in 0..self.binding.tensors.len() {
+            let tensor = &self.binding.tensors[n];
+            let (param, spec) = (params[tensor.position], &tensor.spec);
+            let aligned = param.value.is_multiple_of(spec.dtype.size() as u64)
+                && param.grad.is_multiple_of(spec.grad.size() as u64);
+            if spec.elements() > 0 && (param.value == 0 || !aligned) {
+                bail!(Parameter, "an address of `{}` is null, or no multiple of its element's size", tensor.name);
+            }
+            self.lend(n, param)?;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(stream) }
+    }
+
+    fn require_count(&self, given: usize) -> Result<()> {
+        if given != self.specs.len() {
+            bail!(
+                Parameter,
+                "the step was given {given} parameters, and the optimizer was made for {}",
+                self.specs.len()
+            );
+        }
+        Ok(())
+    }
+
+    fn lend(&mut self, n: usize, param: RawParam) -> Result<()> {
+        let (tensor, Compiled { workspace, ranks, .. }) = (&self.binding.tensors[n], &mut self.compiled);
+        workspace.point_at(n, Array::PARAM, 0, param.value);
+        let exists = tensor.spec.elements() > 0;
+        self.grads[n] = match param.grad {
+            _ if !exists => 0,
+            // Another rank may have a gradient for its shard.
+            0 if ranks.is_some() => workspace.zeros(&self.device, &self.binding.tensors)?,
+            grad => grad,
+        };
+        self.searched[n] = if exists && self.binding.classes[tensor.variant].resets { param.value } else { 0 };
+        Ok(())
+    }
+
+    /// Queues what has changed in the settings and the addresses.
+    pub(super) fn flush(&mut self, stream: Stream) -> Result<()> {
+        let workspace = &mut self.compiled.workspace;
+        self.stream = stream;
+        if self.settings_changed {
+            let values = Settings::new(self.recipe.config(), &self.binding.choices).values;
+            workspace.memory.write(workspace.offset(workspace.frame.settings), &values, stream)?;
+            self.settings_changed = false;
+        }
+        workspace.flush(stream)
+    }
+
+    /// # Safety
+    ///
+    /// As for `step_raw`, for what `lend` was given.
+    unsafe fn launch(&mut self, stream: Stream) -> Result<()> {
+        let _ieee = Ieee::enter();
+        self.flush(stream)?;
+        let Compiled { step, search, workspace, ranks, .. } = &mut self.compiled;
+        let frame = workspace.frame;
+        let mut exchange = |stretch: &Range<Offset>| {
+            let bytes = workspace.shared(stretch);
+            ranks.as_ref().map_or(Ok(()), |ranks| ranks.add(&mut workspace.memory, bytes, stream))
+        };
+        // A skip changes no state, so thresholds that are found now hold until the reset is applied.
+        if let Some(search) =
+            search.as_mut().filter(|_| self.recipe.config().reset.as_ref().is_some_and(|r| r.falls_on(self.calls)))
+        {
+            for _ in 0..lower::SEARCH_ROUNDS {
+                // SAFETY: the search reads the workspace alone.
+                unsafe { search.run(&frame, &self.searched, stream, &mut exchange)? };
+            }
+        }
+        // SAFETY: the caller's promise.
+        let news = unsafe { step.run(&frame, &self.grads, stream, &mut exchange)? };
+        self.calls += 1;
+        let holds_any = || ranks.is_none() || self.grads.iter().any(|&grad| grad != 0);
+        if !self.warned_idle && self.grads.iter().all(|&grad| grad == 0 || grad == frame.zeros) && holds_any() {
+            self.warned_idle = true;
+            let what = if ranks.is_some() { " on this rank" } else { ", and updated nothing" };
+            self.warnings.push(format!("a step had no gradient at all{what}. {}", stats::IDLE_CAUSES));
+        }
+        if news & !Flag::STALLS & !self.warned != 0 {
+            self.report_flags(&self.variables()?);
+        }
+        if news & Flag::STALLS > self.stalls { self.report_stall(&self.variables()?) } else { Ok(()) }
+    }
+
+    /// Warns of each raised flag, once.
+    fn report_flags(&mut self, variables: &[f64]) {
+        for flag in Flag::ALL {
+            if self.warned & flag.bit() == 0
+                && let Some(warning) = stats::warning(flag, variables, &self.binding.tensors)
+            {
+                self.warnings.push(warning);
+                self.warned |= flag.bit();
+            }
+        }
+    }
+
+    /// The error for a stall that the caller has not been told of.
+    fn report_stall(&mut self, variables: &[f64]) -> Result<()> {
+        let stalls = variables[Var::Stalls as usize] as u64;
+        if std::mem::replace(&mut self.stalls, stalls) < stalls {
+            return Err(stats::stalled(variables, &self.binding.tensors, &self.recipe));
+        }
+        Ok(())
+    }
+
+    /// The state of the run after the last call. A stall that no step has reported yet is an error here,
+    /// once, unless the step is sharded: ranks must all fail at the same call.
+    pub fn stats(&mut self) -> Result<Stats> {
+        let variables = self.variables()?;
+        self.report_flags(&variables);
+        if self.compiled.ranks.is_none() {
+            self.report_stall(&variables)?;
+        }
+        Ok(Stats::new(&variables, &self.compiled.plan.variables, &self.binding.tensors))
+    }
+
+    /// The statistics after each of the last 1,024 calls, oldest first, for one wait. Calls before a
+    /// [`restore`](Self::restore) are left out, but for the last.
+    pub fn history(&self) -> Result<Vec<Stats>> {
+        let names = &self.compiled.plan.variables;
+        let values = self.compiled.workspace.variables.read::<f64>(0, names.len() * (1 + HISTORY))?;
+        let (calls, mut rows) =
+            (|row: &[f64]| row[Var::Calls as usize], values.chunks(names.len()).collect::<Vec<_>>());
+        let oldest = (calls(&values) - HISTORY as f64).max(0.0);
+        rows.retain(|row| calls(row) > oldest);
+        rows.sort_by(|a, b| calls(a).total_cmp(&calls(b)));
+        Ok(rows.into_iter().map(|row| Stats::new(row, names, &self.binding.tensors)).collect())
+    }
+
+    /// The address, on the device, of the f64 scale for the next backward pass. A kernel that reads
+    /// it there spares the host the wait for [`stats`](Self::stats). It must not be written.
+    pub fn scale_address(&self) -> u64 {
+        self.compiled.workspace.frame.variables + 8 * Var::Scale as u64
+    }
+
+    /// Each trained parameter's name, and the norm of its unscaled gradient in the last call.
+    pub fn grad_norms(&self) -> Result<Vec<(String, f64)>> {
+        Ok(self.binding.tensors.iter().map(|tensor| tensor.name.clone()).zip(self.column(Column::Norm)?).collect())
+    }
+
+    /// Changes a number of the recipe, from the next step on: `set("clip.max_norm", 0.5)`.
+    ///
+    /// Nothing is compiled again, so a key that decides the code or the state is refused. A new cap
+    /// or floor takes hold at the end of the next step, whose gradients may already be scaled.
+    pub fn set(&mut self, key: &str, value: impl Display) -> Result<()> {
+        let recipe = self.recipe.with(key, value)?;
+        let Some(binding) = self.rebind(&recipe)? else {
+            bail!(Recipe, "this change to `{key}` needs other code or state; make a new optimizer with it");
+        };
+        self.adopt(recipe, binding);
+        self.flush(self.stream)
+    }
+
+    /// Binds another recipe, if the code and state that there are would serve it.
+    pub(super) fn rebind(&self, recipe: &Recipe) -> Result<Option<Binding>> {
+        let _ieee = Ieee::enter();
+        let binding = Binding::new(recipe.config(), &self.specs, self.head_dim)?;
+        let same = binding.tensors == self.binding.tensors
+            && lower::step(recipe.config(), &binding.classes, self.compiled.fusion)? == self.compiled.program;
+        Ok(same.then_some(binding))
+    }
+
+    pub(super) fn adopt(&mut self, recipe: Recipe, binding: Binding) {
+        (self.recipe, self.binding, self.settings_changed) = (recipe, binding, true);
+    }
+
+    /// The recipe as it is now.
+    pub fn recipe(&self) -> &Recipe {
+        &self.recipe
+    }
+
+    /// The warnings that have come up since the last call, from building, stepping and restoring.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// For people: the plan, and the rule, block and settings that each parameter got.
+    pub fn explain(&self) -> String {
+        let (name, parameters) = (self.recipe.name(), self.binding.explain(&self.specs));
+        format!("{name} on {}\n{}\n{parameters}", self.device, self.compiled.plan)
+    }
+
+    pub(super) fn variables(&self) -> Result<Vec<f64>> {
+        self.compiled.workspace.variables.read(0, self.compiled.plan.variables.len())
+    }
+
+    pub(super) fn column(&self, column: Column) -> Result<Vec<f64>> {
+        let workspace = &self.compiled.workspace;
+        let words = workspace.memory.read(workspace.offset(workspace.column(column)), self.binding.tensors.len())?;
+        let value = |word: u64| if column == Column::Count { word as f64 } else { f64::from_bits(word) };
+        Ok(words.into_iter().map(value).collect())
+    }
+}
+
+impl fmt::Debug for Optimizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Optimizer({} for {} tensors on {})", self.recipe.name(), self.binding.tensors.len(), self.device)
+    }
+}

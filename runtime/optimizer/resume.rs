@@ -1,0 +1,240 @@
+//! An optimizer's state, to and from a [`Checkpoint`]. The names are listed in `docs/rust.md`.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Optimizer;
+use super::stats::tensor_name;
+use crate::Result;
+use crate::compiler::front::{ParamSpec, lower};
+use crate::compiler::ir::{Column, Flag, HISTORY, Program, Var};
+use crate::error::bail;
+use crate::runtime::checkpoint::reconcile::{edited_rules, reconcile};
+use crate::runtime::checkpoint::{Checkpoint, Entry};
+use crate::runtime::layout::parts::Part;
+
+const KEY: &str = "optimizer";
+
+/// What the state belongs to.
+#[derive(Serialize, Deserialize)]
+struct Description {
+    recipe: Value,
+    /// Each trained parameter's name, and its type and shape as text.
+    parameters: Vec<(String, String)>,
+    /// The text of each rule, by name.
+    #[serde(default)]
+    rules: BTreeMap<String, String>,
+    /// The run-level states that are to start afresh.
+    #[serde(default)]
+    restarts: Vec<String>,
+    #[serde(default)]
+    diverged: Option<String>,
+}
+
+/// A tensor of the checkpoint, and where it lies in the workspace.
+struct Slot {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    is_variable: bool,
+    bytes: Range<usize>,
+}
+
+impl Slot {
+    /// Where a checkpoint lacks this it is 0, which leaves it to the update count.
+    fn is_clip_start(&self) -> bool {
+        !self.is_variable && self.name.ends_with(lower::CLIP_STARTED)
+    }
+}
+
+impl Optimizer {
+    /// A copy of all its state: the rules', the master weights' remainders, the scaler's and the
+    /// clock's. The parameters themselves are the caller's to add.
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        let mut checkpoint = Checkpoint::default();
+        let workspace = &self.compiled.workspace;
+        for Slot { name, dtype, shape, is_variable, bytes } in self.slots() {
+            let memory = if is_variable { &workspace.variables } else { &workspace.memory };
+            let bytes = memory.read(bytes.start, bytes.len())?;
+            checkpoint.tensors.insert(name, Entry { dtype, shape, bytes });
+        }
+        checkpoint.set_metadata(KEY, serde_json::json!(self.description()?).to_string());
+        Ok(checkpoint)
+    }
+
+    /// Continues from a checkpoint, on any device. With the same parameters and gradients, the run then
+    /// has the same bits as one that never stopped.
+    ///
+    /// Nothing changes unless all of it fits. Where the checkpoint's hyperparameters differ from the
+    /// recipe's they win, with a warning, except for `steps`.
+    pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let Some(Ok(saved)) = checkpoint.metadata(KEY).map(serde_json::from_str::<Description>) else {
+            bail!(Checkpoint, "the checkpoint holds no optimizer");
+        };
+        self.check_parameters(&saved)?;
+        let slots = self.slots();
+        let entries = self.entries(checkpoint, &slots)?;
+        check_counts(&entries)?;
+        let (adopted, warnings) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
+
+        self.warnings.extend(warnings.into_iter().chain(edited_rules(&self.recipe, &saved.rules)));
+        adopted.into_iter().for_each(|(recipe, binding)| self.adopt(recipe, binding));
+        self.flush(self.stream)?;
+        let workspace = &mut self.compiled.workspace;
+        for slot in slots.iter().filter(|slot| slot.is_clip_start()) {
+            workspace.memory.zero(slot.bytes.start, slot.bytes.len(), self.stream)?;
+        }
+        for (slot, entry) in entries {
+            let memory = if slot.is_variable { &mut workspace.variables } else { &mut workspace.memory };
+            memory.write(slot.bytes.start, &entry.bytes, self.stream)?;
+        }
+        let mut values = self.variables()?;
+        let scale = &mut values[Var::Scale as usize];
+        *scale = self.recipe.config().scaler.as_ref().map_or(1.0, |scaler| scale.max(scaler.floor).min(scaler.cap));
+        // An offender is stored as its position, and the parameters may have been put in another order.
+        let code = |name: Option<&String>| {
+            let position = self.binding.tensors.iter().position(|tensor| Some(&tensor.name) == name);
+            position.map_or(0.0, |n| n as f64 + 1.0)
+        };
+        for var in [Var::Offender, Var::StallOffender] {
+            let parameter = (values[var as usize] as usize).checked_sub(1).and_then(|n| saved.parameters.get(n));
+            values[var as usize] = code(parameter.map(|(name, _)| name));
+        }
+        let names = &self.compiled.plan.variables;
+        for (name, value) in names.iter().zip(&mut values) {
+            if let Some(state) = Program::restarted(names, name) {
+                *value = saved.restarts.iter().any(|restart| restart == state).into();
+            }
+        }
+        values[Flag::Diverged.index(names.len())] = code(saved.diverged.as_ref());
+        (values[Flag::Ended.index(names.len())], self.warned) = (0.0, 0);
+        (self.calls, self.stalls) = (values[Var::Step as usize] as u64, values[Var::Stalls as usize] as u64);
+        values.resize(values.len() * (1 + HISTORY), 0.0);
+        self.compiled.workspace.variables.write(0, &values, self.stream)?;
+        self.device.synchronize()
+    }
+
+    /// Puts its own recipe's tables into a checkpoint, so that restoring that keeps their numbers.
+    #[cfg(feature = "trainer")]
+    pub(crate) fn retune(&self, checkpoint: &mut Checkpoint) {
+        if let Some(Ok(mut saved)) = checkpoint.metadata(KEY).map(serde_json::from_str::<Description>) {
+            saved.recipe = self.recipe.config().to_json();
+            checkpoint.set_metadata(KEY, serde_json::json!(saved).to_string());
+        }
+    }
+
+    fn description(&self) -> Result<Description> {
+        let (names, values) = (&self.compiled.plan.variables, self.variables()?);
+        let pending = names.iter().zip(&values).filter(|(_, value)| **value != 0.0);
+        Ok(Description {
+            recipe: self.recipe.config().to_json(),
+            parameters: self.parameters(),
+            rules: self.recipe.config().rule_texts(),
+            restarts: pending.filter_map(|(name, _)| Some(Program::restarted(names, name)?.to_owned())).collect(),
+            diverged: tensor_name(values[Flag::Diverged.index(names.len())], &self.binding.tensors),
+        })
+    }
+
+    fn parameters(&self) -> Vec<(String, String)> {
+        let kind = |spec: &ParamSpec| {
+            let shard = spec.shard.as_ref().map(|shard| format!(", shard {shard:?}"));
+            format!("{} {:?}{}", spec.dtype, spec.shape, shard.unwrap_or_default())
+        };
+        self.binding.tensors.iter().map(|tensor| (tensor.name.clone(), kind(&tensor.spec))).collect()
+    }
+
+    fn slots(&self) -> Vec<Slot> {
+        let workspace = &self.compiled.workspace;
+        let number =
+            |name, dtype, is_variable, at: usize| Slot { name, dtype, shape: vec![], is_variable, bytes: at..at + 8 };
+        // The description has the restarts and the flags.
+        let names = &self.compiled.plan.variables;
+        let variables = names[..names.len() - Flag::ALL.len()].iter().enumerate();
+        let variables = variables.filter(|(_, name)| Program::restarted(names, name).is_none());
+        let mut slots: Vec<Slot> =
+            variables.map(|(n, name)| number(format!("{KEY}/run/{name}"), Dtype::F64, true, 8 * n)).collect();
+        for (n, tensor) in self.binding.tensors.iter().enumerate() {
+            let named = |name: &str| format!("{KEY}/state/{}/{name}", tensor.name);
+            let columns = [("step", Dtype::I64, Column::Count), ("reset.threshold", Dtype::F64, Column::Threshold)];
+            for (name, dtype, column) in columns.into_iter().take(1 + usize::from(self.compiled.search.is_some())) {
+                slots.push(number(named(name), dtype, false, workspace.offset(workspace.column(column)) + 8 * n));
+            }
+            for Part { name, dtype, shape, bytes, .. } in workspace.parts[n].iter().cloned() {
+                slots.push(Slot { name: named(&name), dtype, shape, is_variable: false, bytes });
+            }
+        }
+        slots
+    }
+
+    fn check_parameters(&self, saved: &Description) -> Result<()> {
+        let own = self.parameters();
+        let mut theirs: BTreeMap<_, _> = saved.parameters.iter().map(|(name, kind)| (name, kind)).collect();
+        for (name, kind) in &own {
+            match theirs.remove(name) {
+                Some(saved) if saved == kind => {}
+                Some(saved) => {
+                    bail!(Checkpoint, "`{name}` is {saved} in the checkpoint, and {kind} here")
+                }
+                None => bail!(Checkpoint, "the checkpoint has no state for the parameter `{name}`"),
+            }
+        }
+        match theirs.keys().next() {
+            Some(name) => {
+                bail!(Checkpoint, "the checkpoint has state for `{name}`, which is not a trained parameter here")
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Each slot's entry. Only reports may be left over, and only they and a clip's start may be missing.
+    fn entries<'a>(&self, checkpoint: &'a Checkpoint, slots: &'a [Slot]) -> Result<Vec<(&'a Slot, &'a Entry)>> {
+        let (report, why) =
+            (format!("{KEY}/run/{}", Program::REPORT), "it was made with other rules, blocks or precision");
+        let mut entries = Vec::new();
+        for slot @ Slot { name, dtype, shape, .. } in slots {
+            match checkpoint.tensors.get(name) {
+                Some(entry) if (entry.dtype, &entry.shape) == (*dtype, shape) => entries.push((slot, entry)),
+                Some(entry) => bail!(
+                    Checkpoint,
+                    "the checkpoint's `{name}` is {} {:?}, not {dtype} {shape:?}: {why}",
+                    entry.dtype,
+                    entry.shape
+                ),
+                None if name.starts_with(&report) || slot.is_clip_start() => {}
+                None => bail!(Checkpoint, "the checkpoint has no `{name}`: {why}"),
+            }
+        }
+        let known: HashSet<&str> = slots.iter().map(|slot| slot.name.as_str()).collect();
+        let prefix = format!("{KEY}/");
+        match checkpoint
+            .names()
+            .find(|name| name.starts_with(&prefix) && !name.starts_with(&report) && !known.contains(name))
+        {
+            Some(name) => bail!(Checkpoint, "the checkpoint's `{name}` has no place here: {why}"),
+            None => Ok(entries),
+        }
+    }
+}
+
+/// A checksum shows that a file is as it was written, but another program may have written it.
+fn check_counts(entries: &[(&Slot, &Entry)]) -> Result<()> {
+    use Var::{Applied, Calls, Growth, Overflows, Settled, Skipped, Stalls, Step, Streak};
+    let counts = [Applied, Calls, Growth, Overflows, Settled, Skipped, Stalls, Step, Streak];
+    for (slot, entry) in entries {
+        let value: f64 = match slot.dtype {
+            Dtype::I64 => bytemuck::pod_read_unaligned::<i64>(&entry.bytes) as f64,
+            _ if slot.is_variable && counts.iter().any(|&var| slot.bytes.start == 8 * var as usize) => {
+                bytemuck::pod_read_unaligned(&entry.bytes)
+            }
+            _ => continue,
+        };
+        if value.fract() != 0.0 || !(0.0..=2_f64.powi(53)).contains(&value) {
+            bail!(Checkpoint, "the checkpoint's `{}` is {value:?}, which is no count", slot.name);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,138 @@
+//! Proves a recipe on a device, against the reference evaluator.
+//!
+//! Both take the same steps on a made-up model. After each, the reference takes over the device's
+//! state, so that rounding does not pile up and the tolerance can stay tight.
+
+pub mod compare;
+pub mod trial;
+
+use self::compare::Difference;
+use self::trial::{Trial, random};
+use super::device::Device;
+use super::exec::{Engine, Options};
+use super::optimizer::Optimizer;
+use crate::Result;
+use crate::compiler::front::{ParamSpec, Recipe};
+use crate::compiler::ir::DType;
+use crate::error::bail;
+
+/// What is special about one step's gradients.
+#[derive(Clone, Copy, PartialEq)]
+enum Event {
+    /// Nothing but their size.
+    Plain(f32),
+    /// One element has this value.
+    Spoiled(f32),
+    /// Every other tensor has none.
+    Missing,
+    /// No tensor has one.
+    Idle,
+}
+
+const EVENTS: [Event; 10] = [
+    Event::Plain(1e-3),
+    Event::Plain(0.1),
+    Event::Spoiled(f32::INFINITY),
+    Event::Plain(1e-4),
+    Event::Missing,
+    Event::Spoiled(f32::NAN),
+    Event::Idle,
+    Event::Plain(1e-2),
+    Event::Plain(0.0),
+    Event::Plain(1e-2),
+];
+
+/// Tensors that are empty, tiny, ragged, longer than a piece, and made of short and of long rows,
+/// and one for each of the recipe's globs. Matrices have a multiple of `rows` rows.
+pub fn awkward_model(recipe: &Recipe) -> Result<Vec<ParamSpec>> {
+    let (names, rows) = recipe.config().examples();
+    if rows > 1 << 12 {
+        bail!(Usage, "a model that all the recipe's blocks divide needs {rows} rows, which is too large to verify");
+    }
+    let tall = |at_least: usize| at_least.next_multiple_of(rows);
+    let wide = |elements: usize| (elements / rows) | 1;
+    let shapes: [&[usize]; 10] = [
+        &[tall(18), 241],
+        &[],
+        &[0],
+        &[rows, 0],
+        &[3],
+        &[70_001],
+        &[tall(300), 16],
+        &[rows, wide(17_000)],
+        &[tall(6), 4, 192],
+        &[tall(40), 1],
+    ];
+    let mut specs: Vec<_> =
+        shapes.iter().enumerate().map(|(n, shape)| ParamSpec::new(format!("t{n}"), shape, recipe.dtype())).collect();
+    specs.retain(|spec| !names.contains(&spec.names[0]));
+    specs.extend(
+        names
+            .iter()
+            .zip([0, 7, 8, 6].iter().cycle())
+            .map(|(name, &shape)| ParamSpec::new(name, shapes[shape], recipe.dtype())),
+    );
+    Ok(specs)
+}
+
+/// Checks a recipe with its resets brought forward, or, if it has none, both as it is and with some.
+pub fn verify(recipe: &Recipe, device: &Device, options: Options) -> Result<Difference> {
+    let mut difference = Difference::default();
+    let specs = awkward_model(recipe)?;
+    let mut changes = vec![("step.max_skips", "100")];
+    changes.extend(recipe.config().scaler.as_ref().map(|_| ("scaler.growth_interval", "2")));
+    if recipe.config().reset.is_none() {
+        run(&recipe.with_all(changes.clone())?, &specs, device, options, Engine::Reference32, &mut difference)?;
+    }
+    changes.push(("reset.every", "3"));
+    run(&recipe.with_all(changes)?, &specs, device, options, Engine::Reference32, &mut difference)?;
+    Ok(difference)
+}
+
+/// Takes the steps on one model, and adds what differs from the reference.
+pub fn run(
+    recipe: &Recipe,
+    specs: &[ParamSpec],
+    device: &Device,
+    options: Options,
+    judge: Engine,
+    difference: &mut Difference,
+) -> Result<()> {
+    let builder = Optimizer::builder(recipe).steps(EVENTS.len() as u64).head_dim(2);
+    let mut found = Trial::new(builder.clone().device(device), options, specs)?;
+    let mut expected = Trial::new(builder, Options { engine: judge, ..Options::default() }, specs)?;
+    for n in 0..specs.len() {
+        found.set_weights(n, &random(n, found.elements(n), 0.5))?;
+    }
+    for (step, event) in EVENTS.into_iter().enumerate() {
+        expected.follow(&found)?;
+        let scale = found.optimizer.stats()?.scale as f32;
+        let mut before = Vec::new();
+        for (n, spec) in specs.iter().enumerate() {
+            // Parameters and gradients are misaligned in turn, and each on its own.
+            found.relocate(n, [usize::from((n + step) % 4 == 1), usize::from((n + step) % 5 == 2)])?;
+            let size = if let Event::Plain(size) = event { size } else { 1e-2 };
+            let limit = if spec.grad == DType::F16 { 6e4 } else { f32::MAX };
+            let mut grad = random(1000 * (step + 1) + n, spec.elements(), (size * scale).min(limit));
+            if let (Event::Spoiled(value), Some(last)) =
+                (event, grad.last_mut().filter(|_| n >= step.min(specs.len() - 1)))
+            {
+                *last = value;
+            }
+            let present = event != Event::Idle && !(event == Event::Missing && n % 2 == 0);
+            [&mut found, &mut expected]
+                .into_iter()
+                .try_for_each(|trial| trial.set_grad(n, present.then_some(&grad)))?;
+            let trained = found.optimizer.binding.tensors.iter().any(|tensor| tensor.position == n);
+            before.push(if trained { found.masters(n)? } else { vec![] });
+        }
+        found.step()?;
+        expected.step()?;
+        let had_failed = difference.failure.is_some();
+        difference.add(&found, &expected, &before)?;
+        if let Some(failure) = difference.failure.as_mut().filter(|_| !had_failed) {
+            *failure = format!("in call {}, {failure}", step + 1);
+        }
+    }
+    Ok(())
+}
