@@ -251,12 +251,12 @@ impl Matcher<'_> {
 }
 
 /// Checks a value that is stored in this format. An operation of its own would cost a few percent of the step.
-fn check(ops: &mut Vec<TileOp>, value: usize, format: Format) {
+fn check(ops: &mut Vec<TileOp>, value: usize, format: Format, limit: f32) {
     // These formats' encoders have a slow path for such values anyway, and note them there.
     if matches!(format, Format::Stochastic(_) | Format::Split16(_) | Format::Split8(_)) {
         return;
     }
-    for op in ops.iter_mut().filter(|_| format.largest() == f32::MAX) {
+    for op in ops.iter_mut().filter(|_| limit == f32::MAX) {
         if let TileOp::Blend(to, base @ (Base::None | Base::Term(_) | Base::Own(_)), addend) = *op
             && to == value
         {
@@ -264,7 +264,7 @@ fn check(ops: &mut Vec<TileOp>, value: usize, format: Format) {
             return;
         }
     }
-    ops.push(TileOp::Check(value, format.largest()));
+    ops.push(TileOp::Check(value, limit));
 }
 
 /// Compiles a loop of the variant that has these arrays.
@@ -316,7 +316,9 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
         }
     }
 
-    code.puts.iter().filter(|put| put.checked).for_each(|put| check(&mut ops, put.value, arrays[put.array].format));
+    for put in &code.puts {
+        put.limit.into_iter().for_each(|limit| check(&mut ops, put.value, arrays[put.array].format, limit));
+    }
 
     let mut registers = Vec::new();
     for x in ops.iter_mut().flat_map(TileOp::registers) {

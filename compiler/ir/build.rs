@@ -271,6 +271,11 @@ impl Graph {
             let active = self.input(variant, Input::Active);
             operands.push(self.only(active, value));
         }
-        self.insert(Op::Total(kind, operands), Level::Run, None)
+        self.total_of_all(kind, operands)
+    }
+
+    /// The same for every tensor, with or without a gradient.
+    pub fn total_of_all(&mut self, kind: Reduction, values: Vec<Id>) -> Id {
+        self.insert(Op::Total(kind, values), Level::Run, None)
     }
 }

@@ -165,6 +165,8 @@ pub struct Store {
     pub value: Id,
     /// A tensor-level key for the random bits, if the array's format takes any.
     pub key: Option<Id>,
+    /// Whether the state starts from an infinity, so that in fp32 only a NaN is a sign of divergence.
+    pub may_be_infinite: bool,
 }
 
 /// When an [`Update`] happens.
@@ -265,7 +267,7 @@ impl Update {
 
     /// The same update from other nodes.
     pub fn map(&self, to: impl Fn(Id) -> Id) -> Self {
-        let store = |s: &Store| Store { array: s.array, value: to(s.value), key: s.key.map(&to) };
+        let store = |s: &Store| Store { value: to(s.value), key: s.key.map(&to), ..*s };
         let watch = self.watch.map(|watch| watch.map(&to));
         Self { turn: self.turn, guard: to(self.guard), stores: self.stores.iter().map(store).collect(), watch }
     }

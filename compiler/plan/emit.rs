@@ -6,7 +6,7 @@ use super::exchange::Shared;
 use super::schedule::{Slot, is_job};
 use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, Source};
 use crate::compiler::ir::{
-    Array, Cover, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Turn,
+    Array, Cover, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Store, Turn,
 };
 
 pub fn emit(program: &Program, slots: &[Slot], ranks: usize) -> Plan {
@@ -201,7 +201,7 @@ impl Emitter<'_> {
                 ..self.code(variant, guard, &[], &stores)
             };
             if code.watch.is_some() {
-                choose_checks(&mut code, &self.layouts[variant].arrays);
+                choose_checks(&mut code, &update.stores, &self.layouts[variant].arrays);
             }
             if update.turn == Turn::Before { before.push(code) } else { after.push(code) }
         }
@@ -255,7 +255,7 @@ impl Emitter<'_> {
                 }
             };
             let key = key.map(|key| self.key(&mut code, key));
-            code.puts.push(Put { array, value, key, checked: false });
+            code.puts.push(Put { array, value, key, limit: None });
         }
         code
     }
@@ -276,12 +276,14 @@ impl Emitter<'_> {
 
 /// Marks the puts that a watch must look at. In Adam it can pass over the first moment: if that is not finite,
 /// neither are the weights.
-fn choose_checks(code: &mut Loop, arrays: &[Array]) {
+fn choose_checks(code: &mut Loop, stores: &[Store], arrays: &[Array]) {
     let mut shows = vec![false; code.instrs.len()];
     for at in (0..code.instrs.len()).rev() {
-        for put in code.puts.iter_mut().filter(|put| put.value == at) {
-            put.checked = !shows[at] || arrays[put.array].format.largest() < f32::MAX;
-            shows[at] = true;
+        for (put, store) in code.puts.iter_mut().zip(stores).filter(|(put, _)| put.value == at) {
+            let format = arrays[put.array].format;
+            let limit = if store.may_be_infinite && format == Format::F32 { f32::INFINITY } else { format.largest() };
+            put.limit = (!shows[at] || limit < f32::MAX).then_some(limit);
+            shows[at] |= limit.is_finite();
         }
         let passed_on = match &code.instrs[at].op {
             Instr::Apply(Prim::Copy | Prim::Add | Prim::Mul | Prim::Fma | Prim::Sqrt | Prim::Abs, args) => &args[..],

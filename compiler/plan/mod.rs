@@ -121,8 +121,9 @@ pub struct Put {
     pub value: usize,
     /// One of [`Loop::keys`], if the array's format takes random bits.
     pub key: Option<usize>,
-    /// Whether the loop's watch has to look at it. A value that is not finite may show in another put anyway.
-    pub checked: bool,
+    /// The largest magnitude that passes the loop's watch, if that has to look. A value that is not finite may show
+    /// in another put anyway.
+    pub limit: Option<f32>,
 }
 
 /// Straight-line code for each element of a piece. All loads come before all stores.

@@ -66,7 +66,7 @@ fn split(code: &Loop, arrays: &mut Vec<Array>, first: usize) -> Vec<Loop> {
     let mut loops = Vec::new();
     for (at, instr) in code.instrs.iter().enumerate().filter(|(at, _)| needs[*at].loads.is_none()) {
         let (value, part) = single(instr.op.clone());
-        loops.push(Loop { puts: vec![Put { array: homes[at], value, key: None, checked: false }], ..part });
+        loops.push(Loop { puts: vec![Put { array: homes[at], value, key: None, limit: None }], ..part });
     }
     for fold in &code.folds {
         let (value, part) = copy(fold.value);

@@ -10,6 +10,9 @@ use crate::raise;
 
 pub type Settings = Vec<(String, String)>;
 
+/// A key that differs in a checkpoint, whether the checkpoint's value is used, and the warning.
+type Difference = (String, bool, String);
+
 #[pyclass(frozen, module = "recipe_optim._native")]
 pub struct Recipe(pub recipe::Recipe);
 
@@ -65,8 +68,8 @@ impl Recipe {
         embed::edited_rules(&self.0, &saved)
     }
 
-    fn reconcile(&self, saved: &str) -> PyResult<(Self, Vec<String>)> {
-        let (recipe, warnings) = embed::reconcile(&self.0, saved).map_err(raise)?;
-        Ok((Self(recipe), warnings))
+    fn reconcile(&self, saved: &str) -> PyResult<(Self, Vec<Difference>)> {
+        let (recipe, differences) = embed::reconcile(&self.0, saved).map_err(raise)?;
+        Ok((Self(recipe), differences.iter().map(|it| (it.key.clone(), it.is_adopted, it.to_string())).collect()))
     }
 }

@@ -127,7 +127,7 @@ class Core:
     def settings(self, recipe: Recipe, groups: list[Group], roster: Roster) -> list[Settings]:
         """What the native step is told of each group."""
         if not self.keeps_groups:
-            return [_groups.of_split(recipe, group) for group in groups]
+            return [_groups.of_split(recipe, *pair) for pair in zip(groups, roster.groups, strict=True)]
         return [_groups.of_kept(recipe, *pair) for pair in zip(groups, roster.given, strict=True)]
 
     def survey(self, opt: Optimizer, *, together: bool = False, is_early: bool = False) -> Survey:

@@ -113,15 +113,30 @@ def _refuse_switches(recipe: Recipe, rule: Any, group: Group) -> None:
         raise RecipeError(f"a parameter group {problem}")
 
 
-def of_split(recipe: Recipe, group: Group) -> Settings:
+def _without_derived(recipe: Recipe, group: Group, given: dict[str, Any], first: dict[str, Any]) -> Group:
+    """Leaves out the defaults that follow other values and are as they were `first` filled in, so that they do follow."""
+    given, first = flatten(given), flatten(first)
+    follows = {key for key in recipe.derived if key in first and key not in given}
+    return {
+        key: value
+        for key, value in flatten(group).items()
+        if key not in follows or isinstance(value, Tensor) or value != first[key]
+    }
+
+
+def of_split(recipe: Recipe, group: Group, entries: list[Entry]) -> Settings:
     """The `[[group]]`s are already in these values, so they have the last word."""
     _refuse_switches(recipe, group.get(KEY, recipe.tables["optimizer"]["rule"]), group)
+    if recipe.derived and entries:
+        group = _without_derived(recipe, group, entries[0].given, resolve(recipe, entries[:1])[0].values)
     return settings(recipe, group)
 
 
 def of_kept(recipe: Recipe, group: Group, given: dict[str, Any]) -> Settings:
     """The `[[group]]`s override these. One that was filled in is the recipe's own for as long as it stays."""
     _refuse_switches(recipe, recipe.tables["optimizer"]["rule"], group)
+    if recipe.derived:
+        group = _without_derived(recipe, group, given, defaults(recipe, given))
     given = flatten(given)
     return [
         (f"{'given' if key in given else 'default'}.{key}", toml(value, key))

@@ -31,10 +31,14 @@ def load(opt: Optimizer, core: Core, saved: Any) -> None:
 
 
 def _reconcile(recipe: Recipe, tables: Any) -> tuple[Recipe, list[str]]:
-    native, warnings = recipe.native.reconcile(json.dumps(tables, default=str))
-    # The groups hold those values too, and have warnings of their own.
-    repeated = [w for w in warnings if w.startswith(("`optimizer.", "`group.")) and w.endswith("checkpoint's is used")]
-    return Recipe(native), [warning for warning in warnings if warning not in repeated]
+    native, differences = recipe.native.reconcile(json.dumps(tables, default=str))
+
+    def is_in_groups(key: str, is_adopted: bool) -> bool:
+        """The groups decide those values, and have warnings of their own."""
+        table, _, name = key.partition(".")
+        return (table == "optimizer" and name in recipe.hypers) or (table == "group" and is_adopted)
+
+    return Recipe(native), [warning for key, is_adopted, warning in differences if not is_in_groups(key, is_adopted)]
 
 
 def _load_scaler(core: Core, saved: Mapping[str, Any]) -> list[str]:

@@ -67,6 +67,8 @@ class Recipe:
         self.variables: list[str] = described["variables"]
         #: What any of its optimizers reads from a group.
         self.hypers: set[str] = set(described["hypers"])
+        #: Those whose default follows others.
+        self.derived: set[str] = set(described["derived"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Another version, with other library rules or variables, may have pickled it."""

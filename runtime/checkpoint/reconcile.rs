@@ -1,18 +1,38 @@
 //! Compares a checkpoint's recipe with the one that loads it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde_json::Value;
 
 use crate::compiler::front::{Recipe, same_code};
 
-/// The recipe with the checkpoint's numbers, if they differ and `bind` takes them, and a warning
-/// for each difference.
+/// A key whose value in a checkpoint is not the recipe's. It prints as a warning.
+#[derive(Clone, Debug)]
+pub struct Difference {
+    /// The dotted key.
+    pub key: String,
+    /// Whether the checkpoint's value is the one that is used.
+    pub is_adopted: bool,
+    saved: Option<Value>,
+    own: Option<Value>,
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [saved, own] =
+            [&self.saved, &self.own].map(|value| value.as_ref().map_or("unset".into(), Value::to_string));
+        let (key, winner) = (&self.key, if self.is_adopted { "checkpoint" } else { "recipe" });
+        write!(f, "`{key}` is {saved} in the checkpoint and {own} in the recipe; the {winner}'s is used")
+    }
+}
+
+/// The recipe with the checkpoint's numbers, if they differ and `bind` takes them, and each difference.
 pub fn reconcile<T>(
     recipe: &Recipe,
     saved: &Value,
     bind: impl Fn(&Recipe) -> Option<T>,
-) -> (Option<(Recipe, T)>, Vec<String>) {
+) -> (Option<(Recipe, T)>, Vec<Difference>) {
     let (mut own, mut theirs) = (BTreeMap::new(), BTreeMap::new());
     flatten("", &recipe.config().to_json(), &mut own);
     flatten("", saved, &mut theirs);
@@ -32,14 +52,14 @@ pub fn reconcile<T>(
         let recipe = recipe.with_all(numbers.iter().map(|(key, value)| (*key, value.as_str()))).ok()?;
         Some((recipe.clone(), bind(&recipe)?))
     });
-    let warning = |key: &&String| {
-        let [saved, own] = [&theirs, &own].map(|values| values.get(*key).map_or("unset".to_owned(), Value::to_string));
-        let winner =
-            if adopted.is_some() && numbers.iter().any(|number| number.0 == *key) { "checkpoint" } else { "recipe" };
-        format!("`{key}` is {saved} in the checkpoint and {own} in the recipe; the {winner}'s is used")
+    let difference = |&key: &&String| Difference {
+        key: key.clone(),
+        is_adopted: adopted.is_some() && numbers.iter().any(|number| number.0 == key),
+        saved: theirs.get(key).cloned(),
+        own: own.get(key).cloned(),
     };
-    let warnings = differing.iter().map(warning).collect();
-    (adopted, warnings)
+    let differences = differing.iter().map(difference).collect();
+    (adopted, differences)
 }
 
 /// A warning for each rule whose text, but for its comments and layout, is not what a checkpoint has for that name.

@@ -59,8 +59,13 @@ pub fn amend(recipe: &Recipe, changes: &[(String, String)], steps: Option<u64>) 
 pub fn describe(recipe: &Recipe) -> Result<Value> {
     let classes = front::foreseen(recipe.config())?;
     let hypers = classes.iter().flat_map(|class| &class.bound.rule.hypers).map(|hyper| hyper.name.text());
+    let derived = classes.iter().flat_map(|class| {
+        let rule = &class.bound.rule;
+        rule.hypers.iter().filter(|hyper| !hyper.is_const && rule.is_derived(hyper)).map(|hyper| hyper.name.text())
+    });
     Ok(json!({
         "name": recipe.name(),
+        "derived": derived.collect::<Vec<_>>(),
         "tables": recipe.config().to_json(),
         "rules": recipe.config().rule_texts(),
         "hypers": hypers.chain([front::LR_SCALE]).collect::<Vec<_>>(),
@@ -156,10 +161,10 @@ pub fn edited_rules(recipe: &Recipe, saved: &BTreeMap<String, String>) -> Vec<St
     reconcile::edited_rules(recipe, saved)
 }
 
-/// The recipe with the numbers of the tables that a checkpoint holds, and a warning for each difference.
-pub fn reconcile(recipe: &Recipe, saved: &str) -> Result<(Recipe, Vec<String>)> {
-    let (adopted, warnings) = reconcile::reconcile(recipe, &read(saved, "the checkpoint's recipe")?, |_| Some(()));
-    Ok((adopted.map_or(recipe.clone(), |adopted| adopted.0), warnings))
+/// The recipe with the numbers of the tables that a checkpoint holds, and each difference.
+pub fn reconcile(recipe: &Recipe, saved: &str) -> Result<(Recipe, Vec<reconcile::Difference>)> {
+    let (adopted, differences) = reconcile::reconcile(recipe, &read(saved, "the checkpoint's recipe")?, |_| Some(()));
+    Ok((adopted.map_or(recipe.clone(), |adopted| adopted.0), differences))
 }
 
 /// A recipe as JSON that [`from_source`] reads.

@@ -79,9 +79,10 @@ impl Optimizer {
         let slots = self.slots();
         let entries = self.entries(checkpoint, &slots)?;
         check_counts(&entries)?;
-        let (adopted, warnings) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
+        let (adopted, differences) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
 
-        self.warnings.extend(warnings.into_iter().chain(edited_rules(&self.recipe, &saved.rules)));
+        self.warnings
+            .extend(differences.iter().map(ToString::to_string).chain(edited_rules(&self.recipe, &saved.rules)));
         adopted.into_iter().for_each(|(recipe, binding)| self.adopt(recipe, binding));
         self.flush(self.stream)?;
         let workspace = &mut self.compiled.workspace;

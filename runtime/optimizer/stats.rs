@@ -92,7 +92,7 @@ pub(crate) fn stalled(values: &[f64], tensors: &[Tensor], recipe: &Recipe) -> Er
         let why = match &recipe.config().scaler {
             _ if recipe.config().host().scales => "The scale is that of the outside scaler",
             Some(scaler) if scale > scaler.floor => {
-                "The scale is still coming down: lower `scaler.init`, or raise `step.max_skips`"
+                "The scale is still coming down: lower `scaler.init`, or on a resume `scaler.cap`, or raise `step.max_skips`"
             }
             Some(_) => "The scale is at its floor, so the model itself makes infinities or NaNs",
             None => "There is no scaler, so the model itself makes infinities or NaNs",

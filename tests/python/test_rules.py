@@ -4,7 +4,7 @@ import pytest
 import torch
 from common import bits, custom, ones, optimizer, step
 from pytest import approx
-from recipe_optim import RecipeWarning
+from recipe_optim import RecipeOptimizer, RecipeWarning
 
 pytestmark = pytest.mark.usefixtures("device")
 #: On a GPU the step's check is this many calls late.
@@ -153,3 +153,28 @@ def test_the_compilers_warnings():
         custom([ones(1)], "state m; param = param - lr * (grad + m)")
     with pytest.warns(RecipeWarning, match="warm"):
         optimizer([ones(1)], schedule={"rule": "cosine", "warmup": 20}, steps=10)
+
+
+@pytest.mark.parametrize("keep_groups", [False, True])
+@pytest.mark.parametrize("given", [{}, {"b": 0.04}])
+def test_a_derived_default_follows_a_value_in_its_group(keep_groups, given):
+    p = ones(1)
+    source = "optimizer own(lr = 1, b = 0.01, root = sqrt(b)) { param = param - lr * root * grad }"
+    opt = RecipeOptimizer([{"params": [p], **given}], {"optimizer": {"source": source}}, keep_groups=keep_groups)
+    step(opt, {p: 0})
+    opt.param_groups[0]["b"] = 0.0025
+    step(opt, {p: 1})
+    assert p.item() == approx(0.95)
+    opt.param_groups[0]["root"] = 0.5
+    step(opt, {p: 1})
+    assert p.item() == approx(0.45)
+
+
+def test_a_checkpoints_number_in_place_of_a_formula_gives_one_warning():
+    p = ones(1)
+    saved = optimizer([p], "sgd", 0.1).state_dict()
+    opt = optimizer([p], "sgd", "1 / (step + 1)")
+    with pytest.warns(RecipeWarning, match="the checkpoint's is used") as caught:
+        opt.load_state_dict(saved)
+    step(opt, {p: 1})
+    assert (len(caught), p.item()) == (1, approx(0.9))

@@ -245,7 +245,7 @@ impl LoopView {
             array: put.array,
             value: value(put.value),
             key: put.key.map_or("0".to_owned(), |key| format!("key{key}")),
-            largest: put.checked.then(|| format!("{:e}f", arrays[put.array].format.largest())),
+            largest: put.limit.map(text::float),
         };
         Self {
             name: format!("Loop{phase}_{variant}_{n}"),

@@ -92,3 +92,8 @@ pub fn apply(prim: Prim, operands: &[&str]) -> String {
         Prim::Scale => call("scaled"),
     }
 }
+
+/// A positive f32.
+pub fn float(value: f32) -> String {
+    if value.is_finite() { format!("{value:e}f") } else { format!("__uint_as_float({:#x})", value.to_bits()) }
+}

@@ -96,6 +96,11 @@ impl Binding {
         binding.check(recipe, specs.len())?;
         let dtypes: Vec<_> = binding.tensors.iter().map(|tensor| (tensor.spec.dtype, tensor.spec.grad)).collect();
         binding.warnings = recipe.warnings_for(&dtypes);
+        for warning in binding.choices.iter().flat_map(|choice| &choice.bound.warnings) {
+            if !binding.warnings.contains(warning) {
+                binding.warnings.push(warning.clone());
+            }
+        }
         let is_idle = |group: &&Group| !specs.iter().any(|spec| group.selects(&spec.names, spec.shape.len()));
         for group in recipe.groups.iter().filter(|_| !recipe.is_from_library()).filter(is_idle) {
             let shown = group.to_json();

@@ -10,7 +10,7 @@ use crate::compiler::front::rule::ast::{Expr, Form};
 use crate::compiler::front::rule::{expr, parse};
 use crate::compiler::front::text::globs::Globs;
 use crate::compiler::front::text::span::Span;
-use crate::compiler::front::text::{limits, spelling};
+use crate::compiler::front::text::{habits, limits, spelling};
 use crate::{Error, Result};
 
 /// A TOML value.
@@ -83,6 +83,9 @@ impl Table {
             let hint = format!("write `{key} = [0.9, 0.99]`, with square brackets, or set `{stem}1` alone");
             return Err(span.error(format!("`{key}` takes a list of two or more values"), hint));
         }
+        if let Some(hint) = habits::in_key(key, is_known) {
+            return Err(span.error(format!("unknown {what} `{}`", span.text()), hint));
+        }
         let Some(stem) = written.strip_suffix('s').filter(|_| written != *key) else {
             return Err(span.unknown(what, if written == *key { span.text() } else { key }, keys));
         };
@@ -102,7 +105,8 @@ impl Table {
         if value.trim_start().starts_with(['[', '{']) {
             check_size(&text)?;
         }
-        let item = match DeValue::parse(value) {
+        let is_truth = ["true", "false"].into_iter().find(|truth| value.eq_ignore_ascii_case(truth));
+        let item = match DeValue::parse(is_truth.unwrap_or(value)) {
             Ok(parsed) if !parsed.get_ref().is_datetime() => Item::convert(&parsed, &text)?,
             _ => Item { value: Value::Text(value.to_owned()), span: text },
         };

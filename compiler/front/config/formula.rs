@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::compiler::front::rule::ast::{Expr, Form, Rule};
+use crate::compiler::front::rule::ast::{Expr, Form, Rule, STEPS};
 use crate::compiler::front::rule::expr::evaluate;
 use crate::compiler::front::rule::parse;
 use crate::compiler::front::text::limits;
@@ -98,11 +98,11 @@ impl Known<'_> {
 
     /// The same for a number of steps, where one below 1 is a share of `length`. It never comes out between 0
     /// and 1, so a resolved recipe reads back as itself.
-    pub fn stretch(&self, expr: &Expr, length: &str) -> Result<Setting> {
-        Ok(match (self.setting(expr)?, self.get(length)) {
+    pub fn stretch(&self, expr: &Expr, length: &Setting) -> Result<Setting> {
+        Ok(match (self.setting(expr)?, length) {
             (Setting::Value(value), _) if value <= 0.0 || value >= 1.0 || value.is_nan() => Setting::Value(value),
-            (Setting::Value(_), _) if expr.mentions(length) => Setting::Value(1.0),
-            (Setting::Value(share), Some(Setting::Value(steps))) => Setting::Value((share * steps).max(1.0)),
+            (Setting::Value(_), _) if expr.mentions(STEPS) => Setting::Value(1.0),
+            (Setting::Value(share), Setting::Value(steps)) => Setting::Value((share * steps).max(1.0)),
             (Setting::Value(_), _) => Setting::RunLength(Some(expr.clone())),
             (setting, _) => setting,
         })
@@ -133,17 +133,17 @@ impl Known<'_> {
             let range = rule.hyper(name).and_then(|n| rule.hypers[n].range.as_ref());
             range.is_some_and(|range| matches!(range.ends[0].form, Form::Number(0.0..)))
         };
-        let decided = match operands.iter().map(|operand| &operand.form).collect::<Vec<_>>()[..] {
-            [Form::Name(name), Form::Number(0.0)] if matches!(self.get(name), Some(Setting::Formula(_))) => {
-                match function.text() {
-                    "==" => Some(0.0),
-                    "!=" => Some(1.0),
-                    ">" if is_never_negative(name) => Some(1.0),
-                    _ => None,
-                }
-            }
+        let test = match operands.iter().map(|operand| &operand.form).collect::<Vec<_>>()[..] {
+            [Form::Name(name), Form::Number(0.0)] => Some((name, ">")),
+            [Form::Number(0.0), Form::Name(name)] => Some((name, "<")),
             _ => None,
         };
+        let of_formula = test.filter(|(name, _)| matches!(self.get(name), Some(Setting::Formula(_))));
+        let decided = of_formula.and_then(|(name, is_positive)| match function.text() {
+            "==" => Some(0.0),
+            "!=" => Some(1.0),
+            operator => (operator == is_positive && is_never_negative(name)).then_some(1.0),
+        });
         let rest =
             || Form::Call(function.clone(), operands.iter().map(|inner| self.switched_on(inner, rule)).collect());
         Expr { span: expr.span.clone(), form: decided.map_or_else(rest, Form::Number), depth: expr.depth }

@@ -8,7 +8,6 @@ use super::document::Table;
 use super::formula::{Known, STEP, Setting};
 use crate::Result;
 use crate::compiler::front::rule::ast::{Expr, Hyper, Kind, Rule, STEPS};
-use crate::compiler::front::rule::expr::evaluate;
 use crate::compiler::front::text::span::Span;
 
 /// What a recipe gives for hyperparameters, by name. A later one replaces an earlier one.
@@ -37,10 +36,14 @@ impl Bound {
     pub fn new(rule: &Arc<Rule>, given: &[(String, Expr)], steps: Option<u64>) -> Result<Self> {
         let user = |name: &str| given.iter().rfind(|(key, _)| key == name).map(|(_, expr)| expr);
         let run = steps.map_or(Setting::RunLength(None), |steps| Setting::Value(steps as f64));
-        // What `steps` means in a recipe's values: the rule's own, if that is a plain number.
+        // In a recipe's other values, `steps` is the rule's own, which may itself be a part of the run.
+        let known = |length: &Setting| Known(vec![(STEP, Setting::clock()), (STEPS, length.clone())]);
         let own = rule.hyper(STEPS).and_then(|n| user(STEPS).or(rule.hypers[n].default.as_ref()));
-        let length = own.and_then(|expr| evaluate(expr, &[]).ok()).map_or(run.clone(), Setting::Value);
-        let outside = Known(vec![(STEP, Setting::clock()), (STEPS, length.clone())]);
+        let length = match own.and_then(|expr| known(&run).setting(expr).ok()) {
+            Some(Setting::Formula(_)) | None => run.clone(),
+            Some(length) => length,
+        };
+        let outside = known(&length);
 
         let mut bound = Self { rule: rule.clone(), settings: vec![], conditions: vec![], warnings: vec![] };
         // A default or a range may use the hyperparameters that are declared before it.
@@ -48,7 +51,9 @@ impl Bound {
         for hyper in &rule.hypers {
             let name = hyper.name.text();
             let (setting, span) = match (user(name), &hyper.default) {
-                (Some(expr), _) if hyper.of_steps => (outside.stretch(expr, STEPS)?, &expr.span),
+                (Some(expr), _) if name == STEPS => (known(&run).setting(expr)?, &expr.span),
+                (Some(expr), _) if hyper.of_steps => (outside.stretch(expr, &length)?, &expr.span),
+                (None, Some(expr)) if hyper.of_steps => (earlier.stretch(expr, &length)?, &expr.span),
                 (Some(expr), _) => (outside.setting(expr)?, &expr.span),
                 (None, Some(expr)) if hyper.is_const => {
                     (earlier.setting(&earlier.switched_on(expr, rule))?, &expr.span)

@@ -36,13 +36,11 @@ impl Config {
     /// would inherit it.
     fn stays_unset(&self, rule: &Arc<Rule>, hyper: &Hyper) -> bool {
         let name = hyper.name.text();
-        let is_derived =
-            hyper.default.as_ref().is_some_and(|default| default.names().iter().any(|n| rule.hyper(n.0).is_some()));
         let inherits = |other: &&Arc<Rule>| {
             other.kind == Kind::Optimizer && !Arc::ptr_eq(other, rule) && other.hyper(name).is_some()
         };
         let is_inherited = rule.kind == Kind::Optimizer && self.rules().iter().any(inherits);
-        (is_derived || is_inherited) && !self.is_given(rule.kind, name)
+        (rule.is_derived(hyper) || is_inherited) && !self.is_given(rule.kind, name)
     }
 }
 

@@ -82,7 +82,11 @@ impl Rules {
             let file = library::rules().into_iter().find(|file| file.name == spelling::word(text));
             let Some(file) = file else {
                 let known = library_names(kind);
-                let hint = habits::in_rule_name(&spelling::word(text), &known).unwrap_or_else(|| suggest(text, &known));
+                let word = spelling::word(text);
+                let hint = match library::recipes().iter().any(|recipe| recipe.name == word) {
+                    true => format!("that is a whole recipe: use it in place of this one, or see `recipe show {word}`"),
+                    false => habits::in_rule_name(&word, &known).unwrap_or_else(|| suggest(text, &known)),
+                };
                 return Err(span.error(format!("unknown {kind} rule `{text}`"), hint));
             };
             Ok(Span::file(&format!("{}.rule", file.name), file.text))

@@ -225,7 +225,7 @@ impl<'a> Lowering<'a> {
 
     fn store(&mut self, variant: usize, array: usize, value: Id) -> Store {
         let stochastic = self.variants[variant].arrays[array].format.is_stochastic();
-        Store { array, value, key: stochastic.then(|| self.key(variant, array)) }
+        Store { array, value, key: stochastic.then(|| self.key(variant, array)), may_be_infinite: false }
     }
 
     /// A key for random bits, from the seed, the step, the tensor's name and the array they are for.

@@ -159,8 +159,9 @@ fn check_start(state: &State, body: &Scope, at_start: &Scope) -> Result<()> {
     let Some((name, span)) = start.names().into_iter().find(|(name, _)| is_hidden(name) && !is_constant(name)) else {
         return Ok(());
     };
-    let (state, value) = (state.name.text(), start.span.text());
-    let hint = format!("to set it in every step, write `state {state}`, and on the next line `{state} = {value}`");
+    let (state, state_level, value) = (state.name.text(), state.level.as_ref(), start.span.text());
+    let per = state_level.map(|level| format!(" per {}", level.text())).unwrap_or_default();
+    let hint = format!("to set it in every step, write `state {state}{per}`, and on the next line `{state} = {value}`");
     Err(span.error(format!("a start value may use `param` and hyperparameters, but not `{name}`"), hint))
 }
 

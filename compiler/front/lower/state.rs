@@ -8,7 +8,7 @@ use crate::compiler::front::rule::ast::{Kind, Rule, State, Statement};
 use crate::compiler::front::rule::expr::{Lane, Scope, Typed, Value};
 use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{
-    Array, DType, Format, Id, Input, Level, Op, Place, Prim, Program, Reduction, Turn, Update, Var,
+    Array, DType, Format, Id, Input, Level, Op, Place, Prim, Program, Reduction, Store, Turn, Update, Var,
 };
 
 /// One state of a rule.
@@ -36,7 +36,7 @@ struct Held {
     again: Id,
     /// For which tensors it may be.
     restarts: Id,
-    starts_at_zero: bool,
+    start: Id,
 }
 
 impl Lowering<'_> {
@@ -99,8 +99,7 @@ impl Lowering<'_> {
             let first = self.graph.select(again, start.id, old);
             self.graph.name(old, name);
             declared.value.push(Typed { id: first, level });
-            let starts_at_zero = start.id == zero;
-            declared.held.push(Held { lane, variant, place, old, first, again, restarts, starts_at_zero });
+            declared.held.push(Held { lane, variant, place, old, first, again, restarts, start: start.id });
         }
         Ok(declared)
     }
@@ -170,16 +169,17 @@ impl Lowering<'_> {
                 let mut present = vec![zero; self.classes.len()];
                 state.held.iter().for_each(|held| present[held.variant] = one);
                 active = self.graph.total(Reduction::Sum, &present);
-                // The start value may be a reduction over the tensors with a gradient, so it waits for one.
+                // It starts with the first update of one of its rule's tensors.
                 let asked = self.graph.insert(Op::Read(restart), Level::Run, None);
                 let pending = self.graph.select(active, zero, held.again);
                 let pending = self.graph.select(applied, pending, asked);
                 self.graph.write(restart, Level::Run, None, pending);
-            } else if held.starts_at_zero && (new == zero || new == first) {
+            } else if held.start == zero && (new == zero || new == first) {
                 self.absent.insert((variant, state.stored_as.clone()));
             }
             if let (Level::Element, Place::Array(array)) = (level, place) {
-                let store = self.store(variant, array, new);
+                let may_be_infinite = self.graph.constant(held.start).is_some_and(f64::is_infinite);
+                let store = Store { may_be_infinite, ..self.store(variant, array, new) };
                 self.variants[variant].updates[0].stores.push(store);
                 if first != old {
                     self.restart_when_idle(held, array, applied);
@@ -189,14 +189,24 @@ impl Lowering<'_> {
                 let value = self.graph.select(applied, value, old);
                 self.graph.write(place, level, Some(variant), value);
                 if new != old {
-                    let size = self.graph.apply(Prim::Abs, &[new]);
-                    let largest = if level == Level::Run { f64::MAX } else { f32::MAX.into() };
-                    let is_finite = self.graph.with(Prim::AtMost, size, largest);
-                    self.sound[variant] = self.graph.only(self.sound[variant], is_finite);
+                    let is_sound = self.is_sound(new, held.start, level);
+                    self.sound[variant] = self.graph.only(self.sound[variant], is_sound);
                 }
             }
         }
         Ok(())
+    }
+
+    /// Whether a value above element level is finite once it is stored, or is the infinity that it started from, as
+    /// a running minimum's is.
+    fn is_sound(&mut self, new: Id, start: Id, level: Level) -> Id {
+        let g = &mut self.graph;
+        let [size, start_size] = [new, start].map(|value| g.apply(Prim::Abs, &[value]));
+        let is_finite = g.with(Prim::AtMost, size, if level == Level::Run { f64::MAX } else { f32::MAX.into() });
+        let starts_infinite = g.with(Prim::Equal, start_size, f64::INFINITY);
+        let is_start = g.apply(Prim::Equal, &[new, start]);
+        let is_meant = g.only(starts_infinite, is_start);
+        g.or(is_meant, is_finite)
     }
 
     fn restart_when_idle(&mut self, held: &Held, array: usize, applied: Id) {

@@ -54,6 +54,11 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Whether a hyperparameter's default follows other hyperparameters.
+    pub fn is_derived(&self, hyper: &Hyper) -> bool {
+        hyper.default.iter().flat_map(Expr::names).any(|(name, _)| self.hyper(name).is_some())
+    }
+
     /// The position of a hyperparameter.
     pub fn hyper(&self, name: &str) -> Option<usize> {
         self.hypers.iter().position(|hyper| hyper.name.text() == name)

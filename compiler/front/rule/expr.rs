@@ -202,7 +202,10 @@ impl Scope {
     fn total(&self, graph: &mut Graph, kind: Reduction, values: &[Id]) -> Id {
         let mut operands = vec![graph.number(0.0); self.variants];
         self.lanes.iter().zip(values).for_each(|(lane, &value)| operands[lane.variant] = value);
-        graph.total(kind, &operands)
+        match self.cover {
+            Cover::Active => graph.total(kind, &operands),
+            Cover::All => graph.total_of_all(kind, operands),
+        }
     }
 }
 

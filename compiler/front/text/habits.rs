@@ -3,7 +3,7 @@
 const CHOICE: &str = "a choice is a value, and always has an `else`: write `x = if condition then a else b`";
 
 /// Functions from elsewhere. `$0`, `$1` and `$2` stand for their operands.
-const FUNCTIONS: [(&[&str], &str); 19] = [
+const FUNCTIONS: [(&[&str], &str); 21] = [
     (&["pow", "power"], "$0 ^ $1"),
     (&["where", "select"], "if $0 then $1 else $2"),
     (&["square"], "$0 ^ 2"),
@@ -14,6 +14,8 @@ const FUNCTIONS: [(&[&str], &str); 19] = [
     (&["clip"], "clamp($0, $1, $2)"),
     (&["relu"], "max($0, 0)"),
     (&["ln"], "log($0)"),
+    (&["log1p"], "log(1 + $0)"),
+    (&["expm1"], "exp($0) - 1"),
     (&["sin"], "cos($0 - pi / 2)"),
     (&["tanh"], "1 - 2 / (exp(2 * $0) + 1)"),
     (&["sigmoid"], "1 / (1 + exp(-$0))"),
@@ -45,9 +47,12 @@ pub fn in_syntax(before: &str, rest: &str, expected: &[&str]) -> Option<String> 
         _ => sign == ',' && value.trim_start().starts_with('(') && value.matches(['(', ')']).count() == 1,
     });
     if let Some(name) = list.map(|(name, _)| last_word(name)).filter(|name| !name.is_empty()) {
-        let stem = name.trim_end_matches('s');
-        let recipe = format!("a recipe can still set both with `{stem}s = [0.9, 0.99]`");
-        return Some(format!("a value is one number: write `{stem}1 = 0.9, {stem}2 = 0.99`; {recipe}"));
+        let stem = name.strip_suffix('s').filter(|stem| stem.len() > 2).unwrap_or(name);
+        let written = [line.rsplit('=').next().unwrap_or_default(), rest].concat();
+        let mut values = written.trim_start()[1..].split([',', ')', ']', '\n']).map(str::trim);
+        let [a, b] = ["a", "b"].map(|blank| values.next().filter(|value| !value.is_empty()).unwrap_or(blank));
+        let recipe = format!("a recipe can still set both with `{stem}s = [{a}, {b}]`");
+        return Some(format!("a value is one number: write `{stem}1 = {a}, {stem}2 = {b}`; {recipe}"));
     }
     let operator = ["+=", "-=", "*=", "/=", "**=", "^="].into_iter().find(|operator| rest.starts_with(operator));
     if let Some(operator) = operator.filter(|_| !last.is_empty()) {
@@ -68,6 +73,7 @@ pub fn in_syntax(before: &str, rest: &str, expected: &[&str]) -> Option<String> 
         ('&', _) => "write `a and b`",
         ('|', _) => "write `a or b`",
         ('!' | '~', _) if !rest.starts_with("!=") => "write `not a`",
+        ('%', _) if rest[1..].trim().is_empty() => "write a share as a fraction: 0.1 for 10%",
         ('%', _) => "write `a - b * floor(a / b)`",
         ('/', _) if line.ends_with('/') || rest.starts_with("//") => {
             "`#` starts a comment, and `floor(a / b)` divides to a whole number"
@@ -94,6 +100,21 @@ pub fn in_name(name: &str, known: &[&str]) -> Option<String> {
         _ => return None,
     };
     known.contains(&meant).then(|| format!("did you mean `{meant}`?"))
+}
+
+/// For a key that is not one of `known`, but is what another library calls one of them.
+pub fn in_key(key: &str, is_known: impl Fn(&str) -> bool) -> Option<String> {
+    let (meant, note) = match key {
+        "warmup_steps" | "num_warmup_steps" | "warmup_ratio" | "pct_start" => {
+            ("warmup", ", which is a number of steps, or below 1 a share of them")
+        }
+        "total_steps" | "max_steps" | "num_training_steps" | "t_max" => ("steps", ""),
+        "max_grad_norm" => ("max_norm", ""),
+        "epsilon" | "adam_epsilon" => ("eps", ""),
+        "wd" => ("weight_decay", ""),
+        _ => return None,
+    };
+    is_known(meant).then(|| format!("write `{meant}`{note}"))
 }
 
 /// For a call of a function that the language lacks.

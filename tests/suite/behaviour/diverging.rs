@@ -9,6 +9,7 @@ on_every_backend!(
     any_element_is_noticed,
     state_of_any_level_is_watched,
     a_start_value_that_is_only_kept_is_watched,
+    state_may_keep_the_infinity_that_it_starts_from,
     a_weight_beyond_its_own_type_has_diverged,
     the_warning_needs_no_statistics,
     a_checkpoint_has_its_own_verdict,
@@ -79,6 +80,23 @@ fn a_start_value_that_is_only_kept_is_watched(on: Backend) {
         let mut model = on.model(&Recipe::parse(&format!("optimizer.source = '{source}'")).unwrap(), &vectors(&[2, 2]));
         model.set_weights(1, &[3e38]);
         assert_eq!(model.step_all(1.0).diverged.as_deref(), Some("b"), "{state}");
+    }
+}
+
+fn state_may_keep_the_infinity_that_it_starts_from(on: Backend) {
+    for (level, size) in [("element", "grad"), ("tensor", "sum(grad, tensor)"), ("run", "sum(grad, all)")] {
+        let source = format!(
+            "optimizer least(lr = 0.1) {{ state least per {level} = inf
+            least = if step > 0 then min(sqrt({size}), least) else least
+            param = param - lr * grad }}"
+        );
+        let recipe = Recipe::parse(&format!("optimizer.source = '''{source}'''")).unwrap();
+        let mut model = on.model(&recipe, &vectors(&[1]));
+        assert_eq!(
+            [1.0, 1.0, -1.0].map(|grad| model.step_all(grad).diverged.is_some()),
+            [false, false, true],
+            "{level}"
+        );
     }
 }
 

@@ -17,6 +17,7 @@ on_every_backend!(
     a_default_follows_a_formula,
     a_reduction_over_all_uses_each_groups_own_rate,
     a_reset_starts_a_tensor_without_a_gradient_from_its_weights,
+    a_start_value_reduces_over_tensors_without_a_gradient_too,
     reset_state_restarts_run_level_state,
     a_reset_leaves_the_clips_state_alone,
     a_rule_may_have_32_hyperparameters,
@@ -144,6 +145,15 @@ fn a_reset_starts_a_tensor_without_a_gradient_from_its_weights(on: Backend) {
     assert!(model.step(&[&[1.0], NONE]).reset);
     all_near(&model.state("b", "size"), &[2_f64.sqrt()]);
     all_near(&model.state("b", "scaled"), &[1.0]);
+}
+
+fn a_start_value_reduces_over_tensors_without_a_gradient_too(on: Backend) {
+    let body = "state share per tensor = norm(param, tensor) / norm(param, all)\n param = param - lr * share * grad";
+    let mut model = on.model(&optimizer("", body, "reset = { at = [1], restart_count = false }"), &vectors(&[1, 2]));
+    model.step_all(0.0);
+    model.set_weights(1, &[3.0, 4.0]);
+    assert!(model.step(&[&[0.0], NONE]).reset);
+    all_near(&[model.state("a", "share"), model.state("b", "share")].concat(), &[1.0, 5.0].map(|n| n / 26_f64.sqrt()));
 }
 
 fn reset_state_restarts_run_level_state(on: Backend) {

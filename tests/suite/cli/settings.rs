@@ -12,13 +12,23 @@ fn with_rule(source: &str) -> recipe::Result<Recipe> {
 
 #[test]
 fn a_warm_up_may_be_a_share_of_the_run() {
-    for (warmup, steps) in [("0.1", ""), ("0.1*steps", ""), ("0.2", "schedule.steps=50"), ("steps/10", ""), ("10", "")]
-    {
+    for (warmup, steps) in [
+        ("0.1", ""),
+        ("0.1*steps", ""),
+        ("0.2", "schedule.steps=50"),
+        ("steps/10", ""),
+        ("10", ""),
+        ("0.2", "schedule.steps=steps/2"),
+    ] {
         let recipe = rule("sgd", &format!("optimizer.lr=1 schedule.rule=cosine schedule.warmup={warmup} {steps}"));
         let mut model = Backend::Cpu.model(&recipe, &vectors(&[1]));
         [0.0, 0.1, 0.2, 0.3].into_iter().for_each(|rate| near(model.step_all(1.0).lr, rate));
         assert_eq!(model.optimizer().take_warnings(), [""; 0]);
     }
+    let own = "schedule.source = 'schedule own(warmup = 0.1 of steps) { factor = min(1, step / warmup) }'";
+    let own = Recipe::parse(&format!("optimizer = {{ rule = 'sgd', lr = 1 }}\n{own}")).unwrap();
+    let mut model = Backend::Cpu.model(&own, &vectors(&[1]));
+    [0.0, 0.1, 0.2].into_iter().for_each(|rate| near(model.step_all(1.0).lr, rate));
     let constant = rule("sgd", "schedule.rule=constant schedule.warmup=0.1");
     refused(Optimizer::builder(&constant).build(&vectors(&[1])), ErrorKind::Recipe, &["how long the run is"]);
 }
@@ -74,6 +84,9 @@ fn each_habit_from_python_gets_the_spelling_that_works() {
         ("let u = torch.sqrt(grad)", "`sqrt(v)`"),
         ("let u = mean(grad, dim=0)", "`mean(x, row)`"),
         ("state v = grad^2", "write `state v`, and on the next line `v = grad^2`"),
+        ("state v per row = grad^2", "write `state v per row`, and"),
+        ("let u = log1p(grad)", "write `log(1 + grad)`"),
+        ("let eps = (1e-30, 1e-3)", "write `eps1 = 1e-30, eps2 = 1e-3`"),
         ("let u = 0.1 < norm(grad, all) < 10", "write `a < b and b < c`"),
         ("let u = (0.1) < norm(grad, all) + 1 <= 10", "write `a < b and b < c`"),
     ] {
@@ -85,6 +98,14 @@ fn each_habit_from_python_gets_the_spelling_that_works() {
     let betas = Recipe::parse("[optimizer]\nrule = 'adam'\nbetas = (0.9, 0.99)");
     refused(betas, ErrorKind::Recipe, &["a list has square brackets"]);
     with_rule("optimizer own(lr = 0.1) { param = param - lr * ((grad > 0) == (param > 0)) }").unwrap();
+}
+
+#[test]
+fn a_groups_own_warm_up_may_be_too_long() {
+    let source = "optimizer own(lr = 0.1, ramp = 1 of steps) { param = param - lr * min(1, t / ramp) * grad }";
+    let recipe = Recipe::parse(&format!("optimizer.source = '{source}'\ngroup = [{{ match = 'a', ramp = 500 }}]"));
+    let warnings = Backend::Cpu.model(&recipe.unwrap(), &vectors(&[1, 1])).optimizer().take_warnings();
+    assert_eq!(warnings, ["`ramp` is 500 steps, and the run ends after 100"]);
 }
 
 #[test]
@@ -102,6 +123,10 @@ fn torchs_names_work_or_get_a_hint() {
     desk.run("check adam_bf16 --set optimizer.rule=adamw_8bit").exits(2).says("`precision.state = \"int8\"`");
     desk.run("check adam_bf16 --set lr=3e-3").exits(2).says("write `optimizer.lr`");
     desk.run("check adam_bf16 --set max_norm=2").exits(2).says("write `clip.max_norm`");
+    desk.run("check adam_bf16 --set schedule.warmup_ratio=0.1").exits(2).says("write `warmup`");
+    desk.run("check adam_bf16 --set schedule.warmup=10%").exits(2).says("0.1 for 10%");
+    desk.run("check adam_bf16 --set optimizer.rule=adam_8bit_bf16").exits(2).says("a whole recipe");
+    assert_eq!(desk.json("check adam_bf16 --set clip=False")["recipe"]["clip"], false);
 }
 
 #[test]

@@ -141,7 +141,9 @@ pub struct Outcome {
 pub fn run(rule: &Rule, tensors: &mut [Tensor]) -> Outcome {
     for state in rule.states() {
         let zeros = || vec![Value::one(Level::Run, Number::constant(0.0)); tensors.len()];
-        let starts = state.start.as_ref().map_or_else(zeros, |start| evaluate(start, tensors));
+        // In a start value, `all` covers the tensors without a gradient too.
+        let every: Vec<_> = tensors.iter().map(|tensor| Tensor { has_gradient: true, ..tensor.clone() }).collect();
+        let starts = state.start.as_ref().map_or_else(zeros, |start| evaluate(start, &every));
         for (tensor, start) in tensors.iter_mut().zip(starts) {
             let start = tensor.repeated(&start, tensor.level(state.level.as_ref().map(|level| level.text())));
             let held = tensor.state.entry(state.name.text().to_owned()).or_insert(start.clone());

@@ -91,6 +91,15 @@ fn a_streak_of_skips_keeps_the_weights_from_before_it_and_numbers_can_be_retuned
 }
 
 #[test]
+fn skips_that_the_recipe_asks_for_leave_the_model_alive() {
+    let desk = Desk::new();
+    let args = "adam_fp32 --data text.txt --out a --steps 6 --set schedule=false --set step.clock=attempted";
+    let summary = desk.run(&format!("{args} --set clip.skip_above=1e-9+(step<2)*1e9"));
+    assert_eq!((&summary["finished"], &summary["skipped_total"]), (&true.into(), &4.into()));
+    assert_eq!(desk.attempts(CHECKPOINT), 6);
+}
+
+#[test]
 fn a_model_that_is_not_finite_still_gets_its_report() {
     let desk = Desk::new();
     desk.write("own.toml", own_rule("param = param - lr * grad / (t - 1)"));
