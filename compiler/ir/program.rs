@@ -169,6 +169,13 @@ pub struct Store {
     pub may_be_infinite: bool,
 }
 
+impl Store {
+    /// The largest magnitude that is no sign of divergence, for an array of this format.
+    pub fn limit(&self, format: Format) -> f32 {
+        if self.may_be_infinite && format == Format::F32 { f32::INFINITY } else { format.largest() }
+    }
+}
+
 /// When an [`Update`] happens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
@@ -182,7 +189,7 @@ pub enum Turn {
     After,
 }
 
-/// Has an update set [`Flag::Diverged`] if it stores a value above its format's [largest](Format::largest), or NaN.
+/// Has an update set [`Flag::Diverged`] if it stores a value above its [limit](Store::limit), or NaN.
 /// Of the tensors that do so in one step, the flag names the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Watch<T> {

@@ -280,8 +280,7 @@ fn choose_checks(code: &mut Loop, stores: &[Store], arrays: &[Array]) {
     let mut shows = vec![false; code.instrs.len()];
     for at in (0..code.instrs.len()).rev() {
         for (put, store) in code.puts.iter_mut().zip(stores).filter(|(put, _)| put.value == at) {
-            let format = arrays[put.array].format;
-            let limit = if store.may_be_infinite && format == Format::F32 { f32::INFINITY } else { format.largest() };
+            let limit = store.limit(arrays[put.array].format);
             put.limit = (!shows[at] || limit < f32::MAX).then_some(limit);
             shows[at] |= limit.is_finite();
         }

@@ -157,7 +157,7 @@ impl Executor for Reference {
                 // SAFETY: these are the array's parts, with the tensor's own shape.
                 unsafe { cpu::encode_all(Isa::PORTABLE, format, parts, &new, tensor.items(Level::Row), key) };
                 if let Some(watch) = update.watch.filter(|watch| values.at(watch.earlier, n) == 0.0) {
-                    let is_finite = new.iter().all(|value| value.abs() <= format.largest());
+                    let is_finite = new.iter().all(|value| value.abs() <= store.limit(format));
                     if !is_finite || values.spread(watch.sound, n, count).contains(&0.0) {
                         view.diverge(n);
                     }
