@@ -49,5 +49,5 @@ pub mod internal {
     pub use crate::compiler::{back, front, ir, plan};
     pub use crate::runtime::{bench, device, embed, exec, files, layout, verify};
     #[cfg(feature = "trainer")]
-    pub use crate::{cli::main_in_python, trainer::Host};
+    pub use crate::{cli::main_in_python, trainer::PythonHost};
 }

@@ -30,11 +30,11 @@ fn steps(criterion: &mut Criterion, device: &Device, workload: Workload) {
         let specs = workload.specs(recipe.dtype(), device.is_cuda());
         group.throughput(Throughput::Elements(specs.iter().map(recipe::ParamSpec::elements).sum::<usize>() as u64));
         // Made only if the filter selects this benchmark.
-        let mut trial = None;
+        let mut model = None;
         group.bench_function(format!("{name}/{fusion:?}"), |bencher| {
             let options = Options { fusion, split: fusion != Fusion::Fused, ..Options::default() };
-            let trial = trial.get_or_insert_with(|| prepare(&recipe, &specs, device, options).unwrap());
-            bencher.iter(|| trial.step().and_then(|()| device.synchronize()).unwrap());
+            let model = model.get_or_insert_with(|| prepare(&recipe, &specs, device, options).unwrap());
+            bencher.iter(|| model.step().and_then(|()| device.synchronize()).unwrap());
         });
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::compiler::back::cuda::{self, Form, Source};
+use crate::compiler::back::cuda::{self, CudaSource, Form};
 use crate::compiler::front::{self, Settings};
 use crate::compiler::ir::HISTORY;
 use crate::compiler::plan::Plan;
@@ -11,7 +11,7 @@ use crate::{Recipe, Result};
 /// The version of the manifest's format.
 const MANIFEST_FORMAT: u32 = 1;
 
-pub fn manifest(recipe: &Recipe, plan: &Plan, source: &Source, form: Form) -> Result<Value> {
+pub fn manifest(recipe: &Recipe, plan: &Plan, source: &CudaSource, form: Form) -> Result<Value> {
     let fields = |fields: &[(&str, &str, usize)]| {
         let mut offset = 0;
         let field = |&(name, kind, count): &(&str, &str, usize)| {

@@ -147,7 +147,7 @@ enum Process<'a> {
     /// The `recipe` binary, which has started no thread, with its command line.
     Own(#[cfg_attr(not(feature = "trainer"), expect(dead_code))] &'a [OsString]),
     #[cfg(feature = "trainer")]
-    Python(&'a dyn crate::trainer::Host),
+    Python(&'a dyn crate::trainer::PythonHost),
 }
 
 /// Runs a command line as the whole job of a process that has started no thread, and gives its exit code.
@@ -165,7 +165,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 ///
 /// A code above 128 stands for a signal, which the caller raises once it has told the other ranks.
 #[cfg(feature = "trainer")]
-pub fn main_in_python(arguments: &[OsString], host: &dyn crate::trainer::Host) -> u8 {
+pub fn main_in_python(arguments: &[OsString], host: &dyn crate::trainer::PythonHost) -> u8 {
     match execute(arguments, Process::Python(host)) {
         0 => interrupt::exit_code().unwrap_or(0),
         code => code,

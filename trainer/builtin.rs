@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use super::corpus::Corpus;
 use super::data::Text;
 use super::learner::{Attempt, Facts, Learner, Peak};
-use super::model::{CONTEXT, HEAD_DIM, Slot};
+use super::model::{CONTEXT, HEAD_DIM, WeightSpec};
 use super::model_error;
 use super::random::{Purpose, Random};
 use super::record::Record;
@@ -48,7 +48,7 @@ impl<T: Number> Builtin<T> {
 
 impl<T: Number> Learner for Builtin<T> {
     fn facts(&self) -> Facts {
-        let parameters = Slot::all().iter().map(Slot::elements).sum();
+        let parameters = WeightSpec::all().iter().map(WeightSpec::elements).sum();
         let tokens_per_step = self.windows_per_step * CONTEXT;
         Facts { device: self.device.clone(), parameters, trained_parameters: parameters, tokens_per_step }
     }

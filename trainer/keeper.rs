@@ -41,7 +41,7 @@ impl Run<'_> {
     }
 }
 
-pub struct Keeper<'a> {
+pub struct CheckpointKeeper<'a> {
     files: &'a Files,
     every: u64,
     health: Health,
@@ -54,7 +54,7 @@ pub struct Keeper<'a> {
     has_warned: bool,
 }
 
-impl<'a> Keeper<'a> {
+impl<'a> CheckpointKeeper<'a> {
     /// For a run that stands where its checkpoint does, or is about to save its first.
     pub fn new(files: &'a Files, every: u64, run: &mut Run<'_>) -> Result<Self> {
         let health = Health::new(&run.learner.recipe()?, &run.learner.peak()?);

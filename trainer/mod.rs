@@ -26,7 +26,7 @@ use serde::{Serialize, Serializer};
 
 pub use self::handover::hand_over;
 pub use self::metrics::Line;
-pub use self::python::{Host, Runner};
+pub use self::python::{PythonHost, Runner};
 pub use self::record::{MAX_ACCUMULATE, MAX_BATCH};
 pub use self::report::grouped;
 pub use self::training::{Backend, Start};

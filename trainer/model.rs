@@ -29,12 +29,12 @@ const LAYERS: usize = 2;
 const TEMPERATURE: f64 = 0.7;
 
 /// One parameter's name and shape. Matrices are stored `[out, in]`.
-pub struct Slot {
+pub struct WeightSpec {
     pub name: String,
     pub shape: Vec<usize>,
 }
 
-impl Slot {
+impl WeightSpec {
     /// Every parameter of the model, in the order that all lists of weights and gradients follow.
     pub fn all() -> Vec<Self> {
         let layer: [(&str, &[usize]); 10] = [
@@ -87,7 +87,7 @@ pub struct Model {
 
 impl Model {
     /// Takes one flat tensor per slot, all of one dtype.
-    pub fn new(slots: &[Slot], weights: Vec<Tensor>, threads: usize) -> Result<Self> {
+    pub fn new(slots: &[WeightSpec], weights: Vec<Tensor>, threads: usize) -> Result<Self> {
         let mut model = Self { dtype: DType::F32, variables: Vec::new(), by_name: HashMap::new(), threads };
         for (slot, weight) in slots.iter().zip(weights) {
             model.dtype = weight.dtype();
@@ -281,7 +281,7 @@ mod tests {
     use super::*;
 
     fn model(dtype: DType) -> Model {
-        let slots = Slot::all();
+        let slots = WeightSpec::all();
         let weights = slots.iter().zip(0..).map(|(slot, index)| {
             let values = slot.initial_values(Random::new(0, Purpose::Weights, index));
             Tensor::new(values, &Device::Cpu).unwrap().to_dtype(dtype).unwrap()
@@ -308,7 +308,7 @@ mod tests {
         let (_, exact) = model(DType::F32).backward(&windows, 4, 1024.0).unwrap();
         for (dtype, tolerance) in [(DType::F16, 0.005), (DType::BF16, 0.04)] {
             let (_, rounded) = model(dtype).backward(&windows, 2, 1024.0).unwrap();
-            for ((exact, rounded), slot) in exact.iter().zip(&rounded).zip(Slot::all()) {
+            for ((exact, rounded), slot) in exact.iter().zip(&rounded).zip(WeightSpec::all()) {
                 assert_eq!(rounded.dtype(), dtype);
                 let (exact, rounded) = (values(exact), values(rounded));
                 let size: f32 = exact.iter().map(|x| x * x).sum();

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{Error, ErrorKind, Result};
 
 /// The Python process around a command.
-pub trait Host {
+pub trait PythonHost {
     /// Answers a request with a reply. Each is JSON and a block of bytes. The error is an exception that escaped.
     fn answer(&self, request: &str, data: &[u8]) -> Result<(String, Vec<u8>), String>;
 }
@@ -27,7 +27,7 @@ struct Failure {
 
 /// The runner's methods, and the warnings that they have given.
 pub struct Runner<'a> {
-    host: &'a dyn Host,
+    host: &'a dyn PythonHost,
     pub(super) warnings: Vec<String>,
 }
 
@@ -39,7 +39,7 @@ pub struct Place {
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(host: &'a dyn Host) -> Self {
+    pub fn new(host: &'a dyn PythonHost) -> Self {
         Self { host, warnings: Vec::new() }
     }
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::data::Text;
-use super::keeper::{Keeper, Run};
+use super::keeper::{CheckpointKeeper, Run};
 use super::learner::Attempt;
 use super::metrics::{Line, Metrics, Point};
 use super::pretrained::Pretrained;
@@ -89,7 +89,7 @@ impl<'a> Start<'a> {
         }
         let step = learner.stats()?.step;
         let mut run = Run { learner: &mut *learner, record, metrics };
-        let keeper = Keeper::new(&request.files, request.checkpoint_every, &mut run)?;
+        let keeper = CheckpointKeeper::new(&request.files, request.checkpoint_every, &mut run)?;
         let mut training =
             Training { request, observer, recipe_name: recipe.name(), data_bytes, run, keeper, step, in_step: true };
         training.pass_on_warnings();
@@ -108,7 +108,7 @@ struct Training<'a> {
     recipe_name: &'a str,
     data_bytes: usize,
     run: Run<'a>,
-    keeper: Keeper<'a>,
+    keeper: CheckpointKeeper<'a>,
     /// The clock.
     step: u64,
     /// Whether the weights, the optimizer, the record and the metrics all stand at the same

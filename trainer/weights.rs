@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use candle_core::{Tensor, WithDType};
 
 use super::learner::Peak;
-use super::model::{Model, Slot};
+use super::model::{Model, WeightSpec};
 use super::model_error;
 use super::random::{Purpose, Random};
 use crate::{Buffer, Checkpoint, Device, Element, Error, ErrorKind, Param, ParamSpec, Result};
@@ -16,7 +16,7 @@ pub trait Number: Element + WithDType {}
 impl<T: Element + WithDType> Number for T {}
 
 pub struct Weights<T> {
-    slots: Vec<Slot>,
+    slots: Vec<WeightSpec>,
     values: Vec<Buffer>,
     gradients: Vec<Buffer>,
     threads: usize,
@@ -26,7 +26,7 @@ pub struct Weights<T> {
 impl<T: Number> Weights<T> {
     /// The untrained weights for a seed.
     pub fn new(device: &Device, seed: u64) -> Result<Self> {
-        let slots = Slot::all();
+        let slots = WeightSpec::all();
         let (mut values, mut gradients) = (Vec::new(), Vec::new());
         for (slot, index) in slots.iter().zip(0..) {
             let initial = slot.initial_values(Random::new(seed, Purpose::Weights, index));
@@ -97,6 +97,6 @@ impl<T: Number> Weights<T> {
     }
 }
 
-fn stored_name(slot: &Slot) -> String {
+fn stored_name(slot: &WeightSpec) -> String {
     format!("model/{}", slot.name)
 }

@@ -4,10 +4,10 @@
 //! the cache for each of its operations, and it keeps state from being updated where it lies.
 
 use crate::compiler::ir::{Level, Prim};
-use crate::compiler::plan::{Arg, Instr, Loop, Source};
+use crate::compiler::plan::{Arg, Instr, Loop, ScalarOperand};
 
 /// The conditions of those choices, if there are any, and the loop for tensors where they are all 0.
-pub fn without_choices(code: &Loop) -> Option<(Vec<Source>, Loop)> {
+pub fn without_choices(code: &Loop) -> Option<(Vec<ScalarOperand>, Loop)> {
     let (mut conditions, mut plain) = (Vec::new(), code.clone());
     // What stands in for each instruction. A choice that is made stays as a copy, which a store may need.
     let mut stand_ins: Vec<Arg> = (0..code.instrs.len()).map(Arg::Value).collect();
@@ -20,9 +20,9 @@ pub fn without_choices(code: &Loop) -> Option<(Vec<Source>, Loop)> {
         }
         let (Prim::Select, &[Arg::Uniform(condition), yes, no]) = (*prim, &args[..]) else { continue };
         stand_ins[at] = match code.uniforms[condition].op {
-            Source::Cell(Level::Block | Level::Row, _) => continue,
-            Source::Const(value) if value as f32 != 0.0 => yes,
-            Source::Const(_) => no,
+            ScalarOperand::Cell(Level::Block | Level::Row, _) => continue,
+            ScalarOperand::Const(value) if value as f32 != 0.0 => yes,
+            ScalarOperand::Const(_) => no,
             source => {
                 conditions.push(source);
                 no

@@ -5,7 +5,7 @@
 //! Master weights and bf16 state are also decoded and encoded within it, where that work hides behind the divisions.
 
 use crate::compiler::ir::{Array, DType, Format, Prim, Reduction};
-use crate::compiler::plan::{Arg, Instr, Location, Loop, Need, Source, assign};
+use crate::compiler::plan::{Arg, Instr, Location, Loop, Need, ScalarOperand, assign};
 
 /// A register times one of the uniforms, which may be 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,7 +104,7 @@ pub enum Register {
 #[derive(Clone, Debug, PartialEq)]
 pub struct TileProgram {
     /// The loop's uniforms, and then 1 and -0.
-    pub uniforms: Vec<Source>,
+    pub uniforms: Vec<ScalarOperand>,
     /// The registers.
     pub registers: Vec<Register>,
     /// The operations.
@@ -178,7 +178,7 @@ impl Matcher<'_> {
     }
 
     fn blend(&self, at: usize, prim: Prim, args: &[Arg]) -> Option<(Base, Addend)> {
-        let is_unit = |by: usize| matches!(self.code.uniforms[by].op, Source::Const(1.0 | -1.0));
+        let is_unit = |by: usize| matches!(self.code.uniforms[by].op, ScalarOperand::Const(1.0 | -1.0));
         match (prim, args) {
             // That product is exact, so the other side can be the base.
             (Prim::Fma, &[Arg::Value(x), Arg::Uniform(by), Arg::Value(y)]) if is_unit(by) => {
@@ -328,6 +328,7 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
             registers.len() - 1
         });
     }
-    let uniforms = code.uniforms.iter().map(|uniform| uniform.op).chain([1.0, -0.0].map(Source::Const)).collect();
+    let uniforms =
+        code.uniforms.iter().map(|uniform| uniform.op).chain([1.0, -0.0].map(ScalarOperand::Const)).collect();
     TileProgram { uniforms, registers, ops, partials }
 }

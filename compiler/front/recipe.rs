@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::config::Config;
 use super::config::host::Host;
-use super::config::origin::Source;
+use super::config::origin::RecipeSource;
 use super::config::rules::is_rule_file;
 use super::rule::parse;
 use super::text::encoding::read_text;
@@ -68,13 +68,13 @@ impl Recipe {
         };
         let rule = parse::rule(&Span::file(&shown, &text))?;
         let chosen = (format!("{}.rule", rule.kind), serde_json::json!(shown).to_string());
-        Self::from_source(Source {
+        Self::from_source(RecipeSource {
             name: rule.name.text().to_owned(),
             text: "[optimizer]\nrule = \"sgd\"".to_owned(),
             changes: [&[chosen], changes].concat(),
             files: [(shown.clone(), text)].into(),
             shown,
-            ..Source::default()
+            ..RecipeSource::default()
         })
     }
 
@@ -124,10 +124,17 @@ impl Recipe {
 
     fn read(name: &str, shown: &str, text: &str, folder: &Path, from_library: bool) -> Result<Self> {
         let [name, shown, text] = [name, shown, text].map(str::to_owned);
-        Self::from_source(Source { name, shown, text, folder: folder.to_owned(), from_library, ..Source::default() })
+        Self::from_source(RecipeSource {
+            name,
+            shown,
+            text,
+            folder: folder.to_owned(),
+            from_library,
+            ..RecipeSource::default()
+        })
     }
 
-    pub(crate) fn from_source(source: Source) -> Result<Self> {
+    pub(crate) fn from_source(source: RecipeSource) -> Result<Self> {
         Self::checked(Config::new(source)?)
     }
 

@@ -23,7 +23,9 @@ mod program;
 pub use build::Graph;
 pub use format::{DType, Format, GROUP};
 pub use prim::{GOLDEN, Prim, Reduction, SCRAMBLE, hash, is_wide, mix, noise, split_factor};
-pub use program::{Array, Column, Flag, Fusion, HISTORY, Outcome, Program, Store, Turn, Update, Var, Variant, Watch};
+pub use program::{
+    Array, DivergenceCheck, Flag, Fusion, HISTORY, Outcome, Program, Store, TensorField, Turn, Update, Var, Variant,
+};
 
 /// How many values a node has. Each level's items are contiguous runs of the next one's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,7 +95,7 @@ pub enum Place {
     /// An f64 of the run: see [`Program::variables`].
     Variable(usize),
     /// A number of each tensor.
-    Column(Column),
+    TensorField(TensorField),
     /// One of [`Variant::arrays`].
     Array(usize),
 }

@@ -112,7 +112,7 @@ impl Outcome {
 
 /// A number that every tensor has, in eight bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Column {
+pub enum TensorField {
     /// Its update count, as an i64. The others are f64.
     Count,
     /// The norm of its gradient in the last call.
@@ -123,7 +123,7 @@ pub enum Column {
     Digit,
 }
 
-impl Column {
+impl TensorField {
     /// How many there are.
     pub const COUNT: usize = 4;
 }
@@ -192,17 +192,17 @@ pub enum Turn {
 /// Has an update set [`Flag::Diverged`] if it stores a value above its [limit](Store::limit), or NaN.
 /// Of the tensors that do so in one step, the flag names the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Watch<T> {
+pub struct DivergenceCheck<T> {
     /// The flag before the step. If that is not 0, it stays.
     pub earlier: T,
     /// Whether the new state above element level is finite. If not, the tensor has diverged too.
     pub sound: T,
 }
 
-impl<T> Watch<T> {
+impl<T> DivergenceCheck<T> {
     /// The same with other operands.
-    pub fn map<U>(self, mut to: impl FnMut(T) -> U) -> Watch<U> {
-        Watch { earlier: to(self.earlier), sound: to(self.sound) }
+    pub fn map<U>(self, mut to: impl FnMut(T) -> U) -> DivergenceCheck<U> {
+        DivergenceCheck { earlier: to(self.earlier), sound: to(self.sound) }
     }
 }
 
@@ -216,7 +216,7 @@ pub struct Update {
     /// What.
     pub stores: Vec<Store>,
     /// The check of what it stores.
-    pub watch: Option<Watch<Id>>,
+    pub watch: Option<DivergenceCheck<Id>>,
 }
 
 /// The code for tensors that share a rule, a kind of block and their formats.

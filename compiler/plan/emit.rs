@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use super::exchange::Shared;
-use super::schedule::{Slot, is_job};
-use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, Source};
+use super::schedule::{PhaseNodes, is_job};
+use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, ScalarOperand};
 use crate::compiler::ir::{
     Array, Cover, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Store, Turn,
 };
 
-pub fn emit(program: &Program, slots: &[Slot], ranks: usize) -> Plan {
+pub fn emit(program: &Program, phases: &[PhaseNodes], ranks: usize) -> Plan {
     let graph = &program.graph;
     let layout = |variant: &crate::compiler::ir::Variant| {
         let mut uses = PerLevel::default();
@@ -35,15 +35,15 @@ pub fn emit(program: &Program, slots: &[Slot], ranks: usize) -> Plan {
             emitter.totals.push(total);
         }
     }
-    emitter.place_kept(slots);
-    for slot in slots {
-        if let Slot::Exchange(posts) = slot {
+    emitter.place_kept(phases);
+    for phase in phases {
+        if let PhaseNodes::Exchange(posts) = phase {
             emitter.shared.add(graph, posts, ranks);
         }
     }
 
     // Backwards, so that a phase knows which of its values later ones ask for.
-    let mut phases: Vec<Phase> = slots.iter().rev().map(|slot| emitter.phase(slot)).collect();
+    let mut phases: Vec<Phase> = phases.iter().rev().map(|phase| emitter.phase(phase)).collect();
     phases.reverse();
     let mut cells = PerLevel::<usize>::default();
     cells[Level::Tensor as usize] = emitter.totals.len();
@@ -75,10 +75,12 @@ impl Emitter<'_> {
 
     /// Gives each `Keep` an array. As in the pipelines that a baseline stands for, it overwrites the
     /// stage before it, an fp32 gradient included, unless a later pass still reads that.
-    fn place_kept(&mut self, slots: &[Slot]) {
+    fn place_kept(&mut self, phases: &[PhaseNodes]) {
         let (graph, mut last_read) = (self.graph, HashMap::new());
         let passes = || {
-            slots.iter().filter_map(|slot| if let Slot::Pass(jobs, turns) = slot { Some((jobs, turns)) } else { None })
+            phases
+                .iter()
+                .filter_map(|phase| if let PhaseNodes::Pass(jobs, turns) = phase { Some((jobs, turns)) } else { None })
         };
         for (pass, (jobs, turns)) in passes().enumerate() {
             let updates = self.program.variants.iter().flat_map(|v| &v.updates).filter(|u| turns.contains(&u.turn));
@@ -123,11 +125,11 @@ impl Emitter<'_> {
         })
     }
 
-    fn source(&mut self, id: Id) -> Source {
+    fn source(&mut self, id: Id) -> ScalarOperand {
         match self.graph[id].op {
-            Op::Const(bits) => Source::Const(f64::from_bits(bits)),
-            Op::Input(input) => Source::Input(input),
-            _ => Source::Cell(self.graph[id].level, self.cell(id)),
+            Op::Const(bits) => ScalarOperand::Const(f64::from_bits(bits)),
+            Op::Input(input) => ScalarOperand::Input(input),
+            _ => ScalarOperand::Cell(self.graph[id].level, self.cell(id)),
         }
     }
 
@@ -135,20 +137,20 @@ impl Emitter<'_> {
         Named { op, name: self.graph.name_of(id).map(str::to_owned) }
     }
 
-    fn phase(&mut self, slot: &Slot) -> Phase {
+    fn phase(&mut self, phase: &PhaseNodes) -> Phase {
         let graph = self.graph;
         let of =
             |ids: &[Id], variant| ids.iter().copied().filter(|&id| graph[id].variant == variant).collect::<Vec<_>>();
         let variants = 0..self.layouts.len();
-        match slot {
-            Slot::Sweep(Level::Run, nodes) => Phase::Sweep(Level::Run, vec![self.body(nodes)]),
-            Slot::Sweep(level, nodes) => {
+        match phase {
+            PhaseNodes::Sweep(Level::Run, nodes) => Phase::Sweep(Level::Run, vec![self.body(nodes)]),
+            PhaseNodes::Sweep(level, nodes) => {
                 Phase::Sweep(*level, variants.map(|v| self.body(&of(nodes, Some(v)))).collect())
             }
-            Slot::Pass(jobs, turns) => {
+            PhaseNodes::Pass(jobs, turns) => {
                 Phase::Pass(variants.map(|v| self.loops(v, &of(jobs, Some(v)), turns)).collect())
             }
-            Slot::Exchange(_) => Phase::Exchange(self.shared.stretches.pop().expect("phases are made backwards")),
+            PhaseNodes::Exchange(_) => Phase::Exchange(self.shared.stretches.pop().expect("phases are made backwards")),
         }
     }
 
@@ -175,8 +177,8 @@ impl Emitter<'_> {
                 }
                 Op::Write(place, operands) => Scalar::Write(*place, value(self, operands[0])),
                 Op::Share(_, operand) => Scalar::Save(self.cell(id), value(self, *operand)),
-                Op::Post(_, operand) => Scalar::Post(self.shared.lanes[&id], value(self, *operand)),
-                Op::Collect(post) => Scalar::Collect(self.shared.lanes[post]),
+                Op::Post(_, operand) => Scalar::Post(self.shared.slots[&id], value(self, *operand)),
+                Op::Collect(post) => Scalar::Collect(self.shared.slots[post]),
                 op => unreachable!("{op:?} is never in a sweep"),
             };
             let has_value = !matches!(op, Scalar::Save(..) | Scalar::Write(..) | Scalar::Post(..));
@@ -208,18 +210,18 @@ impl Emitter<'_> {
         let covers_all = |job: &&Id| matches!(self.graph[**job].op, Op::Fold(.., Cover::All));
         let (starts, jobs): (Vec<Id>, Vec<Id>) = jobs.iter().partition(covers_all);
         if !starts.is_empty() {
-            before.push(self.code(variant, Source::Const(1.0), &starts, &[]));
+            before.push(self.code(variant, ScalarOperand::Const(1.0), &starts, &[]));
         }
         if !jobs.is_empty() {
             let (keeps, folds): (Vec<Id>, Vec<Id>) = jobs.iter().partition(|job| self.kept.contains_key(job));
             let stores: Vec<_> =
                 keeps.iter().map(|keep| (self.kept[keep], self.graph[*keep].op.operands()[0], None)).collect();
-            before.push(self.code(variant, Source::Input(Input::Active), &folds, &stores));
+            before.push(self.code(variant, ScalarOperand::Input(Input::Active), &folds, &stores));
         }
         [before, after].concat()
     }
 
-    fn code(&mut self, variant: usize, guard: Source, folds: &[Id], stores: &[(usize, Id, Option<Id>)]) -> Loop {
+    fn code(&mut self, variant: usize, guard: ScalarOperand, folds: &[Id], stores: &[(usize, Id, Option<Id>)]) -> Loop {
         let graph = self.graph;
         let (uniforms, keys, instrs, puts) = (vec![], vec![], vec![], vec![]);
         let mut code = Loop { guard, seldom: false, uniforms, keys, instrs, folds: vec![], puts, watch: None };

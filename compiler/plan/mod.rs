@@ -21,17 +21,19 @@ mod place;
 mod schedule;
 mod unfuse;
 
-pub use exchange::{Lanes, Offset};
+pub use exchange::{Offset, Slots};
 pub use place::{Location, Need, assign};
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::ir::{Array, Cover, Fusion, Input, Level, PerLevel, Place, Prim, Program, Reduction, Watch, is_wide};
+use super::ir::{
+    Array, Cover, DivergenceCheck, Fusion, Input, Level, PerLevel, Place, Prim, Program, Reduction, is_wide,
+};
 
 /// A value above element level that a phase does not compute itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Source {
+pub enum ScalarOperand {
     /// A constant.
     Const(f64),
     /// A value given by the host.
@@ -53,7 +55,7 @@ pub struct Named<T> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scalar {
     /// Fetches a value.
-    Get(Source),
+    Get(ScalarOperand),
     /// Reads the item's lasting memory.
     Read(Place),
     /// Reduces a cell of the item's children at a finer level. The children at element level are
@@ -65,10 +67,10 @@ pub enum Scalar {
     Save(usize, usize),
     /// Writes the item's lasting memory.
     Write(Place, usize),
-    /// Puts a value in the item's lane of the shared buffer, and 0 in any others.
-    Post(Lanes, usize),
-    /// Reads the item's one lane, or the largest magnitude in several.
-    Collect(Lanes),
+    /// Puts a value in the item's slot of the shared buffer, and 0 in any others.
+    Post(Slots, usize),
+    /// Reads the item's one slot, or the largest magnitude in several.
+    Collect(Slots),
 }
 
 /// An operand in a loop.
@@ -130,13 +132,13 @@ pub struct Put {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loop {
     /// It runs for the tensors where this is not 0.
-    pub guard: Source,
+    pub guard: ScalarOperand,
     /// Whether an ordinary step leaves it out.
     pub seldom: bool,
     /// Values rounded to f32 once for the piece.
-    pub uniforms: Vec<Named<Source>>,
+    pub uniforms: Vec<Named<ScalarOperand>>,
     /// Values taken as u32 once for the piece.
-    pub keys: Vec<Source>,
+    pub keys: Vec<ScalarOperand>,
     /// The code.
     pub instrs: Vec<Named<Instr>>,
     /// Its reductions.
@@ -144,7 +146,7 @@ pub struct Loop {
     /// Its stores.
     pub puts: Vec<Put>,
     /// The check of what it stores.
-    pub watch: Option<Watch<Source>>,
+    pub watch: Option<DivergenceCheck<ScalarOperand>>,
 }
 
 impl Loop {
@@ -152,7 +154,7 @@ impl Loop {
     pub fn factor(&self, instr: &Instr) -> Option<usize> {
         let Instr::Apply(Prim::Mul | Prim::Fma, args) = instr else { return None };
         let Arg::Uniform(uniform) = args[1] else { return None };
-        (!matches!(self.uniforms[uniform].op, Source::Const(value) if !is_wide(value))).then_some(uniform)
+        (!matches!(self.uniforms[uniform].op, ScalarOperand::Const(value) if !is_wide(value))).then_some(uniform)
     }
 
     /// All such uniforms, each once.

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use crate::compiler::ir::{Graph, Id, Level, Op, Program, Turn, Update};
 
 /// The contents of one phase.
-pub enum Slot {
+pub enum PhaseNodes {
     /// Nodes of one level, in order.
     Sweep(Level, Vec<Id>),
     /// Jobs, and the updates of these turns.
@@ -19,8 +19,8 @@ pub enum Slot {
     Exchange(Vec<Id>),
 }
 
-/// Whether any phase can have the node's value for the asking.
-pub fn is_free(graph: &Graph, id: Id) -> bool {
+/// Constants and host inputs need no scheduling, because every phase can read them.
+pub fn is_always_available(graph: &Graph, id: Id) -> bool {
     matches!(graph[id].op, Op::Const(_) | Op::Input(_))
 }
 
@@ -33,7 +33,7 @@ fn is_post(graph: &Graph, id: Id) -> bool {
     matches!(graph[id].op, Op::Post(..))
 }
 
-pub fn schedule(program: &Program) -> Vec<Slot> {
+pub fn schedule(program: &Program) -> Vec<PhaseNodes> {
     let graph = &program.graph;
     let live = graph.ancestors(program.outputs(), |_| true);
     let writes: Vec<Id> = live.iter().copied().filter(|&id| matches!(graph[id].op, Op::Write(..))).collect();
@@ -68,7 +68,8 @@ pub fn schedule(program: &Program) -> Vec<Slot> {
     }
 
     let posts = live.iter().copied().filter(|&id| is_post(graph, id)).collect();
-    let mut planner = Planner { graph, posts, done: graph.ids().map(|id| is_free(graph, id)).collect(), slots: vec![] };
+    let mut planner =
+        Planner { graph, posts, done: graph.ids().map(|id| is_always_available(graph, id)).collect(), phases: vec![] };
     for pass in 0..=last {
         let waiting = live.iter().copied().filter(|&id| is_job(graph, id) && !planner.done[id.index()]);
         let (mut jobs, mut optional): (Vec<Id>, Vec<Id>) = waiting.partition(|id| latest[id.index()] <= pass + 1);
@@ -87,20 +88,20 @@ pub fn schedule(program: &Program) -> Vec<Slot> {
         }
         planner.sweep(&needed);
         jobs.iter().for_each(|job| planner.done[job.index()] = true);
-        planner.slots.push(Slot::Pass(jobs, turns));
+        planner.phases.push(PhaseNodes::Pass(jobs, turns));
     }
     planner.sweep(&writes);
     if !updates(&[Turn::After]).is_empty() {
-        planner.slots.push(Slot::Pass(vec![], vec![Turn::After]));
+        planner.phases.push(PhaseNodes::Pass(vec![], vec![Turn::After]));
     }
-    planner.slots
+    planner.phases
 }
 
 struct Planner<'a> {
     graph: &'a Graph,
     posts: Vec<Id>,
     done: Vec<bool>,
-    slots: Vec<Slot>,
+    phases: Vec<PhaseNodes>,
 }
 
 impl Planner<'_> {
@@ -130,7 +131,7 @@ impl Planner<'_> {
             posts.retain(|&id| !self.done[id.index()] && self.is_clear_of(id, is_job) && self.is_clear_of(id, is_post));
             assert!(!posts.is_empty(), "an exchange waits for a pass that has not run");
             self.sweep_alone(&posts);
-            self.slots.push(Slot::Exchange(posts));
+            self.phases.push(PhaseNodes::Exchange(posts));
         }
         self.sweep_alone(roots);
     }
@@ -161,7 +162,7 @@ impl Planner<'_> {
                 }
                 !joins
             });
-            self.slots.push(Slot::Sweep(level, nodes));
+            self.phases.push(PhaseNodes::Sweep(level, nodes));
         }
         assert!(waiting.is_empty(), "a sweep waits for a pass that has not run");
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
-use recipe::internal::embed::{self, Block, Hosted, Lender};
+use recipe::internal::embed::{self, Allocation, EmbeddedOptimizer, ExternalAllocator};
 use recipe::{Device, ErrorKind, Optimizer, Partials};
 
 use crate::finish::finish;
@@ -36,10 +36,10 @@ fn all_reduce(group: &Bound<'_, PyAny>, blocks: &Bound<'_, PyAny>, partials: &Pa
 
 #[pyclass(module = "recipe_optim._native")]
 pub struct Step {
-    hosted: Hosted,
+    embedded: EmbeddedOptimizer,
     raised: Raised,
     /// It holds the lent memory, and so is dropped after the optimizer.
-    _lender: Lender,
+    _allocator: ExternalAllocator,
 }
 
 #[pymethods]
@@ -61,8 +61,8 @@ impl Step {
     ) -> PyResult<Self> {
         let raised = Raised::default();
         let (for_lend, for_reduce) = (raised.clone(), raised.clone());
-        let lender = Lender(Arc::new(move |block, bytes| {
-            let arguments = (matches!(block, Block::Variables), bytes);
+        let allocator = ExternalAllocator(Arc::new(move |block, bytes| {
+            let arguments = (matches!(block, Allocation::Variables), bytes);
             for_lend.keep(Python::attach(|py| lend.call1(py, arguments)?.extract(py)))
         }));
         let build = || {
@@ -78,39 +78,39 @@ impl Step {
                 });
             }
             // SAFETY: the package lends whole tensors, which the callback keeps alive.
-            unsafe { Hosted::new(builder, lender.clone(), &embed::specs(specs)?) }
+            unsafe { EmbeddedOptimizer::new(builder, allocator.clone(), &embed::specs(specs)?) }
         };
-        let hosted = py.detach(build).map_err(|error| raised.or(error))?;
-        Ok(Self { hosted, raised, _lender: lender })
+        let embedded = py.detach(build).map_err(|error| raised.or(error))?;
+        Ok(Self { embedded, raised, _allocator: allocator })
     }
 
     fn offsets(&self) -> String {
-        self.hosted.offsets().to_string()
+        self.embedded.offsets().to_string()
     }
 
     fn setting_offsets(&self, group: usize, key: &str) -> Vec<usize> {
-        self.hosted.setting_offsets(group, key)
+        self.embedded.setting_offsets(group, key)
     }
 
     fn point(&mut self, tensor: usize, addresses: Vec<u64>) -> PyResult<()> {
-        self.hosted.point(tensor, &addresses).map_err(raise)
+        self.embedded.point(tensor, &addresses).map_err(raise)
     }
 
     fn set_group(&mut self, group: usize, settings: Settings) -> PyResult<bool> {
-        self.hosted.set_group(group, &settings).map_err(raise)
+        self.embedded.set_group(group, &settings).map_err(raise)
     }
 
     fn set_recipe(&mut self, recipe: &Recipe, groups: Vec<Settings>, scales: bool) -> PyResult<bool> {
-        embed::host(&recipe.0, &groups, scales).and_then(|recipe| self.hosted.set_recipe(recipe)).map_err(raise)
+        embed::host(&recipe.0, &groups, scales).and_then(|recipe| self.embedded.set_recipe(recipe)).map_err(raise)
     }
 
     fn resume(&mut self, clock: u64, stalls: u64) {
-        self.hosted.resume(clock, stalls);
+        self.embedded.resume(clock, stalls);
     }
 
     fn flush(&mut self, stream: usize) -> PyResult<()> {
         // SAFETY: the package passes torch's current stream, and torch never destroys one.
-        unsafe { self.hosted.flush(stream) }.map_err(raise)
+        unsafe { self.embedded.flush(stream) }.map_err(raise)
     }
 
     /// Takes a step, [finishes](finish) the actions that complete it, and gives any new warnings.
@@ -125,22 +125,22 @@ impl Step {
     ) -> PyResult<Vec<String>> {
         // SAFETY: the package has checked the tensors, and `tensors` keeps the gradients alive. On a GPU
         // torch reuses their memory only after what is queued on the stream.
-        let result = py.detach(|| unsafe { self.hosted.step(&tensors.addresses, stream, threads) });
+        let result = py.detach(|| unsafe { self.embedded.step(&tensors.addresses, stream, threads) });
         tensors.held.clear();
         // A stall is reported after the call's work, and on a GPU that call may have been applied.
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Stalled) {
             finish(py, then)?;
         }
         result.map_err(|error| self.raised.or(error))?;
-        Ok(self.hosted.optimizer().take_warnings())
+        Ok(self.embedded.optimizer().take_warnings())
     }
 
     fn flag_warnings(&self, values: Vec<f64>) -> PyResult<Vec<String>> {
-        self.hosted.flag_warnings(&values).map_err(raise)
+        self.embedded.flag_warnings(&values).map_err(raise)
     }
 
     /// Raises for a stall that no step has reported yet.
     fn check_stall(&mut self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.hosted.optimizer().stats()).map(drop).map_err(raise)
+        py.detach(|| self.embedded.optimizer().stats()).map(drop).map_err(raise)
     }
 }

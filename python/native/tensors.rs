@@ -107,7 +107,7 @@ impl Layout {
 }
 
 /// A parameter whose gradient is looked up at each step.
-struct Source {
+struct GradSource {
     position: usize,
     param: Py<PyAny>,
     value: u64,
@@ -123,12 +123,12 @@ pub struct Tensors {
     pub addresses: Vec<RawParam>,
     /// This step's gradients.
     pub held: Vec<Py<PyAny>>,
-    sources: Vec<Source>,
+    sources: Vec<GradSource>,
     /// The types of tensor that hold their own elements.
     plain: Py<PyTuple>,
 }
 
-impl Source {
+impl GradSource {
     /// The address of a gradient that needs no staging.
     fn in_place(&self, grad: &Bound<'_, PyAny>, plain: &Bound<'_, PyTuple>) -> Option<u64> {
         let py = grad.py();
@@ -179,7 +179,7 @@ impl Tensors {
         let (mut layout, value) = Layout::of(value)?;
         layout.keys[0] = Layout::of(kind)?.0.keys[0];
         self.lend(position, value, 0)?;
-        self.sources.push(Source { position, param, value, layout, placements });
+        self.sources.push(GradSource { position, param, value, layout, placements });
         Ok(())
     }
 

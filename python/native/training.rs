@@ -4,12 +4,12 @@ use std::ffi::OsString;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use recipe::internal::{Host, main_in_python};
+use recipe::internal::{PythonHost, main_in_python};
 
 /// `recipe_optim._runner.Runner.answer`.
 struct Answer(Py<PyAny>);
 
-impl Host for Answer {
+impl PythonHost for Answer {
     fn answer(&self, request: &str, data: &[u8]) -> Result<(String, Vec<u8>), String> {
         Python::attach(|py| {
             let call = || -> PyResult<_> {

@@ -37,7 +37,7 @@ impl Floor {
             let vectors = (bytes as usize).div_ceil(VECTOR).max(1);
             let mut memory = Memory::new(device, vectors * VECTOR)?;
             // Untouched pages would all be the same page of zeros.
-            let pattern = crate::runtime::verify::trial::random(0, JOB, 1.0);
+            let pattern = crate::runtime::verify::synthetic::random(0, JOB, 1.0);
             for at in (0..vectors * VECTOR).step_by(4 * JOB) {
                 memory.write(at, &pattern[..JOB.min((vectors * VECTOR - at) / 4)], 0)?;
             }

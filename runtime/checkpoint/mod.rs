@@ -34,13 +34,13 @@ const MAX_HEADER: u64 = 100_000_000;
 /// `optimizer` are its own.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Checkpoint {
-    pub(super) tensors: BTreeMap<String, Entry>,
+    pub(super) tensors: BTreeMap<String, StoredTensor>,
     metadata: BTreeMap<String, String>,
 }
 
 /// A tensor's little-endian bytes.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Entry {
+pub(super) struct StoredTensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub bytes: Vec<u8>,
@@ -64,8 +64,11 @@ impl Checkpoint {
         if name == "__metadata__" {
             bail!(Usage, "safetensors keeps the name `{name}` for itself");
         }
-        let entry =
-            Entry { dtype: stored_type(T::DTYPE), shape: shape.to_vec(), bytes: bytemuck::cast_slice(data).to_vec() };
+        let entry = StoredTensor {
+            dtype: stored_type(T::DTYPE),
+            shape: shape.to_vec(),
+            bytes: bytemuck::cast_slice(data).to_vec(),
+        };
         self.tensors.insert(name.to_owned(), entry);
         Ok(())
     }
@@ -145,7 +148,7 @@ impl Checkpoint {
         for (name, info) in stored {
             // The table has checked that the tensors follow one another, each with the size of its shape.
             let bytes = part((info.data_offsets.1 - info.data_offsets.0) as u64)?;
-            tensors.insert(name, Entry { dtype: info.dtype, shape: info.shape.clone(), bytes });
+            tensors.insert(name, StoredTensor { dtype: info.dtype, shape: info.shape.clone(), bytes });
         }
         if !read(1)?.is_empty() {
             return Err(damaged(&"it goes on after its last tensor"));
@@ -154,7 +157,7 @@ impl Checkpoint {
         if checkpoint.hash() == header.sha256 { Ok(checkpoint) } else { Err(damaged(&"its checksum does not match")) }
     }
 
-    pub(super) fn entry(&self, name: &str) -> Result<&Entry> {
+    pub(super) fn entry(&self, name: &str) -> Result<&StoredTensor> {
         self.tensors
             .get(name)
             .ok_or_else(|| Error::new(ErrorKind::Checkpoint, format!("the checkpoint has no `{name}`")))

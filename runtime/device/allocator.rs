@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 /// The blocks that a framework lends.
 #[derive(Clone, Copy, Debug)]
-pub enum Block {
-    /// Tables, columns and scratch. It must be zeroed.
+pub enum Allocation {
+    /// Tables, fields and scratch. It must be zeroed.
     Tables,
     /// The run's variables and their history, which the framework fills.
     Variables,
@@ -16,10 +16,10 @@ pub enum Block {
 
 /// Gives the address of at least that many bytes on the optimizer's device.
 #[derive(Clone)]
-pub struct Lender(pub Arc<dyn Fn(Block, usize) -> Option<u64> + Send + Sync>);
+pub struct ExternalAllocator(pub Arc<dyn Fn(Allocation, usize) -> Option<u64> + Send + Sync>);
 
-impl fmt::Debug for Lender {
+impl fmt::Debug for ExternalAllocator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Lender")
+        f.write_str("ExternalAllocator")
     }
 }

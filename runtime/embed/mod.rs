@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 pub use self::convert::convert;
 pub use self::queries::*;
-pub use super::device::allocator::{Block, Lender};
+pub use super::device::allocator::{Allocation, ExternalAllocator};
 pub use super::device::memory::ask_for_huge_pages;
 use super::layout::parts::Part;
 use super::optimizer::builder::OptimizerBuilder;
@@ -18,7 +18,7 @@ use super::optimizer::{Optimizer, stats};
 use crate::Result;
 use crate::compiler::front::{Fixed, HostGroup, ParamSpec, Precedence, Recipe, Settings};
 pub use crate::compiler::ir::HISTORY;
-use crate::compiler::ir::{Column, DType, Flag};
+use crate::compiler::ir::{DType, Flag, TensorField};
 use crate::error::bail;
 
 fn dtype(name: &str) -> Result<DType> {
@@ -29,36 +29,40 @@ fn dtype(name: &str) -> Result<DType> {
 }
 
 /// The optimizer.
-pub struct Hosted(Optimizer);
+pub struct EmbeddedOptimizer(Optimizer);
 
-impl Hosted {
+impl EmbeddedOptimizer {
     /// Builds it, for a recipe from [`host`].
     ///
     /// # Safety
     ///
-    /// The lender's blocks must be aligned to 16 bytes, and outlive it.
-    pub unsafe fn new(mut builder: OptimizerBuilder, lender: Lender, specs: &[ParamSpec]) -> Result<Self> {
-        builder.lender = Some(lender);
+    /// The allocator's blocks must be aligned to 16 bytes, and outlive it.
+    pub unsafe fn new(
+        mut builder: OptimizerBuilder,
+        allocator: ExternalAllocator,
+        specs: &[ParamSpec],
+    ) -> Result<Self> {
+        builder.allocator = Some(allocator);
         let mut optimizer = builder.build(specs)?;
         // The framework has had these from `layout`.
         optimizer.warnings.clear();
         Ok(Self(optimizer))
     }
 
-    /// Where the columns and the outside scaler's two settings lie in [`Block::Tables`], and the group, place and
+    /// Where the fields and the outside scaler's two settings lie in [`Allocation::Tables`], and the group, place and
     /// length of each row of settings.
     pub fn offsets(&self) -> Value {
         let workspace = &self.0.compiled.workspace;
-        let column = |column: Column| workspace.offset(workspace.column(column));
+        let field = |field: TensorField| workspace.offset(workspace.field(field));
         let settings = workspace.offset(workspace.frame.settings);
         let choices = &self.0.binding.choices;
         let rows = choices.iter().zip(Settings::new(self.0.recipe.config(), choices).rows);
         let rows = rows.map(|(choice, row)| json!([choice.group, settings + 8 * row, 1 + choice.bound.settings.len()]));
         json!({
             "rows": rows.collect::<Value>(),
-            "counts": column(Column::Count),
-            "norms": column(Column::Norm),
-            "thresholds": column(Column::Threshold),
+            "counts": field(TensorField::Count),
+            "norms": field(TensorField::Norm),
+            "thresholds": field(TensorField::Threshold),
             "outside_scaler": settings + 8 * Fixed::OutsideScale as usize,
         })
     }

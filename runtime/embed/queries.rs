@@ -148,7 +148,7 @@ fn is_coupled(Program { graph, .. }: &Program) -> bool {
     graph.ids().any(|id| {
         let node = &graph[id];
         depends.push(match node.op {
-            Op::Input(Input::Hyper(_)) | Op::Read(Place::Column(_)) => true,
+            Op::Input(Input::Hyper(_)) | Op::Read(Place::TensorField(_)) => true,
             Op::Read(Place::Array(_)) => node.level != Level::Element,
             ref op => op.operands().iter().any(|operand| depends[operand.index()]),
         });

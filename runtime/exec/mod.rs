@@ -17,7 +17,7 @@ use crate::compiler::plan::Offset;
 
 /// What runs the step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Engine {
+pub enum ExecutorKind {
     /// The device's back end.
     #[default]
     Native,
@@ -33,7 +33,7 @@ pub enum Engine {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     /// What runs it.
-    pub engine: Engine,
+    pub executor: ExecutorKind,
     /// How much of it is fused.
     pub fusion: Fusion,
     /// On CUDA, whether to launch one kernel for each phase.

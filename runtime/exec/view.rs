@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::compiler::ir::{Array, Column, Flag, HISTORY, Input, Level, Place, Var};
-use crate::compiler::plan::{Offset, Source};
+use crate::compiler::ir::{Array, Flag, HISTORY, Input, Level, Place, TensorField, Var};
+use crate::compiler::plan::{Offset, ScalarOperand};
 use crate::runtime::layout::geometry::{Job, Record};
 use crate::runtime::layout::workspace::Frame;
 
@@ -73,19 +73,19 @@ impl<'a> View<'a> {
         (self.frame.cells[at] as *mut f64).wrapping_add(cell * self.frame.items[at] as usize + item)
     }
 
-    /// An item's entry in a lane of the shared buffer. Those of the following items come after it.
-    pub fn shared(&self, start: Offset, level: Level, lane: usize, tensor: usize, index: usize) -> *mut f64 {
+    /// An item's entry in a slot of the shared buffer. Those of the following items come after it.
+    pub fn shared(&self, start: Offset, level: Level, slot: usize, tensor: usize, index: usize) -> *mut f64 {
         let (at, items) = (level as usize, &self.frame.items);
         let item = self.records()[tensor].first[at] as usize + index;
-        (self.frame.shared as *mut f64).wrapping_add(start.index(items) + lane * items[at] as usize + item)
+        (self.frame.shared as *mut f64).wrapping_add(start.index(items) + slot * items[at] as usize + item)
     }
 
     /// A source's value for a tensor's `index`-th item of a level.
-    pub fn get(&self, source: Source, level: Level, tensor: usize, index: usize) -> f64 {
+    pub fn get(&self, source: ScalarOperand, level: Level, tensor: usize, index: usize) -> f64 {
         match source {
-            Source::Const(value) => value,
-            Source::Input(input) => self.input(tensor, input),
-            Source::Cell(coarse, cell) => {
+            ScalarOperand::Const(value) => value,
+            ScalarOperand::Input(input) => self.input(tensor, input),
+            ScalarOperand::Cell(coarse, cell) => {
                 let index =
                     if coarse <= Level::Tensor { 0 } else { self.records()[tensor].parent(level, index, coarse) };
                 // SAFETY: a plan names only cells that exist, and that an earlier phase wrote.
@@ -97,7 +97,7 @@ impl<'a> View<'a> {
     fn locate(&self, place: Place, tensor: usize, index: usize) -> u64 {
         match place {
             Place::Variable(variable) => self.frame.variables + 8 * variable as u64,
-            Place::Column(column) => self.frame.columns + 8 * (column as usize * self.grads.len() + tensor) as u64,
+            Place::TensorField(field) => self.frame.columns + 8 * (field as usize * self.grads.len() + tensor) as u64,
             Place::Array(array) => self.parts(tensor, array)[0] + 4 * index as u64,
         }
     }
@@ -113,7 +113,7 @@ impl<'a> View<'a> {
         unsafe {
             match place {
                 Place::Array(_) => (*(address as *const f32)).into(),
-                Place::Column(Column::Count) => *(address as *const i64) as f64,
+                Place::TensorField(TensorField::Count) => *(address as *const i64) as f64,
                 _ => *(address as *const f64),
             }
         }
@@ -130,7 +130,7 @@ impl<'a> View<'a> {
         unsafe {
             match place {
                 Place::Array(_) => *(address as *mut f32) = value as f32,
-                Place::Column(Column::Count) => *(address as *mut i64) = value as i64,
+                Place::TensorField(TensorField::Count) => *(address as *mut i64) = value as i64,
                 _ => *(address as *mut f64) = value,
             }
         }

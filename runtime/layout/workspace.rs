@@ -8,10 +8,10 @@ use super::geometry::Geometry;
 use super::parts::{Part, parts};
 use crate::Result;
 use crate::compiler::front::Tensor;
-use crate::compiler::ir::{Column, HISTORY, PerLevel};
+use crate::compiler::ir::{HISTORY, PerLevel, TensorField};
 use crate::compiler::plan::{Offset, Plan};
 use crate::error::bail;
-use crate::runtime::device::allocator::{Block, Lender};
+use crate::runtime::device::allocator::{Allocation, ExternalAllocator};
 use crate::runtime::device::memory::{ALIGN, Memory};
 use crate::runtime::device::{Device, Stream};
 
@@ -27,7 +27,7 @@ pub struct Frame {
     pub settings: u64,
     /// The run's variables, of f64, and then [`HISTORY`] copies of them.
     pub variables: u64,
-    /// For each `Column`, a number for each tensor.
+    /// For each `TensorField`, a number for each tensor.
     pub columns: u64,
     /// The f64 that ranks exchange.
     pub shared: u64,
@@ -52,14 +52,14 @@ pub struct Workspace {
     /// Whether the device's table is behind it.
     moved: bool,
     zeros: Option<Memory>,
-    lender: Option<Lender>,
+    allocator: Option<ExternalAllocator>,
 }
 
 /// A block from the framework, if there is one.
-fn allocate(device: &Device, lender: Option<&Lender>, block: Block, len: usize) -> Result<Memory> {
-    match lender.map(|lender| lender.0(block, len)) {
+fn allocate(device: &Device, allocator: Option<&ExternalAllocator>, block: Allocation, len: usize) -> Result<Memory> {
+    match allocator.map(|allocator| allocator.0(block, len)) {
         None => Memory::new(device, len),
-        // SAFETY: the promise made to `Hosted::new`.
+        // SAFETY: the promise made to `EmbeddedOptimizer::new`.
         Some(Some(address)) => Ok(unsafe { Memory::lent(device, address, len) }),
         Some(None) => bail!(Device, "{len} bytes could not be borrowed"),
     }
@@ -69,7 +69,7 @@ impl Workspace {
     /// Zeroed state for these tensors, with room for any of the plans. They share the first one's layouts.
     pub fn new(
         device: &Device,
-        lender: Option<&Lender>,
+        allocator: Option<&ExternalAllocator>,
         plans: &[&Plan],
         tensors: &[Tensor],
         geometry: &Geometry,
@@ -90,7 +90,7 @@ impl Workspace {
             pointers: offset(size_of_val(&pointers[..])),
             settings: offset(8 * settings),
             variables: 0,
-            columns: offset(8 * Column::COUNT * tensors.len()),
+            columns: offset(8 * TensorField::COUNT * tensors.len()),
             shared: offset(8 * shared.max().unwrap_or(0)),
             zeros: 0,
             cells: std::array::from_fn(|level| offset(8 * cells(level) * geometry.items[level] as usize)),
@@ -98,11 +98,11 @@ impl Workspace {
             items: geometry.items,
             job_count: std::array::from_fn(|level| geometry.jobs[level].len() as u32),
         };
-        let mut room = |bytes: usize| reserve(if lender.is_some() { 0 } else { bytes });
+        let mut room = |bytes: usize| reserve(if allocator.is_some() { 0 } else { bytes });
         let parts: Vec<_> = tensors.iter().map(|t| parts(t, &plan.layouts[t.variant].arrays, &mut room)).collect();
 
-        let mut memory = allocate(device, lender, Block::Tables, size)?;
-        let variables = allocate(device, lender, Block::Variables, 8 * plan.variables.len() * (1 + HISTORY))?;
+        let mut memory = allocate(device, allocator, Allocation::Tables, size)?;
+        let variables = allocate(device, allocator, Allocation::Variables, 8 * plan.variables.len() * (1 + HISTORY))?;
         let (base, setup) = (memory.address(), device.setup_stream());
         memory.write(frame.records as usize, &geometry.records, setup)?;
         frame
@@ -122,7 +122,7 @@ impl Workspace {
             pointers,
             moved: true,
             zeros: None,
-            lender: lender.cloned(),
+            allocator: allocator.cloned(),
         };
         for (tensor, parts) in parts.iter().enumerate() {
             parts
@@ -152,7 +152,7 @@ impl Workspace {
         if self.zeros.is_none() {
             let bytes = tensors.iter().map(|tensor| tensor.spec.elements() * tensor.spec.grad.size()).max();
             // Even an empty block needs an address of its own.
-            let zeros = allocate(device, self.lender.as_ref(), Block::Zeros, bytes.unwrap_or(0).max(1))?;
+            let zeros = allocate(device, self.allocator.as_ref(), Allocation::Zeros, bytes.unwrap_or(0).max(1))?;
             self.frame.zeros = self.zeros.insert(zeros).address();
             // The step may be on any stream.
             device.synchronize()?;
@@ -165,9 +165,9 @@ impl Workspace {
         self.frame.job_count.into_iter().fold(1, u32::max) as usize
     }
 
-    /// The address of a column's first entry.
-    pub fn column(&self, column: Column) -> u64 {
-        self.frame.columns + (8 * column as usize * self.parts.len()) as u64
+    /// The address of a field's first entry.
+    pub fn field(&self, field: TensorField) -> u64 {
+        self.frame.columns + (8 * field as usize * self.parts.len()) as u64
     }
 
     /// Where one of the frame's addresses lies in [`Self::memory`].

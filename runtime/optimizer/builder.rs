@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::ranks::{Partials, Ranks};
-use super::{Compiled, Optimizer};
+use super::{CompiledStep, Optimizer};
 use crate::Result;
 use crate::compiler::back::cuda::Tuning;
 use crate::compiler::front::{Binding, ParamSpec, Recipe, Settings, lower};
@@ -11,12 +11,12 @@ use crate::compiler::ir::{Program, Var};
 use crate::compiler::plan::Plan;
 use crate::error::bail;
 use crate::runtime::device::Device;
-use crate::runtime::device::allocator::Lender;
+use crate::runtime::device::allocator::ExternalAllocator;
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::cpu::{self, Cpu, Ieee};
 use crate::runtime::exec::cuda::Kernel;
 use crate::runtime::exec::reference::Reference;
-use crate::runtime::exec::{Engine, Executor, Options};
+use crate::runtime::exec::{Executor, ExecutorKind, Options};
 use crate::runtime::layout::geometry::{Geometry, Tiling};
 use crate::runtime::layout::workspace::Workspace;
 
@@ -31,14 +31,14 @@ pub struct OptimizerBuilder {
     steps: Option<u64>,
     head_dim: Option<usize>,
     ranks: Option<Ranks>,
-    pub(crate) lender: Option<Lender>,
+    pub(crate) allocator: Option<ExternalAllocator>,
     pub(crate) options: Options,
 }
 
 impl OptimizerBuilder {
     pub(crate) fn new(recipe: &Recipe) -> Self {
         let (recipe, device, options) = (recipe.clone(), Device::cpu(), Options::default());
-        Self { recipe, device, steps: None, head_dim: None, ranks: None, lender: None, options }
+        Self { recipe, device, steps: None, head_dim: None, ranks: None, allocator: None, options }
     }
 
     /// Where the parameters are, and the step runs. The default is [`Device::cpu`].
@@ -93,7 +93,7 @@ impl OptimizerBuilder {
     pub fn build(self, params: &[ParamSpec]) -> Result<Optimizer> {
         let _ieee = Ieee::enter();
         let params = self.placed(params)?;
-        let Self { recipe, device, steps, head_dim, ranks, lender, mut options } = self;
+        let Self { recipe, device, steps, head_dim, ranks, allocator, mut options } = self;
         let recipe = steps.map_or(Ok(recipe.clone()), |steps| recipe.for_steps(steps))?;
         let binding = Binding::new(recipe.config(), &params, head_dim)?;
         let program = lower::step(recipe.config(), &binding.classes, options.fusion)?;
@@ -112,25 +112,27 @@ impl OptimizerBuilder {
         let settings = Settings::new(recipe.config(), &binding.choices);
         let mut geometry = Geometry::new(&binding.tensors, &plan.layouts, &settings.rows, tiling)?;
         geometry.records.iter_mut().for_each(|record| record.rank = ranks.as_ref().map_or(0, |ranks| ranks.own as u32));
-        let executor = |program: &Program, plan: &Plan| -> Result<Box<dyn Executor>> {
+        let make = |program: &Program, plan: &Plan| -> Result<Box<dyn Executor>> {
             let threads = device.threads().min(geometry.jobs.iter().map(Vec::len).max().unwrap_or(1));
-            Ok(match (options.engine, device.context()) {
-                (Engine::Native, Some(context)) => Box::new(Kernel::new(&device, context, plan, &geometry, &options)?),
-                (Engine::Native, None) => Box::new(Cpu::new(plan, threads, Isa::best())),
-                (Engine::Cpu(isa), None) => Box::new(Cpu::new(plan, threads, isa)),
-                (engine, None) if program.fused && count.is_none() => {
-                    Box::new(Reference::new(program, &binding.tensors, engine == Engine::Reference32))
+            Ok(match (options.executor, device.context()) {
+                (ExecutorKind::Native, Some(context)) => {
+                    Box::new(Kernel::new(&device, context, plan, &geometry, &options)?)
                 }
-                (engine, _) => bail!(Usage, "{engine:?} runs only a fused, unsharded step on the CPU"),
+                (ExecutorKind::Native, None) => Box::new(Cpu::new(plan, threads, Isa::best())),
+                (ExecutorKind::Cpu(isa), None) => Box::new(Cpu::new(plan, threads, isa)),
+                (executor, None) if program.fused && count.is_none() => {
+                    Box::new(Reference::new(program, &binding.tensors, executor == ExecutorKind::Reference32))
+                }
+                (executor, _) => bail!(Usage, "{executor:?} runs only a fused, unsharded step on the CPU"),
             })
         };
         let plans: Vec<&Plan> = [&plan].into_iter().chain(search.iter().map(|search| &search.1)).collect();
-        let compiled = Compiled {
-            step: executor(&program, &plan)?,
-            search: search.as_ref().map(|(program, plan)| executor(program, plan)).transpose()?,
+        let compiled = CompiledStep {
+            step: make(&program, &plan)?,
+            search: search.as_ref().map(|(program, plan)| make(program, plan)).transpose()?,
             workspace: Workspace::new(
                 &device,
-                lender.as_ref(),
+                allocator.as_ref(),
                 &plans,
                 &binding.tensors,
                 &geometry,
@@ -143,7 +145,7 @@ impl OptimizerBuilder {
         };
         let mut optimizer = Optimizer::assemble(recipe, device, params, head_dim, binding, compiled);
         let setup = optimizer.device.setup_stream();
-        if lender.is_none() {
+        if allocator.is_none() {
             let scale = optimizer.recipe.config().scaler.as_ref().map_or(1.0, |scaler| scaler.init);
             optimizer.compiled.workspace.variables.write(8 * Var::Scale as usize, &[scale], setup)?;
         }

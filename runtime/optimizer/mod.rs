@@ -20,7 +20,7 @@ use super::exec::cpu::Ieee;
 use super::layout::workspace::Workspace;
 use crate::Result;
 use crate::compiler::front::{Binding, ParamSpec, Recipe, Settings, lower};
-use crate::compiler::ir::{Array, Column, Flag, Fusion, HISTORY, Program, Var};
+use crate::compiler::ir::{Array, Flag, Fusion, HISTORY, Program, TensorField, Var};
 use crate::compiler::plan::{Offset, Plan};
 use crate::error::bail;
 
@@ -32,7 +32,7 @@ pub struct Optimizer {
     pub(super) recipe: Recipe,
     pub(super) device: Device,
     pub(super) binding: Binding,
-    pub(super) compiled: Compiled,
+    pub(super) compiled: CompiledStep,
     pub(super) warnings: Vec<String>,
     /// The stream of the last step, which changes to settings and state are queued on.
     pub(super) stream: Stream,
@@ -53,7 +53,7 @@ pub struct Optimizer {
 }
 
 /// The code and the memory of an optimizer.
-pub(super) struct Compiled {
+pub(super) struct CompiledStep {
     pub step: Box<dyn Executor>,
     pub search: Option<Box<dyn Executor>>,
     pub workspace: Workspace,
@@ -75,7 +75,7 @@ impl Optimizer {
         specs: Vec<ParamSpec>,
         head_dim: Option<usize>,
         binding: Binding,
-        compiled: Compiled,
+        compiled: CompiledStep,
     ) -> Self {
         let (warnings, grads) = (binding.warnings.clone(), vec![0; binding.tensors.len()]);
         let searched = grads.clone();
@@ -157,7 +157,7 @@ impl Optimizer {
     }
 
     fn lend(&mut self, n: usize, param: RawParam) -> Result<()> {
-        let (tensor, Compiled { workspace, ranks, .. }) = (&self.binding.tensors[n], &mut self.compiled);
+        let (tensor, CompiledStep { workspace, ranks, .. }) = (&self.binding.tensors[n], &mut self.compiled);
         workspace.point_at(n, Array::PARAM, 0, param.value);
         let exists = tensor.spec.elements() > 0;
         self.grads[n] = match param.grad {
@@ -188,7 +188,7 @@ impl Optimizer {
     unsafe fn launch(&mut self, stream: Stream) -> Result<()> {
         let _ieee = Ieee::enter();
         self.flush(stream)?;
-        let Compiled { step, search, workspace, ranks, .. } = &mut self.compiled;
+        let CompiledStep { step, search, workspace, ranks, .. } = &mut self.compiled;
         let frame = workspace.frame;
         let mut exchange = |stretch: &Range<Offset>| {
             let bytes = workspace.shared(stretch);
@@ -271,7 +271,7 @@ impl Optimizer {
 
     /// Each trained parameter's name, and the norm of its unscaled gradient in the last call.
     pub fn grad_norms(&self) -> Result<Vec<(String, f64)>> {
-        Ok(self.binding.tensors.iter().map(|tensor| tensor.name.clone()).zip(self.column(Column::Norm)?).collect())
+        Ok(self.binding.tensors.iter().map(|tensor| tensor.name.clone()).zip(self.field(TensorField::Norm)?).collect())
     }
 
     /// Changes a number of the recipe, from the next step on: `set("clip.max_norm", 0.5)`.
@@ -320,10 +320,10 @@ impl Optimizer {
         self.compiled.workspace.variables.read(0, self.compiled.plan.variables.len())
     }
 
-    pub(super) fn column(&self, column: Column) -> Result<Vec<f64>> {
+    pub(super) fn field(&self, field: TensorField) -> Result<Vec<f64>> {
         let workspace = &self.compiled.workspace;
-        let words = workspace.memory.read(workspace.offset(workspace.column(column)), self.binding.tensors.len())?;
-        let value = |word: u64| if column == Column::Count { word as f64 } else { f64::from_bits(word) };
+        let words = workspace.memory.read(workspace.offset(workspace.field(field)), self.binding.tensors.len())?;
+        let value = |word: u64| if field == TensorField::Count { word as f64 } else { f64::from_bits(word) };
         Ok(words.into_iter().map(value).collect())
     }
 }

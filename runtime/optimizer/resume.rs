@@ -11,10 +11,10 @@ use super::Optimizer;
 use super::stats::tensor_name;
 use crate::Result;
 use crate::compiler::front::{ParamSpec, lower};
-use crate::compiler::ir::{Column, Flag, HISTORY, Program, Var};
+use crate::compiler::ir::{Flag, HISTORY, Program, TensorField, Var};
 use crate::error::bail;
 use crate::runtime::checkpoint::reconcile::{edited_rules, reconcile};
-use crate::runtime::checkpoint::{Checkpoint, Entry};
+use crate::runtime::checkpoint::{Checkpoint, StoredTensor};
 use crate::runtime::layout::parts::Part;
 
 const KEY: &str = "optimizer";
@@ -36,7 +36,7 @@ struct Description {
 }
 
 /// A tensor of the checkpoint, and where it lies in the workspace.
-struct Slot {
+struct StateLocation {
     name: String,
     dtype: Dtype,
     shape: Vec<usize>,
@@ -44,7 +44,7 @@ struct Slot {
     bytes: Range<usize>,
 }
 
-impl Slot {
+impl StateLocation {
     /// Where a checkpoint lacks this it is 0, which leaves it to the update count.
     fn is_clip_start(&self) -> bool {
         !self.is_variable && self.name.ends_with(lower::CLIP_STARTED)
@@ -57,10 +57,10 @@ impl Optimizer {
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = Checkpoint::default();
         let workspace = &self.compiled.workspace;
-        for Slot { name, dtype, shape, is_variable, bytes } in self.slots() {
+        for StateLocation { name, dtype, shape, is_variable, bytes } in self.locations() {
             let memory = if is_variable { &workspace.variables } else { &workspace.memory };
             let bytes = memory.read(bytes.start, bytes.len())?;
-            checkpoint.tensors.insert(name, Entry { dtype, shape, bytes });
+            checkpoint.tensors.insert(name, StoredTensor { dtype, shape, bytes });
         }
         checkpoint.set_metadata(KEY, serde_json::json!(self.description()?).to_string());
         Ok(checkpoint)
@@ -76,8 +76,8 @@ impl Optimizer {
             bail!(Checkpoint, "the checkpoint holds no optimizer");
         };
         self.check_parameters(&saved)?;
-        let slots = self.slots();
-        let entries = self.entries(checkpoint, &slots)?;
+        let locations = self.locations();
+        let entries = self.entries(checkpoint, &locations)?;
         check_counts(&entries)?;
         let (adopted, differences) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
 
@@ -86,12 +86,12 @@ impl Optimizer {
         adopted.into_iter().for_each(|(recipe, binding)| self.adopt(recipe, binding));
         self.flush(self.stream)?;
         let workspace = &mut self.compiled.workspace;
-        for slot in slots.iter().filter(|slot| slot.is_clip_start()) {
-            workspace.memory.zero(slot.bytes.start, slot.bytes.len(), self.stream)?;
+        for location in locations.iter().filter(|location| location.is_clip_start()) {
+            workspace.memory.zero(location.bytes.start, location.bytes.len(), self.stream)?;
         }
-        for (slot, entry) in entries {
-            let memory = if slot.is_variable { &mut workspace.variables } else { &mut workspace.memory };
-            memory.write(slot.bytes.start, &entry.bytes, self.stream)?;
+        for (location, entry) in entries {
+            let memory = if location.is_variable { &mut workspace.variables } else { &mut workspace.memory };
+            memory.write(location.bytes.start, &entry.bytes, self.stream)?;
         }
         let mut values = self.variables()?;
         let scale = &mut values[Var::Scale as usize];
@@ -148,27 +148,33 @@ impl Optimizer {
         self.binding.tensors.iter().map(|tensor| (tensor.name.clone(), kind(&tensor.spec))).collect()
     }
 
-    fn slots(&self) -> Vec<Slot> {
+    fn locations(&self) -> Vec<StateLocation> {
         let workspace = &self.compiled.workspace;
-        let number =
-            |name, dtype, is_variable, at: usize| Slot { name, dtype, shape: vec![], is_variable, bytes: at..at + 8 };
+        let number = |name, dtype, is_variable, at: usize| StateLocation {
+            name,
+            dtype,
+            shape: vec![],
+            is_variable,
+            bytes: at..at + 8,
+        };
         // The description has the restarts and the flags.
         let names = &self.compiled.plan.variables;
         let variables = names[..names.len() - Flag::ALL.len()].iter().enumerate();
         let variables = variables.filter(|(_, name)| Program::restarted(names, name).is_none());
-        let mut slots: Vec<Slot> =
+        let mut locations: Vec<StateLocation> =
             variables.map(|(n, name)| number(format!("{KEY}/run/{name}"), Dtype::F64, true, 8 * n)).collect();
         for (n, tensor) in self.binding.tensors.iter().enumerate() {
             let named = |name: &str| format!("{KEY}/state/{}/{name}", tensor.name);
-            let columns = [("step", Dtype::I64, Column::Count), ("reset.threshold", Dtype::F64, Column::Threshold)];
-            for (name, dtype, column) in columns.into_iter().take(1 + usize::from(self.compiled.search.is_some())) {
-                slots.push(number(named(name), dtype, false, workspace.offset(workspace.column(column)) + 8 * n));
+            let fields =
+                [("step", Dtype::I64, TensorField::Count), ("reset.threshold", Dtype::F64, TensorField::Threshold)];
+            for (name, dtype, field) in fields.into_iter().take(1 + usize::from(self.compiled.search.is_some())) {
+                locations.push(number(named(name), dtype, false, workspace.offset(workspace.field(field)) + 8 * n));
             }
             for Part { name, dtype, shape, bytes, .. } in workspace.parts[n].iter().cloned() {
-                slots.push(Slot { name: named(&name), dtype, shape, is_variable: false, bytes });
+                locations.push(StateLocation { name: named(&name), dtype, shape, is_variable: false, bytes });
             }
         }
-        slots
+        locations
     }
 
     fn check_parameters(&self, saved: &Description) -> Result<()> {
@@ -192,24 +198,28 @@ impl Optimizer {
     }
 
     /// Each slot's entry. Only reports may be left over, and only they and a clip's start may be missing.
-    fn entries<'a>(&self, checkpoint: &'a Checkpoint, slots: &'a [Slot]) -> Result<Vec<(&'a Slot, &'a Entry)>> {
+    fn entries<'a>(
+        &self,
+        checkpoint: &'a Checkpoint,
+        locations: &'a [StateLocation],
+    ) -> Result<Vec<(&'a StateLocation, &'a StoredTensor)>> {
         let (report, why) =
             (format!("{KEY}/run/{}", Program::REPORT), "it was made with other rules, blocks or precision");
         let mut entries = Vec::new();
-        for slot @ Slot { name, dtype, shape, .. } in slots {
+        for location @ StateLocation { name, dtype, shape, .. } in locations {
             match checkpoint.tensors.get(name) {
-                Some(entry) if (entry.dtype, &entry.shape) == (*dtype, shape) => entries.push((slot, entry)),
+                Some(entry) if (entry.dtype, &entry.shape) == (*dtype, shape) => entries.push((location, entry)),
                 Some(entry) => bail!(
                     Checkpoint,
                     "the checkpoint's `{name}` is {} {:?}, not {dtype} {shape:?}: {why}",
                     entry.dtype,
                     entry.shape
                 ),
-                None if name.starts_with(&report) || slot.is_clip_start() => {}
+                None if name.starts_with(&report) || location.is_clip_start() => {}
                 None => bail!(Checkpoint, "the checkpoint has no `{name}`: {why}"),
             }
         }
-        let known: HashSet<&str> = slots.iter().map(|slot| slot.name.as_str()).collect();
+        let known: HashSet<&str> = locations.iter().map(|location| location.name.as_str()).collect();
         let prefix = format!("{KEY}/");
         match checkpoint
             .names()
@@ -222,19 +232,19 @@ impl Optimizer {
 }
 
 /// A checksum shows that a file is as it was written, but another program may have written it.
-fn check_counts(entries: &[(&Slot, &Entry)]) -> Result<()> {
+fn check_counts(entries: &[(&StateLocation, &StoredTensor)]) -> Result<()> {
     use Var::{Applied, Calls, Growth, Overflows, Settled, Skipped, Stalls, Step, Streak};
     let counts = [Applied, Calls, Growth, Overflows, Settled, Skipped, Stalls, Step, Streak];
-    for (slot, entry) in entries {
-        let value: f64 = match slot.dtype {
+    for (location, entry) in entries {
+        let value: f64 = match location.dtype {
             Dtype::I64 => bytemuck::pod_read_unaligned::<i64>(&entry.bytes) as f64,
-            _ if slot.is_variable && counts.iter().any(|&var| slot.bytes.start == 8 * var as usize) => {
+            _ if location.is_variable && counts.iter().any(|&var| location.bytes.start == 8 * var as usize) => {
                 bytemuck::pod_read_unaligned(&entry.bytes)
             }
             _ => continue,
         };
         if value.fract() != 0.0 || !(0.0..=2_f64.powi(53)).contains(&value) {
-            bail!(Checkpoint, "the checkpoint's `{}` is {value:?}, which is no count", slot.name);
+            bail!(Checkpoint, "the checkpoint's `{}` is {value:?}, which is no count", location.name);
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use super::Optimizer;
 use crate::Result;
 use crate::compiler::front::{lower, suggest};
-use crate::compiler::ir::{Array, Column, Level, Program};
+use crate::compiler::ir::{Array, Level, Program, TensorField};
 use crate::error::bail;
 use crate::runtime::device::Element;
 use crate::runtime::device::isa::Isa;
@@ -48,7 +48,7 @@ impl Optimizer {
 
     /// How many updates a parameter has had since its count was last restarted.
     pub fn update_count(&self, param: &str) -> Result<u64> {
-        Ok(self.column(Column::Count)?[self.tensor(param)?] as u64)
+        Ok(self.field(TensorField::Count)?[self.tensor(param)?] as u64)
     }
 
     /// Returns the optimizer's state and the update count to their start, for the named parameters or
@@ -64,7 +64,7 @@ impl Optimizer {
             let workspace = &self.compiled.workspace;
             let mut ranges: Vec<_> = workspace.parts[tensor].iter().filter(is_owned).map(|p| p.bytes.clone()).collect();
             // At a count of 0 the step puts in any other start value itself.
-            let count = workspace.offset(workspace.column(Column::Count)) + 8 * tensor;
+            let count = workspace.offset(workspace.field(TensorField::Count)) + 8 * tensor;
             ranges.push(count..count + 8);
             let memory = &mut self.compiled.workspace.memory;
             ranges.into_iter().try_for_each(|bytes| memory.zero(bytes.start, bytes.len(), self.stream))?;

@@ -1,14 +1,14 @@
-//! Judges whether two trials have taken the same step.
+//! Judges whether two synthetic models have taken the same step.
 
-use super::trial::Trial;
+use super::synthetic::SyntheticModel;
 use crate::Result;
-use crate::compiler::ir::{Array, Column, DType, Format, GROUP, Program, Var};
+use crate::compiler::ir::{Array, DType, Format, GROUP, Program, TensorField, Var};
 
 /// The error allowed in a value, as a share of the largest of its kind in the tensor. For weights
 /// that is the largest change, so that a wrong update cannot hide behind a large weight.
 pub const TOLERANCE: f64 = 1e-5;
 
-/// How far two trials are apart.
+/// How far two synthetic models are apart.
 #[derive(Clone, Debug, Default)]
 pub struct Difference {
     /// How many values were compared.
@@ -40,7 +40,7 @@ fn gap(format: Format, value: f64, peak: f64) -> f64 {
 /// Codes up to `most` are evenly spaced roots, and the last stands for the group's scale: see `cpu/grouped.rs`.
 fn code(most: f64, value: f64, peak: f64) -> f64 {
     // A scale is the root of the peak, rounded up to bf16. That may cost the peak its last codes, and the other
-    // trial's rounding may have gone one place further.
+    // synthetic model's rounding may have gone one place further.
     const PLACE: f64 = 1.0 + 1.0 / 128.0;
     let unit = (peak.sqrt() * PLACE * PLACE).max(2_f64.powi(-54)) / most;
     unit * (2.0 * value.abs().sqrt() + unit)
@@ -52,7 +52,7 @@ fn peak(values: impl Iterator<Item = f64>) -> f64 {
 
 impl Difference {
     /// Compares the weights, the state and the statistics, given the master weights before the step.
-    pub fn add(&mut self, found: &Trial, expected: &Trial, before: &[Vec<f32>]) -> Result<()> {
+    pub fn add(&mut self, found: &SyntheticModel, expected: &SyntheticModel, before: &[Vec<f32>]) -> Result<()> {
         let [own, other] = [&found.optimizer, &expected.optimizer];
         for (n, (name, pair)) in
             own.compiled.plan.variables.iter().zip(own.variables()?.into_iter().zip(other.variables()?)).enumerate()
@@ -64,9 +64,9 @@ impl Difference {
             let slack = if is_exact { 0.0 } else { TOLERANCE * (pair.1.abs() + 1e-2 * size) };
             self.values(name.strip_prefix(Program::REPORT).unwrap_or(name), [pair], |_, _| [slack; 2], 0);
         }
-        let pairs = |column| Ok::<_, crate::Error>(own.column(column)?.into_iter().zip(other.column(column)?));
-        self.values("the update counts", pairs(Column::Count)?, |_, _| [0.0; 2], 0);
-        self.values("the tensors' norms", pairs(Column::Norm)?, |_, norm| [TOLERANCE * norm; 2], 0);
+        let pairs = |field| Ok::<_, crate::Error>(own.field(field)?.into_iter().zip(other.field(field)?));
+        self.values("the update counts", pairs(TensorField::Count)?, |_, _| [0.0; 2], 0);
+        self.values("the tensors' norms", pairs(TensorField::Norm)?, |_, norm| [TOLERANCE * norm; 2], 0);
         for (n, tensor) in own.binding.tensors.iter().enumerate() {
             let at = tensor.position;
             self.weights(found, expected, at, &before[at], TOLERANCE)?;
@@ -89,8 +89,8 @@ impl Difference {
     /// Compares one parameter's master weights, within a share of their largest change.
     pub fn weights(
         &mut self,
-        found: &Trial,
-        expected: &Trial,
+        found: &SyntheticModel,
+        expected: &SyntheticModel,
         at: usize,
         before: &[f32],
         tolerance: f64,

@@ -4,12 +4,12 @@
 //! state, so that rounding does not pile up and the tolerance can stay tight.
 
 pub mod compare;
-pub mod trial;
+pub mod synthetic;
 
 use self::compare::Difference;
-use self::trial::{Trial, random};
+use self::synthetic::{SyntheticModel, random};
 use super::device::Device;
-use super::exec::{Engine, Options};
+use super::exec::{ExecutorKind, Options};
 use super::optimizer::Optimizer;
 use crate::Result;
 use crate::compiler::front::{ParamSpec, Recipe};
@@ -82,10 +82,10 @@ pub fn verify(recipe: &Recipe, device: &Device, options: Options) -> Result<Diff
     let mut changes = vec![("step.max_skips", "100")];
     changes.extend(recipe.config().scaler.as_ref().map(|_| ("scaler.growth_interval", "2")));
     if recipe.config().reset.is_none() {
-        run(&recipe.with_all(changes.clone())?, &specs, device, options, Engine::Reference32, &mut difference)?;
+        run(&recipe.with_all(changes.clone())?, &specs, device, options, ExecutorKind::Reference32, &mut difference)?;
     }
     changes.push(("reset.every", "3"));
-    run(&recipe.with_all(changes)?, &specs, device, options, Engine::Reference32, &mut difference)?;
+    run(&recipe.with_all(changes)?, &specs, device, options, ExecutorKind::Reference32, &mut difference)?;
     Ok(difference)
 }
 
@@ -95,12 +95,12 @@ pub fn run(
     specs: &[ParamSpec],
     device: &Device,
     options: Options,
-    judge: Engine,
+    judge: ExecutorKind,
     difference: &mut Difference,
 ) -> Result<()> {
     let builder = Optimizer::builder(recipe).steps(EVENTS.len() as u64).head_dim(2);
-    let mut found = Trial::new(builder.clone().device(device), options, specs)?;
-    let mut expected = Trial::new(builder, Options { engine: judge, ..Options::default() }, specs)?;
+    let mut found = SyntheticModel::new(builder.clone().device(device), options, specs)?;
+    let mut expected = SyntheticModel::new(builder, Options { executor: judge, ..Options::default() }, specs)?;
     for n in 0..specs.len() {
         found.set_weights(n, &random(n, found.elements(n), 0.5))?;
     }
@@ -122,7 +122,7 @@ pub fn run(
             let present = event != Event::Idle && !(event == Event::Missing && n % 2 == 0);
             [&mut found, &mut expected]
                 .into_iter()
-                .try_for_each(|trial| trial.set_grad(n, present.then_some(&grad)))?;
+                .try_for_each(|model| model.set_grad(n, present.then_some(&grad)))?;
             let trained = found.optimizer.binding.tensors.iter().any(|tensor| tensor.position == n);
             before.push(if trained { found.masters(n)? } else { vec![] });
         }

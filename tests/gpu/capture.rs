@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUstream_flags as Flags, CUstreamCaptureMode as Mode};
 use recipe::internal::bench;
 use recipe::internal::exec::Options;
-use recipe::internal::verify::trial::Trial;
+use recipe::internal::verify::synthetic::SyntheticModel;
 use recipe::{Device, ParamSpec, Recipe};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
@@ -30,16 +30,16 @@ impl Stream {
     /// Captures a step in the strictest mode, after some other work. It gives a function that replays the step.
     pub fn capture(
         &self,
-        trial: &mut Trial,
+        model: &mut SyntheticModel,
         meanwhile: Box<dyn FnOnce() -> Result + '_>,
     ) -> Result<impl Fn() -> Result + use<>> {
-        let (stream, addresses, mut graph, mut replay) = (self.0, trial.addresses().to_vec(), null_mut(), null_mut());
+        let (stream, addresses, mut graph, mut replay) = (self.0, model.addresses().to_vec(), null_mut(), null_mut());
         let mut mode = Mode::CU_STREAM_CAPTURE_MODE_GLOBAL;
         // SAFETY: the handles are live, and the addresses are the trial's own.
         unsafe {
             sys::cuStreamBeginCapture_v2(stream, mode).result()?;
             meanwhile()?;
-            trial.optimizer.step_raw(&addresses, stream as usize)?;
+            model.optimizer.step_raw(&addresses, stream as usize)?;
             sys::cuStreamEndCapture(stream, &mut graph).result()?;
             sys::cuGraphInstantiateWithFlags(&mut replay, graph, 0).result()?;
             sys::cuThreadExchangeStreamCaptureMode(&mut mode).result()?;
@@ -72,7 +72,7 @@ pub fn survives_other_optimizers(elements: usize) -> Result {
                 let device = Device::cuda(0)?;
                 drop(device.upload(&[1.0_f32])?);
                 let builder = recipe::Optimizer::builder(plain.optimizer.recipe()).device(&device);
-                built = Some(Trial::new(builder, Options::default(), &specs)?);
+                built = Some(SyntheticModel::new(builder, Options::default(), &specs)?);
                 Ok(())
             }),
         )?;
@@ -83,9 +83,9 @@ pub fn survives_other_optimizers(elements: usize) -> Result {
         built.step()?;
         replay()?;
         assert_eq!(plain.optimizer.stats()?.applied, 2);
-        for trial in [&captured, &built] {
-            assert_eq!(trial.optimizer.checkpoint()?, plain.optimizer.checkpoint()?);
-            assert!(trial.weights(0)? == plain.weights(0)?);
+        for model in [&captured, &built] {
+            assert_eq!(model.optimizer.checkpoint()?, plain.optimizer.checkpoint()?);
+            assert!(model.weights(0)? == plain.weights(0)?);
         }
     }
     Ok(())

@@ -12,7 +12,7 @@ use half::bf16;
 use recipe::internal::back::cuda::Tuning;
 use recipe::internal::bench::{self, Workload};
 use recipe::internal::exec::Options;
-use recipe::internal::verify::trial::{Trial, random};
+use recipe::internal::verify::synthetic::{SyntheticModel, random};
 use recipe::{DType, Device, Optimizer, Param, ParamSpec, Recipe};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
@@ -31,7 +31,7 @@ fn main() -> Result {
     }
 }
 
-fn assert_same(a: &Trial, b: &Trial) -> Result {
+fn assert_same(a: &SyntheticModel, b: &SyntheticModel) -> Result {
     assert_eq!(a.optimizer.checkpoint()?, b.optimizer.checkpoint()?);
     for n in 0..a.count() {
         assert!(a.weights(n)? == b.weights(n)?, "parameter {n} differs");
@@ -49,20 +49,20 @@ fn stress(device: &Device) -> Result {
         let spec = |n: usize| ParamSpec::new(format!("mlp.{n}"), &[1 + n % 9, 3 + n % 500], recipe.dtype());
         let specs: Vec<ParamSpec> = (0..1000).map(spec).collect();
         let forms = [(true, None), (false, None), (false, Some(37))];
-        let mut trials = Vec::new();
+        let mut models = Vec::new();
         for (split, max_blocks) in forms {
-            let mut trial =
+            let mut model =
                 bench::prepare(&recipe, &specs, device, Options { split, max_blocks, ..Options::default() })?;
             for step in 0..STEPS {
                 if step % 5 < 2 {
-                    trial.set_grad(500, Some(&[if step % 5 == 0 { f32::INFINITY } else { 1.0 }]))?;
+                    model.set_grad(500, Some(&[if step % 5 == 0 { f32::INFINITY } else { 1.0 }]))?;
                 }
-                trial.step()?;
+                model.step()?;
             }
-            assert_eq!(trial.optimizer.stats()?.skipped_total, STEPS / 5);
-            trials.push(trial);
+            assert_eq!(model.optimizer.stats()?.skipped_total, STEPS / 5);
+            models.push(model);
         }
-        trials[1..].iter().try_for_each(|trial| assert_same(&trials[0], trial))?;
+        models[1..].iter().try_for_each(|model| assert_same(&models[0], model))?;
         println!("{name}: {STEPS} fused steps on two grids equal the split form's, bit for bit");
     }
     Ok(())
@@ -83,7 +83,7 @@ fn graph(device: &Device) -> Result {
         capture::Stream::new(CUstream_flags::CU_STREAM_NON_BLOCKING)?.capture(&mut captured, Box::new(|| Ok(())))?;
     for step in 0..REPLAYS {
         let grad = if step == 7 { vec![f32::INFINITY] } else { random(step, 1000, 20.0) };
-        [&mut plain, &mut captured].into_iter().try_for_each(|trial| trial.set_grad(2, Some(&grad)))?;
+        [&mut plain, &mut captured].into_iter().try_for_each(|model| model.set_grad(2, Some(&grad)))?;
         plain.step()?;
         device.synchronize()?;
         replay()?;

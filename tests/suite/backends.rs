@@ -2,7 +2,7 @@
 //! of the checkout.
 
 use recipe::internal::device::isa::Isa;
-use recipe::internal::exec::{Engine, Options};
+use recipe::internal::exec::{ExecutorKind, Options};
 use recipe::internal::ir::Fusion;
 use recipe::internal::verify::compare::Difference;
 use recipe::internal::verify::{self, awkward_model, verify};
@@ -41,9 +41,9 @@ fn the_split_form_has_the_bits_of_the_fused_kernel() {
 #[test]
 fn every_instruction_set_gives_the_same_bits() {
     for recipe in every_recipe() {
-        let run = |engine| trained(Backend::Cpu, &recipe, Options { engine, ..Options::default() }).everything();
-        let portable = run(Engine::Cpu(Isa::PORTABLE));
-        Isa::all().skip(1).for_each(|isa| run(Engine::Cpu(isa)).assert_same(&portable));
+        let run = |executor| trained(Backend::Cpu, &recipe, Options { executor, ..Options::default() }).everything();
+        let portable = run(ExecutorKind::Cpu(Isa::PORTABLE));
+        Isa::all().skip(1).for_each(|isa| run(ExecutorKind::Cpu(isa)).assert_same(&portable));
     }
 }
 
@@ -51,7 +51,7 @@ fn every_instruction_set_gives_the_same_bits() {
 fn the_cpu_agrees_with_the_reference_in_f64() {
     let (recipe, mut difference) = (shipped("adam_fp32", "schedule.warmup=0"), Difference::default());
     let (specs, device) = (awkward_model(&recipe).unwrap(), Backend::Cpu.device());
-    verify::run(&recipe, &specs, &device, Options::default(), Engine::Reference64, &mut difference).unwrap();
+    verify::run(&recipe, &specs, &device, Options::default(), ExecutorKind::Reference64, &mut difference).unwrap();
     assert_eq!(difference.failure, None);
     assert!(difference.identical < difference.values, "the judge computes in f32");
 }

@@ -6,8 +6,8 @@ use half::f16;
 use recipe::{Checkpoint, DType, ParamSpec, Recipe};
 use serde_json::Value;
 
-use crate::desk::Desk;
 use crate::harness::*;
+use crate::sandbox::CliSandbox;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format1");
 const SHAPES: [(&str, &[usize]); 4] = [("matrix", &[64, 64]), ("bias", &[5]), ("rows", &[4, 3]), ("frozen", &[2])];
@@ -36,12 +36,12 @@ fn assert_kept(place: &str, old: &Value, new: &Value) {
 
 #[test]
 fn the_recipe_means_the_same_and_its_manifest_keeps_every_entry() {
-    let desk = Desk::new().env("RECIPE_NVRTC", "/nonexistent");
+    let sandbox = CliSandbox::new().env("RECIPE_NVRTC", "/nonexistent");
     for name in ["recipe.toml", "blocks.rule"] {
-        fs::copy(path(name), desk.path(name)).unwrap();
+        fs::copy(path(name), sandbox.path(name)).unwrap();
     }
-    desk.run("build recipe.toml").exits(0);
-    let (mut old, mut new) = (json(fs::read(path("manifest.json"))), json(fs::read(desk.path("build/recipe.json"))));
+    sandbox.run("build recipe.toml").exits(0);
+    let (mut old, mut new) = (json(fs::read(path("manifest.json"))), json(fs::read(sandbox.path("build/recipe.json"))));
     // These describe the kernel beside the manifest, which may improve. A launcher needs only their form.
     for pointer in ["/generator", "/launch/threads", "/launch/piece", "/cells", "/plan/phases"] {
         let (old, new) = (old.pointer_mut(pointer).unwrap(), new.pointer(pointer).unwrap());
@@ -88,13 +88,13 @@ fn the_checkpoint_is_taken_whole_and_continues() {
 #[test]
 #[cfg(feature = "trainer")]
 fn the_built_in_run_resumes() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     for name in ["recipe.toml", "checkpoint.safetensors", "metrics.jsonl"] {
-        fs::copy(path(&format!("builtin/{name}")), desk.path(name)).unwrap();
+        fs::copy(path(&format!("builtin/{name}")), sandbox.path(name)).unwrap();
     }
-    let outcome = desk.run("run recipe.toml --device cpu --out . --resume").exits(0).says("Resuming at step 2 of 4");
+    let outcome = sandbox.run("run recipe.toml --device cpu --out . --resume").exits(0).says("Resuming at step 2 of 4");
     assert!(!outcome.stderr.contains("warning"), "{outcome:#?}");
-    let [old, new] = [path("builtin/metrics.jsonl").into(), desk.path("metrics.jsonl")].map(|path| {
+    let [old, new] = [path("builtin/metrics.jsonl").into(), sandbox.path("metrics.jsonl")].map(|path| {
         let text = fs::read_to_string(path).unwrap();
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>()
     });

@@ -13,7 +13,7 @@ use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use recipe::internal::back::cuda::{Form, print};
 use recipe::internal::front::library;
 use recipe::internal::ir::Fusion;
-use recipe::internal::verify::trial::Trial;
+use recipe::internal::verify::synthetic::SyntheticModel;
 use recipe::{Device, Error, ErrorKind, ParamSpec, Recipe};
 
 use crate::checkpoint::with_number;
@@ -124,7 +124,7 @@ fn take_steps(model: &mut Model) {
 fn works_or_is_refused(recipe: recipe::Result<Recipe>) -> bool {
     let built = recipe.and_then(|recipe| {
         assert!(print(&plan(&recipe, Fusion::Fused), Form::default()).text.is_ascii());
-        Trial::new(builder(&recipe, &DEVICE), Default::default(), &specs(&recipe))
+        SyntheticModel::new(builder(&recipe, &DEVICE), Default::default(), &specs(&recipe))
     });
     let Ok(mut model) = built.map(Model).map_err(|error| explains(&error, &[ErrorKind::Recipe, ErrorKind::Parameter]))
     else {

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use recipe::internal::exec::{Engine, Options};
+use recipe::internal::exec::{ExecutorKind, Options};
 use recipe::internal::front::{foreseen, library, lower};
 use recipe::internal::ir::Fusion;
 use recipe::internal::plan::Plan;
-use recipe::internal::verify::trial::{Trial, random};
+use recipe::internal::verify::synthetic::{SyntheticModel, random};
 use recipe::{Checkpoint, DType, Device, ErrorKind, Optimizer, OptimizerBuilder, ParamSpec, Recipe, Stats};
 use safetensors::SafeTensors;
 
@@ -35,8 +35,8 @@ impl Backend {
     }
 
     pub fn options(self) -> Options {
-        let engine = if self == Self::Reference { Engine::Reference32 } else { Engine::Native };
-        Options { engine, split: self == Self::CudaSplit, ..Options::default() }
+        let executor = if self == Self::Reference { ExecutorKind::Reference32 } else { ExecutorKind::Native };
+        Options { executor, split: self == Self::CudaSplit, ..Options::default() }
     }
 
     pub fn builder(self, recipe: &Recipe) -> OptimizerBuilder {
@@ -142,11 +142,11 @@ pub fn loaded(bytes: &[u8]) -> recipe::Result<Checkpoint> {
 }
 
 /// An optimizer with its parameters. Values that are too few for a tensor are repeated.
-pub struct Model(pub Trial);
+pub struct Model(pub SyntheticModel);
 
 impl Model {
     pub fn new(builder: OptimizerBuilder, options: Options, specs: &[ParamSpec]) -> Self {
-        let mut model = Self(Trial::new(builder, options, specs).unwrap());
+        let mut model = Self(SyntheticModel::new(builder, options, specs).unwrap());
         (0..specs.len()).for_each(|n| model.set_weights(n, &[1.0]));
         model
     }

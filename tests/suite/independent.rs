@@ -1,13 +1,13 @@
 //! The reference evaluator and the CPU back end, against plain f64 loops that follow the papers and
 //! share no code with the compiler.
 
-use recipe::internal::exec::{Engine, Options};
-use recipe::internal::verify::trial::random;
+use recipe::internal::exec::{ExecutorKind, Options};
+use recipe::internal::verify::synthetic::random;
 use recipe::{DType, ParamSpec, Recipe};
 
 use crate::harness::*;
 
-const ENGINES: [Engine; 3] = [Engine::Reference64, Engine::Reference32, Engine::Native];
+const ENGINES: [ExecutorKind; 3] = [ExecutorKind::Reference64, ExecutorKind::Reference32, ExecutorKind::Native];
 const LR: f64 = 0.05;
 const BETAS: (f64, f64) = (0.8, 0.9);
 /// Large enough that its place in a formula matters.
@@ -50,15 +50,15 @@ fn adam_like(name: &str, settings: &str) -> Recipe {
     rule(name, &format!("{numbers} optimizer.weight_decay={DECAY} {settings}"))
 }
 
-fn model(recipe: &Recipe, engine: Engine, specs: &[ParamSpec]) -> Model {
-    Model::new(Backend::Cpu.builder(recipe), Options { engine, ..Options::default() }, specs)
+fn model(recipe: &Recipe, executor: ExecutorKind, specs: &[ParamSpec]) -> Model {
+    Model::new(Backend::Cpu.builder(recipe), Options { executor, ..Options::default() }, specs)
 }
 
 /// Takes six steps on a random tensor and one that starts at zero, with gradients of changing size.
 /// `moments` names the rule's first and second moment, and the elements that share a second.
 fn check(recipe: &Recipe, moments: (&str, &str, usize), step: impl Fn(&mut [Tensor], &[Vec<f64>], i32)) {
-    for engine in ENGINES {
-        let mut model = model(recipe, engine, &tensors(DType::F32, &[&[6, 5], &[6, 5]])).with_random_weights();
+    for executor in ENGINES {
+        let mut model = model(recipe, executor, &tensors(DType::F32, &[&[6, 5], &[6, 5]])).with_random_weights();
         model.set_weights(1, &[0.0]);
         let mut own = [0, 1].map(|n| Tensor { p: widened(&model.weights(n)), m: vec![0.0; 30], v: vec![0.0; 30] });
         for (t, size) in (1..).zip([1.0, 0.01, 5.0, 0.1, 0.0, 0.4]) {
@@ -67,7 +67,7 @@ fn check(recipe: &Recipe, moments: (&str, &str, usize), step: impl Fn(&mut [Tens
             near(stats.grad_norm, norm(&widened(&grads.concat())));
             step(&mut own, &grads.map(|grad| widened(&grad)), t as i32);
             for (n, (name, own)) in ["a", "b"].into_iter().zip(&own).enumerate() {
-                let what = |array: &str| format!("{engine:?}, step {t}, {array} of {name}");
+                let what = |array: &str| format!("{executor:?}, step {t}, {array} of {name}");
                 close(&what("weights"), &model.weights(n), &own.p, 2e-6);
                 let (first, second, block) = moments;
                 let states = [(first, own.m.clone()), (second, own.v.iter().copied().step_by(block).collect())];
@@ -180,9 +180,9 @@ fn schedules() {
         ("linear", "", [1.0, 0.99, 0.98, 0.97, 0.96, 0.95, 0.94]),
     ];
     for (name, settings, factors) in cases {
-        for engine in ENGINES {
+        for executor in ENGINES {
             let recipe = rule("sgd", &format!("optimizer.lr=2 schedule.rule={name} {settings}"));
-            let mut model = model(&recipe, engine, &vectors(&[1]));
+            let mut model = model(&recipe, executor, &vectors(&[1]));
             for factor in factors {
                 model.set_weights(0, &[0.0]);
                 near(model.step_all(-1.0).lr, 2.0 * factor);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::process::Command;
 
 use recipe::internal::back::cuda::{self, ENTRY, Form};
-use recipe::internal::device::cuda::{Compiled, Nvrtc};
+use recipe::internal::device::cuda::{CompiledModule, Nvrtc};
 use recipe::internal::ir::{Format, Fusion, Level};
 use recipe::internal::plan::Plan;
 
@@ -69,12 +69,12 @@ fn count(code: &[String], operation: &str, modifier: &str) -> usize {
     code.iter().filter(|opcode| opcode.split('.').next() == Some(operation) && opcode.contains(modifier)).count()
 }
 
-fn compile(plan: &Plan, form: Form, arch: u32) -> Compiled {
+fn compile(plan: &Plan, form: Form, arch: u32) -> CompiledModule {
     Nvrtc::load().unwrap().compile(&cuda::print(plan, form).text, arch).unwrap()
 }
 
 /// What is wrong with a kernel's machine code.
-fn flaws(plan: &Plan, compiled: &Compiled) -> Vec<String> {
+fn flaws(plan: &Plan, compiled: &CompiledModule) -> Vec<String> {
     let (listing, usage) = (Listing::new(&compiled.cubin), &compiled.usage()[0]);
     let (all, loops) = (&listing.opcodes[..], listing.update_loops());
     let is_f64 = |opcode: &String| {

@@ -8,7 +8,6 @@ mod checkpoint;
 mod cli;
 mod codec;
 mod compare;
-mod desk;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod environment;
 mod errors;
@@ -27,6 +26,7 @@ mod random_rules;
 mod ranks;
 #[cfg(feature = "trainer")]
 mod run;
+mod sandbox;
 mod soak;
 mod spellings;
 mod stand_in;

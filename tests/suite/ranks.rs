@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use recipe::internal::front::{Kind, library_names};
-use recipe::internal::verify::trial::random;
+use recipe::internal::verify::synthetic::random;
 use recipe::{DType, ErrorKind, OptimizerBuilder, ParamSpec, Recipe, Stats};
 
 use crate::harness::Backend::{Cpu, CudaSplit};

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::desk;
+use crate::sandbox;
 
 const METRICS: &str = "metrics.jsonl";
 const CHECKPOINT: &str = "checkpoint.safetensors";
@@ -19,21 +19,21 @@ const REPORT: &str = "report.html";
 const HUGE_SCALE: &str = "--set scaler.init=2^24 --set scaler.cap=2^24";
 
 /// A desk whose commands are runs, with a short `text.txt`.
-struct Desk(desk::Desk);
+struct CliSandbox(sandbox::CliSandbox);
 
-impl Deref for Desk {
-    type Target = desk::Desk;
+impl Deref for CliSandbox {
+    type Target = sandbox::CliSandbox;
 
-    fn deref(&self) -> &desk::Desk {
+    fn deref(&self) -> &sandbox::CliSandbox {
         &self.0
     }
 }
 
-impl Desk {
+impl CliSandbox {
     fn new() -> Self {
-        let desk = Self(desk::Desk::new());
-        desk.write("text.txt", text());
-        desk
+        let sandbox = Self(sandbox::CliSandbox::new());
+        sandbox.write("text.txt", text());
+        sandbox
     }
 
     fn read(&self, folder: &str, file: &str) -> Vec<u8> {
@@ -90,12 +90,12 @@ fn number(value: &Value) -> f64 {
 
 #[test]
 fn a_plain_run_learns_the_built_in_text_and_writes_its_files() {
-    let desk = Desk::new();
-    let (stdout, stderr) = succeed(&mut desk.command("adam_fp16 --steps 40"));
+    let sandbox = CliSandbox::new();
+    let (stdout, stderr) = succeed(&mut sandbox.command("adam_fp16 --steps 40"));
     assert!(stderr.contains("built-in text") && stderr.contains("step 40/40"), "{stderr}");
     assert!(stdout.contains("Finished at step 40") && stdout.contains("Sample:"), "{stdout}");
 
-    let lines = desk.metrics("runs/adam_fp16");
+    let lines = sandbox.metrics("runs/adam_fp16");
     assert!(lines.iter().map(|line| line["attempt"].as_u64().unwrap()).eq(1..=40));
     assert!((number(&lines[0]["loss"]) - 256f64.ln()).abs() < 0.1);
     assert!(number(&lines[39]["loss"]) < 4.5);
@@ -103,7 +103,7 @@ fn a_plain_run_learns_the_built_in_text_and_writes_its_files() {
         assert!(lines[39][key].is_number(), "{key}");
     }
 
-    let report = desk.report("runs/adam_fp16");
+    let report = sandbox.report("runs/adam_fp16");
     assert_eq!(report.matches("<svg").count(), 4);
     assert!(report.contains("[optimizer]") && report.contains("Validation loss"));
     for fetching in ["<script", "<link", "src=", "href=", "url("] {
@@ -113,9 +113,9 @@ fn a_plain_run_learns_the_built_in_text_and_writes_its_files() {
 
 #[test]
 fn other_dtypes_and_rules_learn_too() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     for name in ["adam_fp32", "adam_mini_bf16", "sgd_fp16", "lamb_fp16"] {
-        let summary = desk.run(&format!("{name} --data text.txt --steps 6 --set schedule.warmup=0"));
+        let summary = sandbox.run(&format!("{name} --data text.txt --steps 6 --set schedule.warmup=0"));
         assert!(name.ends_with(summary["dtype"].as_str().unwrap()));
         assert!(number(&summary["validation_loss"]) < number(&summary["first_loss"]), "{summary}");
     }
@@ -123,10 +123,10 @@ fn other_dtypes_and_rules_learn_too() {
 
 #[test]
 fn fp16_overflows_at_a_huge_scale_and_recovers() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     let args = format!("adam_fp16 --data text.txt --steps 6 --out a {HUGE_SCALE} --set reset.every=4");
-    let summary = desk.run(&args);
-    let lines = desk.metrics("a");
+    let summary = sandbox.run(&args);
+    let lines = sandbox.metrics("a");
     assert_eq!(lines[0]["skipped"], true);
     assert_eq!(number(&lines[0]["scale"]), 2f64.powi(23));
     assert!(lines[0]["offender"].is_string());
@@ -138,36 +138,36 @@ fn fp16_overflows_at_a_huge_scale_and_recovers() {
     assert!(number(&summary["validation_loss"]) < number(&summary["first_loss"]));
 
     // Each of the four plots has a red line for every skip and a green one for the reset.
-    let report = desk.report("a");
+    let report = sandbox.report("a");
     assert_eq!(report.matches("stroke=\"#DC2626\"").count(), 4 * skips);
     assert_eq!(report.matches("stroke=\"#059669\"").count(), 4);
 }
 
 #[test]
 fn a_resumed_run_has_the_unbroken_runs_bits() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     for recipe in [&format!("adam_fp16 {HUGE_SCALE}"), "adam_mini_bf16 --accumulate 2"] {
         let args = format!("{recipe} --data text.txt --steps 6 --seed 7 --overwrite");
-        let whole = desk.run(&format!("{args} --out whole"));
-        let half = desk.run(&format!("{args} --out parts --stop-after 3 --checkpoint-every 2"));
+        let whole = sandbox.run(&format!("{args} --out whole"));
+        let half = sandbox.run(&format!("{args} --out parts --stop-after 3 --checkpoint-every 2"));
         assert_eq!((&half["step"], &half["finished"]), (&3.into(), &false.into()));
 
-        desk.run(&format!("{recipe} --out parts --resume --stop-after 1"));
-        desk.run(&format!("{recipe} --out parts --resume"));
-        assert!(desk.state("parts") == desk.state("whole"), "{recipe}");
+        sandbox.run(&format!("{recipe} --out parts --resume --stop-after 1"));
+        sandbox.run(&format!("{recipe} --out parts --resume"));
+        assert!(sandbox.state("parts") == sandbox.state("whole"), "{recipe}");
 
-        let again = desk.run(&format!("{recipe} --out parts --resume"));
+        let again = sandbox.run(&format!("{recipe} --out parts --resume"));
         assert_eq!(again["sample"], whole["sample"]);
-        assert!(desk.state("parts") == desk.state("whole"), "{recipe}");
+        assert!(sandbox.state("parts") == sandbox.state("whole"), "{recipe}");
     }
 }
 
 #[test]
 fn the_seed_and_accumulation_change_the_batches_but_not_the_gradients_size() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     let first_line = |args: &str| {
-        desk.run(&format!("adam_fp32 --data text.txt --steps 1 --out a --overwrite {args}"));
-        desk.metrics("a").remove(0)
+        sandbox.run(&format!("adam_fp32 --data text.txt --steps 1 --out a --overwrite {args}"));
+        sandbox.metrics("a").remove(0)
     };
     let (plain, seeded) = (first_line(""), first_line("--seed 3"));
     assert_ne!(seeded["loss"], plain["loss"]);
@@ -178,49 +178,49 @@ fn the_seed_and_accumulation_change_the_batches_but_not_the_gradients_size() {
 
 #[test]
 fn a_killed_run_resumes_and_a_live_one_keeps_others_out() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     let args = "adam_fp16 --data text.txt --out killed --checkpoint-every 3 --steps 1000000";
-    let mut child = desk.command(args).stderr(Stdio::null()).spawn().unwrap();
-    let lines = || fs::read_to_string(desk.path("killed").join(METRICS)).unwrap_or_default();
+    let mut child = sandbox.command(args).stderr(Stdio::null()).spawn().unwrap();
+    let lines = || fs::read_to_string(sandbox.path("killed").join(METRICS)).unwrap_or_default();
     while lines().lines().count() < 5 && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(5));
     }
-    let second = desk.command("adam_fp16 --out killed --overwrite --steps 1").output();
+    let second = sandbox.command("adam_fp16 --out killed --overwrite --steps 1").output();
     child.kill().unwrap();
     child.wait().unwrap();
     assert!(String::from_utf8_lossy(&second.unwrap().stderr).contains("another run is writing"));
 
-    desk.write("killed/metrics.jsonl", lines() + "{\"attempt\":9");
-    let summary = desk.run("adam_fp16 --out killed --resume --stop-after 3");
-    desk.run(&format!("{} --stop-after {}", args.replace("killed", "whole"), summary["step"]));
-    assert!(desk.state("killed") == desk.state("whole"));
+    sandbox.write("killed/metrics.jsonl", lines() + "{\"attempt\":9");
+    let summary = sandbox.run("adam_fp16 --out killed --resume --stop-after 3");
+    sandbox.run(&format!("{} --stop-after {}", args.replace("killed", "whole"), summary["step"]));
+    assert!(sandbox.state("killed") == sandbox.state("whole"));
 }
 
 #[test]
 fn a_stall_fails_but_keeps_the_run() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     let args = format!("adam_fp16 --data text.txt --steps 2 {HUGE_SCALE} --set step.max_skips=5");
-    desk.refused(&format!("{args} --out a"), 1, "--resume");
-    assert_eq!(desk.metrics("a").len(), 5);
-    assert!(desk.report("a").contains("Failed at step 0 of 2"));
+    sandbox.refused(&format!("{args} --out a"), 1, "--resume");
+    assert_eq!(sandbox.metrics("a").len(), 5);
+    assert!(sandbox.report("a").contains("Failed at step 0 of 2"));
 
-    let summary = desk.run(&format!("{args} --out a --resume"));
+    let summary = sandbox.run(&format!("{args} --out a --resume"));
     assert_eq!(summary["finished"], true);
-    assert_eq!(summary["attempts"], desk.metrics("a").len());
+    assert_eq!(summary["attempts"], sandbox.metrics("a").len());
 }
 
 #[test]
 fn a_run_keeps_the_text_of_its_rules_and_warns_of_an_edit() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     let go_on = |update: &str| {
-        desk.write("own.rule", format!("optimizer own(lr = 0.01) {{\n{update}\n}}"));
-        succeed(&mut desk.command("own.toml --data text.txt --out a --resume --stop-after 1")).1
+        sandbox.write("own.rule", format!("optimizer own(lr = 0.01) {{\n{update}\n}}"));
+        succeed(&mut sandbox.command("own.toml --data text.txt --out a --resume --stop-after 1")).1
     };
-    desk.write("own.toml", "optimizer.rule = 'own.rule'");
+    sandbox.write("own.toml", "optimizer.rule = 'own.rule'");
     let (first, edited) = ("param = param - lr * grad", "param = param - lr * sign(grad)");
     go_on(first);
-    let checkpoint = recipe::Checkpoint::load(desk.path("a").join(CHECKPOINT)).unwrap();
-    assert!(checkpoint.metadata("optimizer").unwrap().contains(first) && desk.report("a").contains(first));
+    let checkpoint = recipe::Checkpoint::load(sandbox.path("a").join(CHECKPOINT)).unwrap();
+    assert!(checkpoint.metadata("optimizer").unwrap().contains(first) && sandbox.report("a").contains(first));
     for (update, warns) in [(&format!("{first}  # plain")[..], false), (edited, true), (edited, false)] {
         assert_eq!(go_on(update).contains("the rule `own` has been edited"), warns, "{update}");
     }
@@ -228,10 +228,10 @@ fn a_run_keeps_the_text_of_its_rules_and_warns_of_an_edit() {
 
 #[test]
 fn an_earlier_run_is_kept_unless_told_otherwise() {
-    let desk = Desk::new();
-    desk.run("adam_fp16 --data text.txt --steps 2 --seed 4 --out a");
-    let before = desk.state("a");
-    desk.write("other.txt", text() + "!");
+    let sandbox = CliSandbox::new();
+    sandbox.run("adam_fp16 --data text.txt --steps 2 --seed 4 --out a");
+    let before = sandbox.state("a");
+    sandbox.write("other.txt", text() + "!");
     for (args, code, reason) in [
         ("", 2, "--overwrite"),
         ("--resume --overwrite", 2, "cannot be used with"),
@@ -241,45 +241,45 @@ fn an_earlier_run_is_kept_unless_told_otherwise() {
         ("--resume --accumulate 2", 2, "--accumulate was 1, not 2"),
         ("--resume --set precision.dtype=bf16", 2, "dtype was fp16, not bf16"),
     ] {
-        desk.refused(&format!("adam_fp16 --out a {args}"), code, reason);
-        assert!(desk.state("a") == before, "{args}");
+        sandbox.refused(&format!("adam_fp16 --out a {args}"), code, reason);
+        assert!(sandbox.state("a") == before, "{args}");
     }
 
-    fs::rename(desk.path("text.txt"), desk.path("moved.txt")).unwrap();
-    desk.refused("adam_fp16 --out a --resume", 1, "--data");
-    assert_eq!(desk.run("adam_fp16 --out a --resume --data moved.txt --steps 3")["step"], 3);
-    desk.run("adam_fp16 --out a --overwrite --data other.txt --steps 1");
-    assert_eq!(desk.metrics("a").len(), 1);
+    fs::rename(sandbox.path("text.txt"), sandbox.path("moved.txt")).unwrap();
+    sandbox.refused("adam_fp16 --out a --resume", 1, "--data");
+    assert_eq!(sandbox.run("adam_fp16 --out a --resume --data moved.txt --steps 3")["step"], 3);
+    sandbox.run("adam_fp16 --out a --overwrite --data other.txt --steps 1");
+    assert_eq!(sandbox.metrics("a").len(), 1);
 }
 
 #[test]
 fn resuming_copes_with_missing_and_damaged_files() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     let args = "adam_fp16 --data text.txt --steps 3 --out a --resume --stop-after 1";
-    assert!(succeed(&mut desk.command(args)).1.contains("no run to resume"));
+    assert!(succeed(&mut sandbox.command(args)).1.contains("no run to resume"));
 
-    fs::remove_file(desk.path("a").join(METRICS)).unwrap();
-    assert!(succeed(&mut desk.command(args)).1.contains("plots will be incomplete"));
-    assert_eq!(desk.metrics("a")[0]["attempt"], 2);
+    fs::remove_file(sandbox.path("a").join(METRICS)).unwrap();
+    assert!(succeed(&mut sandbox.command(args)).1.contains("plots will be incomplete"));
+    assert_eq!(sandbox.metrics("a")[0]["attempt"], 2);
 
-    let [metrics, mut checkpoint] = desk.state("a");
+    let [metrics, mut checkpoint] = sandbox.state("a");
     let middle = checkpoint.len() / 2;
     checkpoint[middle] ^= 1;
     for damaged in [&checkpoint[..], &checkpoint[..middle], &[]] {
-        desk.write("a/checkpoint.safetensors", damaged);
-        desk.refused(args, 1, CHECKPOINT);
-        assert!(desk.state("a") == [&metrics[..], damaged]);
+        sandbox.write("a/checkpoint.safetensors", damaged);
+        sandbox.refused(args, 1, CHECKPOINT);
+        assert!(sandbox.state("a") == [&metrics[..], damaged]);
     }
-    fs::remove_file(desk.path("a").join(CHECKPOINT)).unwrap();
-    desk.refused(args, 2, "no checkpoint");
-    assert_eq!(desk.read("a", METRICS), metrics);
+    fs::remove_file(sandbox.path("a").join(CHECKPOINT)).unwrap();
+    sandbox.refused(args, 2, "no checkpoint");
+    assert_eq!(sandbox.read("a", METRICS), metrics);
 }
 
 #[test]
 fn bad_input_is_refused_before_anything_is_written() {
-    let desk = Desk::new();
-    desk.write("empty.txt", "");
-    desk.write("short.txt", "x".repeat(129));
+    let sandbox = CliSandbox::new();
+    sandbox.write("empty.txt", "");
+    sandbox.write("short.txt", "x".repeat(129));
     for (args, code, reason) in [
         ("--data missing.txt", 1, "missing.txt"),
         ("--data empty.txt", 1, "empty.txt is empty"),
@@ -292,26 +292,26 @@ fn bad_input_is_refused_before_anything_is_written() {
         ("--shard", 2, "--shard needs a --model"),
         ("--model gpt2 --lora 0", 2, "--lora"),
     ] {
-        desk.refused(&format!("adam_fp16 {args}"), code, reason);
+        sandbox.refused(&format!("adam_fp16 {args}"), code, reason);
     }
-    assert!(!desk.path("runs").exists());
+    assert!(!sandbox.path("runs").exists());
 }
 
 #[test]
 #[cfg(unix)]
 fn a_model_goes_to_the_active_python_or_says_what_is_missing() {
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     let run = || {
-        let mut command = desk.command("adam_fp16 --model gpt2");
+        let mut command = sandbox.command("adam_fp16 --model gpt2");
         let Output { status, stdout, stderr } =
-            command.env("PATH", desk.path("nowhere")).env("VIRTUAL_ENV", desk.path("env")).output().unwrap();
+            command.env("PATH", sandbox.path("nowhere")).env("VIRTUAL_ENV", sandbox.path("env")).output().unwrap();
         (status.code(), String::from_utf8([stdout, stderr].concat()).unwrap())
     };
     let (code, said) = run();
     assert!(code == Some(1) && said.contains("no Python") && said.contains("pip install"), "{said}");
 
-    fs::create_dir_all(desk.path("env/bin")).unwrap();
-    let python = desk.path("env/bin/python");
+    fs::create_dir_all(sandbox.path("env/bin")).unwrap();
+    let python = sandbox.path("env/bin/python");
     std::os::unix::fs::symlink("/usr/bin/false", &python).unwrap();
     let (code, said) = run();
     assert!(code == Some(1) && said.contains("env/bin/python cannot import"), "{said}");
@@ -323,28 +323,28 @@ fn a_model_goes_to_the_active_python_or_says_what_is_missing() {
 
 #[test]
 fn encodings_and_line_ends_give_the_same_text() {
-    let desk = Desk::new();
-    desk.run("adam_fp32 --data text.txt --steps 1 --out a");
+    let sandbox = CliSandbox::new();
+    sandbox.run("adam_fp32 --data text.txt --steps 1 --out a");
     let windows = format!("\u{feff}{}", text().replace('\n', "\r\n"));
     let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
     let variants: [Vec<u8>; 4] =
         [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), windows.clone().into(), text().replace('\n', "\r").into()];
     // A resume accepts only the text that the run began with.
     for bytes in variants {
-        desk.write("même texte.txt", bytes);
-        succeed(desk.command("adam_fp32 --out a --resume --data").arg("même texte.txt"));
+        sandbox.write("même texte.txt", bytes);
+        succeed(sandbox.command("adam_fp32 --out a --resume --data").arg("même texte.txt"));
     }
 }
 
 #[test]
 #[cfg(unix)]
 fn the_users_text_stays_text_in_the_report() {
-    let desk = Desk::new();
-    desk.write("<s>.toml", "[optimizer]\nrule = 'adamw'\nlr = 0.01\n[[group]]\nmatch = '<u>'\nlr = 1");
-    desk.write("<i>.txt", "<b>\u{1b}".repeat(100));
-    let summary = desk.run("<s>.toml --data <i>.txt --steps 20 --out a");
+    let sandbox = CliSandbox::new();
+    sandbox.write("<s>.toml", "[optimizer]\nrule = 'adamw'\nlr = 0.01\n[[group]]\nmatch = '<u>'\nlr = 1");
+    sandbox.write("<i>.txt", "<b>\u{1b}".repeat(100));
+    let summary = sandbox.run("<s>.toml --data <i>.txt --steps 20 --out a");
     assert!(summary["sample"].as_str().unwrap().contains("<b>\u{fffd}"), "{summary}");
-    let report = desk.report("a");
+    let report = sandbox.report("a");
     for tag in ["s", "u", "i", "b"] {
         assert!(report.contains(&format!("&lt;{tag}&gt;")), "{tag}");
         assert!(!report.contains(&format!("<{tag}>")), "{tag}");

@@ -1,6 +1,6 @@
 //! A long random run beside a simple model of the scaler and the clock. `scripts/test-soak` runs it at full length.
 
-use recipe::internal::verify::trial::random;
+use recipe::internal::verify::synthetic::random;
 use recipe::{DType, Device, ErrorKind, Recipe};
 
 use crate::allocations::{is_alone, live_bytes};

@@ -12,12 +12,12 @@ use libloading::Library;
 use recipe::internal::bench;
 use recipe::internal::exec::Options;
 use recipe::internal::ir::Fusion;
-use recipe::internal::verify::trial::random;
+use recipe::internal::verify::synthetic::random;
 use recipe::{Buffer, DType, Device, ErrorKind, Param, ParamSpec};
 
-use crate::desk::Desk;
 use crate::harness::Backend::{Cpu, CudaFused};
 use crate::harness::*;
+use crate::sandbox::CliSandbox;
 
 /// The stand-in's settings and counters, which belong to the calling thread.
 struct Driver(Library);
@@ -129,10 +129,10 @@ fn counted_bytes_are_the_plans() {
         let specs = [ParamSpec::new("lora_A", &[256, 1024], recipe.dtype())];
         // The pieces of a large model, which would take too long to interpret.
         let options = Options { tuning: Some(Default::default()), ..Options::default() };
-        let mut trial = bench::prepare(&recipe, &specs, &CudaFused.device(), options).unwrap();
-        trial.step().unwrap();
-        let counted: u64 = driver.during(["bytes_read", "bytes_written"], || trial.step().unwrap()).iter().sum();
-        assert_eq!(trial.optimizer.stats().unwrap().applied, 2);
+        let mut model = bench::prepare(&recipe, &specs, &CudaFused.device(), options).unwrap();
+        model.step().unwrap();
+        let counted: u64 = driver.during(["bytes_read", "bytes_written"], || model.step().unwrap()).iter().sum();
+        assert_eq!(model.optimizer.stats().unwrap().applied, 2);
         let (counted, planned) = (counted as f64 / elements as f64, plan(&recipe, Fusion::Fused).bytes_moved(0));
         println!("{}: {counted:.3} bytes counted for each parameter, {planned} planned", recipe.name());
         assert!((counted / planned - 1.0).abs() <= 0.03, "{}: {counted} for {planned}", recipe.name());
@@ -219,8 +219,8 @@ fn a_failed_launch_is_an_error_and_can_be_repeated() {
 #[test]
 #[ignore = "needs the stand-in driver: run scripts/test"]
 fn commands_report_driver_errors() {
-    let desk = Desk::new().env("SIM_CUDA_FAIL", "cuMemAlloc_v2:2");
-    desk.run("verify adam_fp16 --device cuda").exits(1).says("cannot allocate");
-    let desk = Desk::new().env("SIM_CUDA_DRIVER_VERSION", "12080");
-    desk.run("verify sgd_fp16").exits(0).says("using the CPU, because the driver supports CUDA 12.8");
+    let sandbox = CliSandbox::new().env("SIM_CUDA_FAIL", "cuMemAlloc_v2:2");
+    sandbox.run("verify adam_fp16 --device cuda").exits(1).says("cannot allocate");
+    let sandbox = CliSandbox::new().env("SIM_CUDA_DRIVER_VERSION", "12080");
+    sandbox.run("verify sgd_fp16").exits(0).says("using the CPU, because the driver supports CUDA 12.8");
 }

@@ -92,7 +92,7 @@ impl Default for Form {
 
 /// A translation unit.
 #[derive(Clone, Debug)]
-pub struct Source {
+pub struct CudaSource {
     /// Its text.
     pub text: String,
     /// The kernels that make up a step, in order.
@@ -135,7 +135,7 @@ struct StepView<'a> {
 }
 
 /// Prints a plan.
-pub fn print(plan: &Plan, form: Form) -> Source {
+pub fn print(plan: &Plan, form: Form) -> CudaSource {
     let mut stages: Vec<Stage> = Vec::new();
     for (number, phase) in plan.phases.iter().enumerate() {
         match (phase, stages.last_mut().filter(|stage| stage.exchange.is_none())) {
@@ -171,7 +171,7 @@ pub fn print(plan: &Plan, form: Form) -> Source {
         entries: &entries,
     };
     let text = render(&view).expect("the templates are fixed, and fit the view");
-    Source { text: format!("{}\n", text.trim_end()), entries, exchanges }
+    CudaSource { text: format!("{}\n", text.trim_end()), entries, exchanges }
 }
 
 fn render(view: &StepView<'_>) -> Result<String, minijinja::Error> {

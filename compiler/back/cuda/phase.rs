@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Tuning, text};
-use crate::compiler::ir::{Array, Column, Cover, Level, Place, Prim, Var, Watch};
+use crate::compiler::ir::{Array, Cover, DivergenceCheck, Level, Place, Prim, TensorField, Var};
 use crate::compiler::plan::{Arg, Instr, Loop, Named, Phase, Plan, Scalar};
 
 #[derive(Serialize)]
@@ -131,8 +131,8 @@ fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
         body.iter().enumerate().map(|(n, step)| text::identifier('v', n, step.name.as_deref())).collect();
     let place = |place: Place| match place {
         Place::Variable(n) => format!("item.variable({n})"),
-        Place::Column(Column::Count) => "item.count()".to_owned(),
-        Place::Column(column) => format!("item.column({})", column as usize),
+        Place::TensorField(TensorField::Count) => "item.count()".to_owned(),
+        Place::TensorField(field) => format!("item.column({})", field as usize),
         Place::Array(array) => format!("item.state({array})"),
     };
     let mut case = Case { variant, ..Case::default() };
@@ -157,8 +157,8 @@ fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
                 lines.push(define(text::apply(prim, &operands)));
             }
             Scalar::Save(cell, value) => lines.push(format!("item.own_cell({cell}) = {};", names[value])),
-            Scalar::Post(lanes, value) => lines.push(format!("post(item, {}, {});", text::lanes(lanes), names[value])),
-            Scalar::Collect(lanes) => lines.push(define(format!("collect(item, {})", text::lanes(lanes)))),
+            Scalar::Post(slots, value) => lines.push(format!("post(item, {}, {});", text::slots(slots), names[value])),
+            Scalar::Collect(slots) => lines.push(define(format!("collect(item, {})", text::slots(slots)))),
             Scalar::Write(to, value) => {
                 lines.push(format!("{} = {};", place(to), names[value]));
                 if to == Place::Variable(Var::Stalls as usize) {
@@ -262,7 +262,7 @@ impl LoopView {
             watch: code
                 .watch
                 .map(|watch| watch.map(text::source))
-                .map(|Watch { earlier, sound }| WatchView { earlier, sound }),
+                .map(|DivergenceCheck { earlier, sound }| WatchView { earlier, sound }),
         }
     }
 }

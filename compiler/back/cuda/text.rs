@@ -1,7 +1,7 @@
 //! The C++ for names, numbers and operations. A user's words reach generated code only through here.
 
 use crate::compiler::ir::{DType, Format, Input, Level, Prim, Reduction};
-use crate::compiler::plan::{Lanes, Source};
+use crate::compiler::plan::{ScalarOperand, Slots};
 
 /// A variable's name. The numbered prefix keeps it apart from every keyword, macro and other name, so no name in
 /// the templates may be a prefix and a number, as `u32` is.
@@ -39,26 +39,28 @@ pub fn format(format: Format) -> String {
 }
 
 /// An expression of type `double`, in code that has an `item`.
-pub fn source(source: Source) -> String {
+pub fn source(source: ScalarOperand) -> String {
     match source {
-        Source::Const(value) if value.is_finite() => format!("{value:?}"),
-        Source::Const(value) => format!("__longlong_as_double({:#x}ull)", value.to_bits()),
-        Source::Cell(at, cell) => format!("item.cell<{}>({cell})", level(at)),
-        Source::Input(Input::Setting(n)) => format!("item.setting({n})"),
-        Source::Input(Input::Hyper(n)) => format!("item.hyper({n})"),
-        Source::Input(Input::Active) => "double(item.grad() != 0)".to_owned(),
-        Source::Input(Input::Present) => "double(item.grad() != 0 && item.grad() != item.frame.zeros)".to_owned(),
-        Source::Input(Input::Weight) => "item.record.weight".to_owned(),
-        Source::Input(Input::Index) => "double(item.tensor)".to_owned(),
-        Source::Input(Input::Name) => "double(item.record.name)".to_owned(),
-        Source::Input(Input::Items(Level::Element)) => "double(item.record.elements)".to_owned(),
-        Source::Input(Input::Items(of)) => format!("double(item.record.items[{}])", level(of)),
+        ScalarOperand::Const(value) if value.is_finite() => format!("{value:?}"),
+        ScalarOperand::Const(value) => format!("__longlong_as_double({:#x}ull)", value.to_bits()),
+        ScalarOperand::Cell(at, cell) => format!("item.cell<{}>({cell})", level(at)),
+        ScalarOperand::Input(Input::Setting(n)) => format!("item.setting({n})"),
+        ScalarOperand::Input(Input::Hyper(n)) => format!("item.hyper({n})"),
+        ScalarOperand::Input(Input::Active) => "double(item.grad() != 0)".to_owned(),
+        ScalarOperand::Input(Input::Present) => {
+            "double(item.grad() != 0 && item.grad() != item.frame.zeros)".to_owned()
+        }
+        ScalarOperand::Input(Input::Weight) => "item.record.weight".to_owned(),
+        ScalarOperand::Input(Input::Index) => "double(item.tensor)".to_owned(),
+        ScalarOperand::Input(Input::Name) => "double(item.record.name)".to_owned(),
+        ScalarOperand::Input(Input::Items(Level::Element)) => "double(item.record.elements)".to_owned(),
+        ScalarOperand::Input(Input::Items(of)) => format!("double(item.record.items[{}])", level(of)),
     }
 }
 
-/// The arguments that name lanes of the shared buffer, in code that has an `item`.
-pub fn lanes(Lanes { start, count }: Lanes) -> String {
-    let term = |(at, lanes)| format!("{lanes}ull * item.frame.items[{}]", level(at));
+/// The arguments that name slots of the shared buffer, in code that has an `item`.
+pub fn slots(Slots { start, count }: Slots) -> String {
+    let term = |(at, slots)| format!("{slots}ull * item.frame.items[{}]", level(at));
     let terms: Vec<String> =
         Level::ALL.into_iter().zip(start.0).skip(Level::Tensor as usize).take(3).map(term).collect();
     format!("{}, {count}", terms.join(" + "))

@@ -32,7 +32,7 @@ pub struct Item {
 
 /// A key, its place and its value.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct KeyValue {
     pub key: String,
     pub span: Span,
     pub item: Item,
@@ -40,7 +40,7 @@ pub struct Entry {
 
 /// Entries in the order they were written.
 #[derive(Clone, Debug, Default)]
-pub struct Table(pub Vec<Entry>);
+pub struct Table(pub Vec<KeyValue>);
 
 impl Table {
     /// Parses a whole file.
@@ -54,7 +54,7 @@ impl Table {
         let (mut converted, mut seen) = (Self::default(), HashSet::new());
         for (key, value) in table {
             let (span, item) = (file.slice(key.span()), Item::convert(value, file)?);
-            for entry in Entry::spelled(key.get_ref(), span, item)? {
+            for entry in KeyValue::spelled(key.get_ref(), span, item)? {
                 if !seen.insert(entry.key.clone()) {
                     return Err(entry.span.error(format!("`{}` is given twice", entry.key), "remove one of the two"));
                 }
@@ -65,19 +65,19 @@ impl Table {
     }
 
     /// The entry with this key.
-    pub fn get(&self, key: &str) -> Option<&Entry> {
+    pub fn get(&self, key: &str) -> Option<&KeyValue> {
         self.0.iter().find(|entry| entry.key == key)
     }
 
     /// Reads a key's value, if it is there.
-    pub fn read<T>(&self, key: &str, read: impl FnOnce(&Entry) -> Result<T>) -> Result<Option<T>> {
+    pub fn read<T>(&self, key: &str, read: impl FnOnce(&KeyValue) -> Result<T>) -> Result<Option<T>> {
         self.get(key).map(read).transpose()
     }
 
     /// Refuses any key that is not one of these.
     pub fn allow<S: AsRef<str>>(&self, what: &str, keys: &[S]) -> Result<()> {
         let is_known = |key: &str| keys.iter().any(|known| known.as_ref() == key);
-        let Some(Entry { key, span, .. }) = self.0.iter().find(|entry| !is_known(&entry.key)) else { return Ok(()) };
+        let Some(KeyValue { key, span, .. }) = self.0.iter().find(|entry| !is_known(&entry.key)) else { return Ok(()) };
         let written = spelling::key(span.text().trim_matches(['"', '\'']));
         if let Some(stem) = key.strip_suffix('s').filter(|stem| is_known(&format!("{stem}2"))) {
             let hint = format!("write `{key} = [0.9, 0.99]`, with square brackets, or set `{stem}1` alone");
@@ -129,7 +129,7 @@ impl Table {
         if rest.is_empty() {
             // A rule is chosen by one of these two keys, so either replaces the other.
             let chooses = |key: &str| matches!(key, "rule" | "source");
-            for new in Entry::spelled(key, span.clone(), item)? {
+            for new in KeyValue::spelled(key, span.clone(), item)? {
                 self.0.retain(|old| old.key != new.key && !(chooses(&old.key) && chooses(&new.key)));
                 self.0.push(new);
             }
@@ -137,7 +137,7 @@ impl Table {
         }
         let position = self.0.iter().position(|entry| entry.key == key).unwrap_or_else(|| {
             let item = Item { value: Value::Truth(true), span: span.clone() };
-            self.0.push(Entry { key: key.to_owned(), span: span.clone(), item });
+            self.0.push(KeyValue { key: key.to_owned(), span: span.clone(), item });
             self.0.len() - 1
         });
         let value = &mut self.0[position].item.value;
@@ -182,7 +182,7 @@ impl Item {
     }
 }
 
-impl Entry {
+impl KeyValue {
     /// A key in its usual spelling. `betas = [a, b]` is `beta1 = a` and `beta2 = b`, and likewise any other plural.
     fn spelled(key: &str, span: Span, item: Item) -> Result<Vec<Self>> {
         limits::KEY_BYTES.check(key.len(), &span)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json, json};
 
-use super::document::{Entry, Table, Value};
+use super::document::{KeyValue, Table, Value};
 use super::formula::Setting;
 use super::host::{Host, HostGroup, LR_SCALE, Precedence};
 use super::hypers::{self, Bound, Given};
@@ -29,7 +29,7 @@ impl Block {
     const WORDS: [(&str, Self); 4] =
         [("tensor", Self::Tensor), ("head", Self::Head), ("row", Self::Rows(1)), ("element", Self::Element)];
 
-    fn read(entry: &Entry) -> Result<Self> {
+    fn read(entry: &KeyValue) -> Result<Self> {
         let Value::Table(table) = &entry.item.value else { return entry.word(&Self::WORDS) };
         table.allow("key of `block`", &["rows"])?;
         table.read("rows", |rows| rows.integer(1))?.map(Self::Rows).ok_or_else(|| entry.expected("{ rows = N }"))
@@ -53,7 +53,7 @@ impl fmt::Display for Block {
     }
 }
 
-pub fn read_lr_scale(entry: &Entry) -> Result<f64> {
+pub fn read_lr_scale(entry: &KeyValue) -> Result<f64> {
     entry.number("0 or more", |x| (0.0..f64::INFINITY).contains(&x))
 }
 
@@ -79,12 +79,12 @@ impl Group {
         let group = Self {
             header: header.clone(),
             given: hypers::given(table, "key of [[group]]", &own, &rules)?,
-            globs: table.read("match", Entry::globs)?,
+            globs: table.read("match", KeyValue::globs)?,
             max_ndim: table.read("max_ndim", |entry| entry.integer(0))?,
             lr_scale: table.read(LR_SCALE, read_lr_scale)?,
             storage: table.read("state", Storage::read)?,
             block: table.read("block", |entry| Ok((Block::read(entry)?, entry.item.span.clone())))?,
-            frozen: table.read("frozen", Entry::truth)?,
+            frozen: table.read("frozen", KeyValue::truth)?,
             rule: rule.clone(),
         };
         if group.globs.is_none() && group.max_ndim.is_none() {

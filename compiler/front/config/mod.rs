@@ -22,7 +22,7 @@ use serde_json::{Map, Value, json};
 use self::groups::{Base, Block, Group};
 use self::host::Host;
 use self::hypers::Bound;
-use self::origin::{Origin, Source};
+use self::origin::{Origin, RecipeSource};
 use self::tables::{Master, Precision, Reset, Scaler, Step};
 use super::rule::ast::Rule;
 use super::rule::lint;
@@ -45,7 +45,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub(crate) fn new(source: Source) -> Result<Self> {
+    pub(crate) fn new(source: RecipeSource) -> Result<Self> {
         Origin::new(source)?.resolve()
     }
 
@@ -160,9 +160,9 @@ impl Config {
     }
 
     /// Its source, which holds from any working directory.
-    pub(crate) fn source(&self) -> Source {
+    pub(crate) fn source(&self) -> RecipeSource {
         let folder = std::env::current_dir().unwrap_or_default().join(&self.origin.source.folder);
         let (folder, files) = (folder.to_string_lossy().into_owned().into(), self.origin.rules.files.clone());
-        Source { folder, files, ..self.origin.source.clone() }
+        RecipeSource { folder, files, ..self.origin.source.clone() }
     }
 }

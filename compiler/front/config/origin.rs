@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Config;
-use super::document::{Entry, Table, Value};
+use super::document::{KeyValue, Table, Value};
 use super::groups::{Base, Group};
 use super::host::Host;
 use super::hypers::{self, Bound};
@@ -21,7 +21,7 @@ use crate::error::bail;
 
 /// All that it takes to make a recipe again.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Source {
+pub struct RecipeSource {
     pub name: String,
     /// What errors call the text.
     pub shown: String,
@@ -38,7 +38,7 @@ pub struct Source {
 /// What a recipe is resolved from.
 #[derive(Clone, Debug)]
 pub struct Origin {
-    pub source: Source,
+    pub source: RecipeSource,
     pub file: Span,
     pub document: Table,
     pub rules: Rules,
@@ -46,7 +46,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub fn new(source: Source) -> Result<Self> {
+    pub fn new(source: RecipeSource) -> Result<Self> {
         if source.text.len() > limits::RECIPE_BYTES {
             bail!(Recipe, "{} is longer than 1 MiB, which is the limit", source.shown);
         }
@@ -80,7 +80,7 @@ impl Origin {
     }
 
     /// Refuses a key that stands outside the table which takes it.
-    fn refuse_misplaced(&mut self, Entry { key, span, item }: &Entry) -> Result<()> {
+    fn refuse_misplaced(&mut self, KeyValue { key, span, item }: &KeyValue) -> Result<()> {
         let fixed =
             [("precision", Precision::KEYS), ("scaler", Scaler::KEYS), ("reset", Reset::KEYS), ("step", Step::KEYS)];
         let mut homes = Vec::new();
@@ -110,7 +110,7 @@ impl Origin {
     }
 
     pub fn table(&self, name: &str) -> Result<Option<Table>> {
-        Ok(self.document.read(name, Entry::table)?.flatten())
+        Ok(self.document.read(name, KeyValue::table)?.flatten())
     }
 
     fn header(&self, name: &str) -> Span {
@@ -133,7 +133,7 @@ impl Origin {
 
     fn groups(&mut self, base: &Base) -> Result<Vec<Group>> {
         let mut tables = Vec::new();
-        for entry in self.document.get("group").map(Entry::each).unwrap_or_default() {
+        for entry in self.document.get("group").map(KeyValue::each).unwrap_or_default() {
             if let Some(table) = entry.table()? {
                 limits::GROUPS.check(tables.len() + 1, &entry.item.span)?;
                 tables.push((self.rules.chosen(&table, Kind::Optimizer)?, table, entry.item.span));

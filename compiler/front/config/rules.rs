@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::document::{Entry, Table};
+use super::document::{KeyValue, Table};
 use crate::Result;
 use crate::compiler::front::rule::ast::{Hyper, Kind, Rule};
 use crate::compiler::front::rule::parse;
@@ -66,7 +66,7 @@ impl Rules {
         Ok(Some(rule.clone()))
     }
 
-    fn text(&mut self, entry: &Entry, kind: Kind) -> Result<Span> {
+    fn text(&mut self, entry: &KeyValue, kind: Kind) -> Result<Span> {
         let (text, span) = (entry.text()?, &entry.item.span);
         if entry.key == "source" {
             Ok(span.content(text))

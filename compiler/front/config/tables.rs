@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::document::{Entry, Table};
+use super::document::{KeyValue, Table};
 use crate::Result;
 use crate::compiler::front::text::globs::Globs;
 use crate::compiler::front::text::span::Span;
@@ -18,7 +18,7 @@ macro_rules! words {
 
         impl $name {
             /// Reads one of its words.
-            pub fn read(entry: &Entry) -> Result<Self> {
+            pub fn read(entry: &KeyValue) -> Result<Self> {
                 entry.word(&[$(($word, Self::$variant)),+])
             }
         }
@@ -96,15 +96,15 @@ impl Scaler {
     pub fn read(table: &Table) -> Result<Self> {
         table.allow("key of [scaler]", Self::KEYS)?;
         // Within these bounds a scale and its inverse are both normal f32 values.
-        let scale = |entry: &Entry| entry.number("a number from 2^-126 to 2^126", |x| x.log2().abs() <= 126.0);
+        let scale = |entry: &KeyValue| entry.number("a number from 2^-126 to 2^126", |x| x.log2().abs() <= 126.0);
         let cap = table.read("cap", scale)?.unwrap_or(16_777_216.0);
         let floor = table.read("floor", scale)?.unwrap_or(1.0);
         if let Some(entry) = table.get("floor").or(table.get("cap")).filter(|_| floor > cap) {
             let message = format!("the scaler's floor, {floor}, is above its cap, {cap}");
             return Err(entry.item.span.error(message, "lower `floor` or raise `cap`"));
         }
-        let growth = |entry: &Entry| entry.number("1 or more", |x| (1.0..f64::INFINITY).contains(&x));
-        let backoff = |entry: &Entry| entry.number("above 0 and at most 1", |x| x > 0.0 && x <= 1.0);
+        let growth = |entry: &KeyValue| entry.number("1 or more", |x| (1.0..f64::INFINITY).contains(&x));
+        let backoff = |entry: &KeyValue| entry.number("above 0 and at most 1", |x| x > 0.0 && x <= 1.0);
         Ok(Self {
             init: table.read("init", scale)?.unwrap_or(32768.0).clamp(floor, cap),
             cap,
@@ -135,19 +135,19 @@ impl Reset {
 
     pub fn read(table: &Table, header: &Span, clock: Clock) -> Result<Self> {
         table.allow("key of [reset]", Self::KEYS)?;
-        let at = |entry: &Entry| match entry.each() {
+        let at = |entry: &KeyValue| match entry.each() {
             steps if steps.len() > Self::MAX_AT => Err(entry.expected(&format!("at most {} steps", Self::MAX_AT))),
             steps => steps.iter().map(|step| step.integer(1)).collect(),
         };
         let mode = table.read("mode", Mode::read)?.unwrap_or(Mode::Zero);
-        let ratio = |entry: &Entry| entry.number("from 0 to 1", |x| (0.0..=1.0).contains(&x));
+        let ratio = |entry: &KeyValue| entry.number("from 0 to 1", |x| (0.0..=1.0).contains(&x));
         let reset = Self {
             every: table.read("every", |entry| entry.integer(1))?,
             at: table.read("at", at)?.unwrap_or_default(),
             mode,
             ratio: table.read("ratio", ratio)?,
-            globs: table.read("match", Entry::globs)?.filter(|globs| globs.patterns != ["*"]),
-            restart_count: table.read("restart_count", Entry::truth)?.unwrap_or(mode == Mode::Zero),
+            globs: table.read("match", KeyValue::globs)?.filter(|globs| globs.patterns != ["*"]),
+            restart_count: table.read("restart_count", KeyValue::truth)?.unwrap_or(mode == Mode::Zero),
         };
         let blame = |key| table.get(key).map_or(header, |entry| &entry.item.span);
         if reset.every.is_none() && reset.at.is_empty() {

@@ -5,7 +5,7 @@ use crate::compiler::front::bind::settings::Fixed;
 use crate::compiler::front::config::tables::Clock;
 use crate::compiler::front::rule::ast::STEPS;
 use crate::compiler::ir::{
-    Column, Cover, Flag, Fusion, Id, Input, Level, Op, Outcome, Place, Prim, Reduction, Var, Watch,
+    Cover, DivergenceCheck, Flag, Fusion, Id, Input, Level, Op, Outcome, Place, Prim, Reduction, TensorField, Var,
 };
 
 /// A clipped gradient above this is an overflow, because its square is near the end of f32.
@@ -81,7 +81,7 @@ impl Lowering<'_> {
         let mut ranks = Vec::new();
         for (variant, &squares) in squares.iter().enumerate() {
             let norm = g.apply(Prim::Sqrt, &[squares]);
-            g.write(Place::Column(Column::Norm), Level::Tensor, Some(variant), norm);
+            g.write(Place::TensorField(TensorField::Norm), Level::Tensor, Some(variant), norm);
             let index = g.input(variant, Input::Index);
             let mut rank = g.number(0.0);
             for (peaks, limit, top) in [(&clipped_peaks, MAX_CLIPPED, RANK), (&peaks, f32::MAX.into(), 2.0 * RANK)] {
@@ -158,7 +158,7 @@ impl Lowering<'_> {
         if self.fusion == Fusion::Fused {
             let earlier = self.graph.insert(Op::Read(diverged), Level::Run, None);
             for (variant, &sound) in self.variants.iter_mut().zip(&self.sound) {
-                variant.updates[0].watch = Some(Watch { earlier, sound });
+                variant.updates[0].watch = Some(DivergenceCheck { earlier, sound });
             }
         }
         if let Some(steps) = self.recipe.schedule.as_ref().and_then(|schedule| schedule.rule.hyper(STEPS)) {

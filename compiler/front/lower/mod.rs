@@ -16,11 +16,11 @@ use super::bind::settings::{Fixed, Settings};
 use super::config::Config;
 use super::config::formula::Setting;
 use super::config::hypers::Bound;
-use super::rule::expr::{self, Lane, Typed};
+use super::rule::expr::{self, RuleVariant, Typed};
 use super::text::span::Span;
 use crate::Result;
 use crate::compiler::ir::{
-    Array, Column, Format, Fusion, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, Turn, Update, Var,
+    Array, Format, Fusion, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, TensorField, Turn, Update, Var,
     Variant, hash,
 };
 
@@ -217,10 +217,10 @@ impl<'a> Lowering<'a> {
                 self.variants[variant].updates.push(Update { turn, guard, stores, watch: None });
             }
         }
-        let (old, restarted) = (self.column(variant, Column::Count), self.count(variant));
+        let (old, restarted) = (self.field(variant, TensorField::Count), self.count(variant));
         let count = self.graph.select(active, t, restarted);
         let count = self.graph.select(verdict.applied, count, old);
-        self.graph.write(Place::Column(Column::Count), Level::Tensor, Some(variant), count);
+        self.graph.write(Place::TensorField(TensorField::Count), Level::Tensor, Some(variant), count);
     }
 
     fn store(&mut self, variant: usize, array: usize, value: Id) -> Store {
@@ -272,8 +272,8 @@ impl<'a> Lowering<'a> {
         Ok(hypers)
     }
 
-    fn lane(&self, variant: usize) -> Lane {
-        Lane { variant, block: self.classes[variant].block }
+    fn rule_variant(&self, variant: usize) -> RuleVariant {
+        RuleVariant { index: variant, block: self.classes[variant].block }
     }
 
     fn commit(&mut self, rule: &Lowered, verdict: &Verdict) -> Result<()> {
@@ -306,13 +306,13 @@ impl<'a> Lowering<'a> {
         self.graph.name(id, Var::NAMES[var as usize])
     }
 
-    fn column(&mut self, variant: usize, column: Column) -> Id {
-        self.graph.insert(Op::Read(Place::Column(column)), Level::Tensor, Some(variant))
+    fn field(&mut self, variant: usize, field: TensorField) -> Id {
+        self.graph.insert(Op::Read(Place::TensorField(field)), Level::Tensor, Some(variant))
     }
 
     /// Whether a tensor has had no update yet.
     fn fresh(&mut self, variant: usize) -> Id {
-        let count = self.column(variant, Column::Count);
+        let count = self.field(variant, TensorField::Count);
         self.graph.not(count)
     }
 

@@ -5,7 +5,7 @@ use crate::compiler::front::bind::settings::Fixed;
 use crate::compiler::front::config::Config;
 use crate::compiler::front::config::tables::Mode;
 use crate::compiler::ir::{
-    Array, Column, Cover, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, Var, Variant,
+    Array, Cover, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, TensorField, Var, Variant,
 };
 
 impl Lowering<'_> {
@@ -38,7 +38,7 @@ impl Lowering<'_> {
 
     /// A tensor's update count, after any reset.
     pub(super) fn count(&mut self, variant: usize) -> Id {
-        let count = self.column(variant, Column::Count);
+        let count = self.field(variant, TensorField::Count);
         if !self.recipe.reset.as_ref().is_some_and(|reset| reset.restart_count) {
             return count;
         }
@@ -61,7 +61,7 @@ impl Lowering<'_> {
             }
             Some(Mode::Magnitude) => {
                 let first = first_state(&self.variants[variant]).expect("this state is per element");
-                let (first, bits) = (self.read(variant, first), self.column(variant, Column::Threshold));
+                let (first, bits) = (self.read(variant, first), self.field(variant, TensorField::Threshold));
                 let sides = [self.graph.apply(Prim::Abs, &[first]), self.graph.apply(Prim::FromBits, &[bits])];
                 self.graph.apply(Prim::AtMost, &sides)
             }
@@ -91,8 +91,8 @@ pub fn threshold_search(recipe: &Config, step: &Program) -> Option<Program> {
     recipe.reset.as_ref().filter(|reset| reset.mode == Mode::Magnitude)?;
     let mut g = Graph::default();
     for (variant, array) in step.variants.iter().enumerate().filter_map(|(n, v)| Some((n, first_state(v)?))) {
-        let columns = [Column::Digit, Column::Threshold].map(Place::Column);
-        let [digit, found] = columns.map(|place| g.insert(Op::Read(place), Level::Tensor, Some(variant)));
+        let fields = [TensorField::Digit, TensorField::Threshold].map(Place::TensorField);
+        let [digit, found] = fields.map(|place| g.insert(Op::Read(place), Level::Tensor, Some(variant)));
         let top = g.number(8_f64.powi(SEARCH_ROUNDS as i32 - 1));
         let (found, digit) = (g.only(digit, found), g.select(digit, digit, top));
 
@@ -114,7 +114,7 @@ pub fn threshold_search(recipe: &Config, step: &Program) -> Option<Program> {
         }
         let next = g.with(Prim::Div, digit, 8.0);
         let next = g.apply(Prim::Floor, &[next]);
-        columns
+        fields
             .into_iter()
             .zip([next, best])
             .for_each(|(place, value)| g.write(place, Level::Tensor, Some(variant), value));

@@ -29,8 +29,9 @@ impl Lowering<'_> {
         hypers: Vec<Vec<Typed>>,
         inputs: &[Inputs],
     ) -> Result<Lowered> {
-        let lanes = variants.iter().map(|&variant| self.lane(variant)).collect();
-        let mut scope = Scope { lanes, variants: self.classes.len(), names: HashMap::new(), cover: Cover::Active };
+        let own = variants.iter().map(|&variant| self.rule_variant(variant)).collect();
+        let mut scope =
+            Scope { variants: own, all_variants: self.classes.len(), names: HashMap::new(), cover: Cover::Active };
         let step = self.var(Var::Step);
         let input =
             |pick: fn(&Inputs) -> Id, level| variants.iter().map(|&v| Typed { id: pick(&inputs[v]), level }).collect();
@@ -41,7 +42,7 @@ impl Lowering<'_> {
             names.push(("t", input(|inputs| inputs.t, Level::Tensor)));
         }
         names.extend(
-            rule.hypers.iter().enumerate().map(|(n, h)| (h.name.text(), hypers.iter().map(|lane| lane[n]).collect())),
+            rule.hypers.iter().enumerate().map(|(n, h)| (h.name.text(), hypers.iter().map(|own| own[n]).collect())),
         );
         scope.names = names.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         // A start value is also needed for a tensor without a gradient.
@@ -79,7 +80,7 @@ impl Lowering<'_> {
                         .error("only a clip rule may skip a step", "move this to the recipe's clip rule"));
                 }
             };
-            value.iter().for_each(|lane| _ = self.graph.name(lane.id, name.text()));
+            value.iter().for_each(|typed| _ = self.graph.name(typed.id, name.text()));
             scope.names.insert(name.text().to_owned(), value);
         }
         if lowered.result.is_empty() {
@@ -101,7 +102,7 @@ impl Lowering<'_> {
             Some(state) => &mut state.value,
             None if text == result => {
                 let level = if rule.kind == Kind::Schedule { Level::Run } else { Level::Element };
-                lowered.result = value.iter().map(|lane| Typed { level, ..*lane }).collect();
+                lowered.result = value.iter().map(|typed| Typed { level, ..*typed }).collect();
                 &mut lowered.result
             }
             None => {
@@ -127,7 +128,7 @@ impl Lowering<'_> {
 
     fn run_value(&mut self, scope: &Scope, expr: &Expr, what: &str) -> Result<Id> {
         let value = scope.lower(&mut self.graph, expr)?;
-        if let Some(finer) = value.iter().find(|lane| lane.level > Level::Run) {
+        if let Some(finer) = value.iter().find(|typed| typed.level > Level::Run) {
             let message = format!("{what} has one value per run, and this has one per {}", finer.level.noun());
             return Err(expr.span.error(message, mismatch_hint(finer.level)));
         }
@@ -137,7 +138,7 @@ impl Lowering<'_> {
 
 /// The one node of a run-level value.
 pub fn shared(value: &Value, span: &Span) -> Result<Id> {
-    if value.iter().any(|lane| lane.id != value[0].id) {
+    if value.iter().any(|typed| typed.id != value[0].id) {
         return Err(
             span.error("this run-level value differs between groups", "give them the same `const` hyperparameters")
         );

@@ -5,7 +5,7 @@ use super::{CLIP_STARTED, Lowering};
 use crate::Result;
 use crate::compiler::front::config::tables::Storage;
 use crate::compiler::front::rule::ast::{Kind, Rule, State, Statement};
-use crate::compiler::front::rule::expr::{Lane, Scope, Typed, Value};
+use crate::compiler::front::rule::expr::{RuleVariant, Scope, Typed, Value};
 use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{
     Array, DType, Format, Id, Input, Level, Op, Place, Prim, Program, Reduction, Store, Turn, Update, Var,
@@ -25,7 +25,8 @@ pub struct Declared {
 
 /// That state in one variant that holds it.
 struct Held {
-    lane: usize,
+    /// Its variant's position in the scope.
+    position: usize,
     variant: usize,
     place: Place,
     /// What memory holds.
@@ -47,7 +48,7 @@ impl Lowering<'_> {
         }
         let start =
             state.start.as_ref().map_or(Ok(scope.broadcast(zero)), |start| scope.lower(&mut self.graph, start))?;
-        let levels = scope.lanes.iter().map(|lane| level(rule, state, lane)).collect::<Result<Vec<_>>>()?;
+        let levels = scope.variants.iter().map(|variant| level(rule, state, variant)).collect::<Result<Vec<_>>>()?;
         let stored_as = match (rule.kind, levels[0]) {
             (Kind::Optimizer, Level::Run) => format!("{}.{name}", rule.name.text()),
             (Kind::Optimizer, _) => name.to_owned(),
@@ -58,7 +59,9 @@ impl Lowering<'_> {
         let restart = variable.map(|_| self.new_restart(&stored_as));
 
         let mut declared = Declared { name: state.name.clone(), value: vec![], held: vec![], stored_as, restart };
-        for (lane, ((&Lane { variant, .. }, &level), start)) in scope.lanes.iter().zip(&levels).zip(start).enumerate() {
+        for (position, ((&RuleVariant { index: variant, .. }, &level), start)) in
+            scope.variants.iter().zip(&levels).zip(start).enumerate()
+        {
             if start.level > level {
                 let message = format!(
                     "`{name}` has one value per {}, and its start has one per {}",
@@ -87,8 +90,8 @@ impl Lowering<'_> {
             };
             let (due, cleared) = match (rule.kind, level) {
                 (Kind::Optimizer, Level::Run) => {
-                    match scope.lanes.iter().find(|lane| self.classes[lane.variant].resets) {
-                        Some(matched) => (zero, self.cleared(matched.variant, level)),
+                    match scope.variants.iter().find(|variant| self.classes[variant.index].resets) {
+                        Some(matched) => (zero, self.cleared(matched.index, level)),
                         None => (zero, zero),
                     }
                 }
@@ -99,7 +102,7 @@ impl Lowering<'_> {
             let first = self.graph.select(again, start.id, old);
             self.graph.name(old, name);
             declared.value.push(Typed { id: first, level });
-            declared.held.push(Held { lane, variant, place, old, first, again, restarts, start: start.id });
+            declared.held.push(Held { position, variant, place, old, first, again, restarts, start: start.id });
         }
         Ok(declared)
     }
@@ -162,7 +165,7 @@ impl Lowering<'_> {
         let [zero, one] = [0.0, 1.0].map(|n| self.graph.number(n));
         for held in &state.held {
             let &Held { variant, place, old, first, .. } = held;
-            let Typed { id: new, level } = state.value[held.lane];
+            let Typed { id: new, level } = state.value[held.position];
             let mut active = self.graph.input(variant, Input::Active);
             if let Some(restart) = state.restart {
                 shared(&state.value, &state.name)?;
@@ -229,11 +232,11 @@ impl Lowering<'_> {
     }
 }
 
-fn level(rule: &Rule, state: &State, lane: &Lane) -> Result<Level> {
+fn level(rule: &Rule, state: &State, variant: &RuleVariant) -> Result<Level> {
     let levels = [
         ("element", Level::Element),
         ("row", Level::Row),
-        ("block", lane.block),
+        ("block", variant.block),
         ("tensor", Level::Tensor),
         ("run", Level::Run),
     ];

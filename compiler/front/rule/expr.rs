@@ -1,7 +1,7 @@
 //! Checks expressions and turns them into nodes.
 //!
-//! A rule is lowered for all of its variants at once, in *lanes*, because a reduction over `all`
-//! needs every variant's operand.
+//! A rule is lowered for all of its variants at once, because a reduction over `all` needs
+//! every variant's operand.
 
 use std::collections::HashMap;
 
@@ -18,13 +18,14 @@ pub struct Typed {
     pub level: Level,
 }
 
-/// A value in each lane.
+/// A value in each of a scope's variants.
 pub type Value = Vec<Typed>;
 
 /// One variant of a rule.
 #[derive(Clone, Copy)]
-pub struct Lane {
-    pub variant: usize,
+pub struct RuleVariant {
+    /// Its number in the program.
+    pub index: usize,
     /// The level that `block` means here.
     pub block: Level,
 }
@@ -32,9 +33,9 @@ pub struct Lane {
 /// What an expression can see.
 #[derive(Clone)]
 pub struct Scope {
-    pub lanes: Vec<Lane>,
+    pub variants: Vec<RuleVariant>,
     /// How many variants the whole program has.
-    pub variants: usize,
+    pub all_variants: usize,
     pub names: HashMap<String, Value>,
     /// The tensors that its reductions are needed for.
     pub cover: Cover,
@@ -76,15 +77,15 @@ pub fn evaluate(expr: &Expr, names: &[(&str, f64)]) -> Result<f64> {
 /// Lowers an expression of numbers and the given run-level names.
 pub fn scalar(graph: &mut Graph, expr: &Expr, names: &[(&str, Id)]) -> Result<Id> {
     let names = names.iter().map(|&(name, id)| (name.to_owned(), vec![Typed { id, level: Level::Run }]));
-    let lanes = vec![Lane { variant: 0, block: Level::Tensor }];
-    let scope = Scope { lanes, variants: 1, names: names.collect(), cover: Cover::Active };
+    let variants = vec![RuleVariant { index: 0, block: Level::Tensor }];
+    let scope = Scope { variants, all_variants: 1, names: names.collect(), cover: Cover::Active };
     Ok(scope.lower(graph, expr)?[0].id)
 }
 
 impl Scope {
-    /// The same run-level node in every lane.
+    /// The same run-level node in every variant.
     pub fn broadcast(&self, id: Id) -> Value {
-        vec![Typed { id, level: Level::Run }; self.lanes.len()]
+        vec![Typed { id, level: Level::Run }; self.variants.len()]
     }
 
     /// Checks an expression and adds it to the graph.
@@ -99,12 +100,12 @@ impl Scope {
             Form::Call(function, operands) => {
                 self.check_call(function, operands)?;
                 let values = operands.iter().map(|operand| self.lower(graph, operand)).collect::<Result<Vec<_>>>()?;
-                let lane = |lane: usize| {
-                    let ids: Vec<Id> = values.iter().map(|value| value[lane].id).collect();
-                    let level = values.iter().map(|value| value[lane].level).max().unwrap_or(Level::Run);
+                let in_variant = |n: usize| {
+                    let ids: Vec<Id> = values.iter().map(|value| value[n].id).collect();
+                    let level = values.iter().map(|value| value[n].level).max().unwrap_or(Level::Run);
                     Typed { id: call(graph, function.text(), &ids), level }
                 };
-                Ok((0..self.lanes.len()).map(lane).collect())
+                Ok((0..self.variants.len()).map(in_variant).collect())
             }
         }
     }
@@ -158,10 +159,10 @@ impl Scope {
             _ => Reduction::AbsMax,
         };
         let (mut reduced, mut counts, mut levels) = (vec![], vec![], vec![]);
-        for (lane, value) in self.lanes.iter().zip(self.lower(graph, operand)?) {
+        for (variant, value) in self.variants.iter().zip(self.lower(graph, operand)?) {
             let to = match scope.span.text() {
                 "row" => Level::Row,
-                "block" => lane.block,
+                "block" => variant.block,
                 "tensor" => Level::Tensor,
                 "all" => Level::Run,
                 other => return Err(scope.span.unknown("scope", other, &SCOPES)),
@@ -173,18 +174,18 @@ impl Scope {
             }
             // The square of a single element could leave f32.
             let kind = if to == Level::Element && kind == Reduction::SumSquares { Reduction::AbsMax } else { kind };
-            reduced.push(graph.reduce(lane.variant, kind, value.id, [value.level, to.max(Level::Tensor)], self.cover));
+            reduced.push(graph.reduce(variant.index, kind, value.id, [value.level, to.max(Level::Tensor)], self.cover));
             if chain(graph, reduced[reduced.len() - 1]) > MAX_CHAIN {
                 let message = format!("too many passes: this reduction waits for a chain of {MAX_CHAIN} others");
                 let hint = "each reads every element again; use a value that the last step left in state instead";
                 return Err(function.error(message, hint));
             }
-            counts.push(graph.count(lane.variant, value.level, to.max(Level::Tensor)));
+            counts.push(graph.count(variant.index, value.level, to.max(Level::Tensor)));
             levels.push(to);
         }
         if levels[0] == Level::Run {
-            reduced = vec![self.total(graph, kind.merge(), &reduced); self.lanes.len()];
-            counts = vec![self.total(graph, Reduction::Sum, &counts); self.lanes.len()];
+            reduced = vec![self.total(graph, kind.merge(), &reduced); self.variants.len()];
+            counts = vec![self.total(graph, Reduction::Sum, &counts); self.variants.len()];
         }
         let finish = |((mut id, count), level)| {
             if matches!(name, "mean" | "rms") {
@@ -200,8 +201,8 @@ impl Scope {
 
     /// Reduces over this rule's tensors. Other rules' tensors count as 0.
     fn total(&self, graph: &mut Graph, kind: Reduction, values: &[Id]) -> Id {
-        let mut operands = vec![graph.number(0.0); self.variants];
-        self.lanes.iter().zip(values).for_each(|(lane, &value)| operands[lane.variant] = value);
+        let mut operands = vec![graph.number(0.0); self.all_variants];
+        self.variants.iter().zip(values).for_each(|(variant, &value)| operands[variant.index] = value);
         match self.cover {
             Cover::Active => graph.total(kind, &operands),
             Cover::All => graph.total_of_all(kind, operands),

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
-use super::nvrtc::{Compiled, Nvrtc};
+use super::nvrtc::{CompiledModule, Nvrtc};
 use crate::Result;
 use crate::compiler::back::cuda::OPTIONS;
 use crate::runtime::files::{hex, write_atomic};
@@ -18,7 +18,7 @@ fn folder() -> Option<PathBuf> {
 }
 
 /// Compiles a source, unless that has been done before.
-pub fn compile(nvrtc: &Nvrtc, source: &str, arch: u32) -> Result<Compiled> {
+pub fn compile(nvrtc: &Nvrtc, source: &str, arch: u32) -> Result<CompiledModule> {
     let key = hex(&Sha256::digest(format!("{nvrtc} sm_{arch} {OPTIONS:?}\n{source}")));
     let Some(folder) = folder() else { return nvrtc.compile(source, arch) };
     let path = folder.join(format!("{key}.kernel"));
@@ -32,14 +32,14 @@ pub fn compile(nvrtc: &Nvrtc, source: &str, arch: u32) -> Result<Compiled> {
     Ok(compiled)
 }
 
-fn pack(compiled: &Compiled) -> Vec<u8> {
+fn pack(compiled: &CompiledModule) -> Vec<u8> {
     let content = [&(compiled.ptx.len() as u64).to_le_bytes()[..], &compiled.ptx, &compiled.cubin].concat();
     [&Sha256::digest(&content)[..], &content].concat()
 }
 
-fn unpack(entry: &[u8]) -> Option<Compiled> {
+fn unpack(entry: &[u8]) -> Option<CompiledModule> {
     let (_, content) = entry.split_at_checked(32).filter(|(hash, content)| Sha256::digest(content)[..] == **hash)?;
     let (length, code) = content.split_first_chunk()?;
     let (ptx, cubin) = code.split_at_checked(usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
-    Some(Compiled { ptx: ptx.to_vec(), cubin: cubin.to_vec(), log: String::new() })
+    Some(CompiledModule { ptx: ptx.to_vec(), cubin: cubin.to_vec(), log: String::new() })
 }

@@ -7,4 +7,4 @@ mod locate;
 mod nvrtc;
 
 pub use driver::{Context, Function, Module};
-pub use nvrtc::{Compiled, Nvrtc, Usage};
+pub use nvrtc::{CompiledModule, Nvrtc, Usage};

@@ -26,7 +26,7 @@ pub struct Nvrtc {
 
 /// A source, compiled for one architecture.
 #[derive(Clone, Debug, Default)]
-pub struct Compiled {
+pub struct CompiledModule {
     /// Its PTX.
     pub ptx: Vec<u8>,
     /// Its machine code. It is empty if this NVRTC has none for the architecture.
@@ -93,8 +93,8 @@ impl Nvrtc {
     }
 
     /// Compiles a source for a GPU's architecture, with the fewest registers that avoid spills.
-    pub fn compile(&self, source: &str, arch: u32) -> Result<Compiled> {
-        let mut compiled = Compiled::default();
+    pub fn compile(&self, source: &str, arch: u32) -> Result<CompiledModule> {
+        let mut compiled = CompiledModule::default();
         for resident in RESIDENT {
             compiled = self.compile_once(source, arch, resident)?;
             if compiled.usage().iter().all(|usage| usage.spill_bytes == 0) {
@@ -104,7 +104,7 @@ impl Nvrtc {
         Ok(compiled)
     }
 
-    fn compile_once(&self, source: &str, arch: u32, resident: usize) -> Result<Compiled> {
+    fn compile_once(&self, source: &str, arch: u32, resident: usize) -> Result<CompiledModule> {
         let target = self.target(arch)?;
         let mut options = vec![format!("--gpu-architecture={target}"), "--ptxas-options=-v".to_owned()];
         options.extend(OPTIONS.map(String::from).into_iter().chain([format!("-DRESIDENT={resident}")]));
@@ -131,7 +131,7 @@ impl Nvrtc {
         }
         let mut ptx = program.get(functions.nvrtcGetPTXSize, functions.nvrtcGetPTX)?;
         ptx.pop_if(|last| *last == 0);
-        Ok(Compiled { ptx, cubin: program.get(functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN)?, log })
+        Ok(CompiledModule { ptx, cubin: program.get(functions.nvrtcGetCUBINSize, functions.nvrtcGetCUBIN)?, log })
     }
 }
 
@@ -141,7 +141,7 @@ impl fmt::Display for Nvrtc {
     }
 }
 
-impl Compiled {
+impl CompiledModule {
     /// Each kernel's use of registers and stack, from the log.
     pub fn usage(&self) -> Vec<Usage> {
         let kernel = |section: &str| {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::codec::{BF16, Codec, F16, Split, Stochastic};
-use super::kernels::{Compiled, HEAVY, Kernel, Tile, Values, compile};
+use super::kernels::{HEAVY, Kernel, KernelFn, Tile, Values, compile};
 use super::lanes::{Lanes, in_lanes, vectors};
 use super::noise::Noise;
 use crate::compiler::back::tiles::{Access, Addend, Base, Shape, TileOp};
@@ -12,8 +12,8 @@ use crate::compiler::ir::{DType, Format};
 use crate::runtime::device::isa::Isa;
 
 /// The kernel for a base and a shape. One that encodes its result always checks it.
-pub fn choose<const CHECKED: bool>(base: Base, shape: Shape, isa: Isa) -> Compiled {
-    fn of_shape<const SHAPE: u8, const STREAMS: usize, const CHECKED: bool>(base: Base, isa: Isa) -> Compiled {
+pub fn choose<const CHECKED: bool>(base: Base, shape: Shape, isa: Isa) -> KernelFn {
+    fn of_shape<const SHAPE: u8, const STREAMS: usize, const CHECKED: bool>(base: Base, isa: Isa) -> KernelFn {
         let Base::Stored(Access { format, .. }, _) = base else {
             return compile::<Blend<SHAPE, STREAMS, CHECKED>>(isa);
         };

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::lanes::{Entry, Lanes, One, pick};
+use super::lanes::{LaneElement, Lanes, One, pick};
 
 pub(super) const SIGN: u32 = 1 << 31;
 const INFINITY: u32 = 0x7f80_0000;
@@ -268,11 +268,11 @@ impl<T: Half> Codec for Stochastic<T> {
     }
 }
 
-impl<T: Half, R: Entry> Split<T, R> {
+impl<T: Half, R: LaneElement> Split<T, R> {
     const BITS: u32 = if size_of::<R>() == 1 { 8 } else { T::SHIFT };
 }
 
-impl<T: Half, R: Entry> Codec for Split<T, R> {
+impl<T: Half, R: LaneElement> Codec for Split<T, R> {
     #[inline(always)]
     unsafe fn load<V: Lanes>(parts: Parts, at: usize) -> V {
         // SAFETY: the caller's promise.

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::codec::{BF16, Half, Parts, SIGN};
 use super::kernels::{Ahead, HEAVY, Kernel, Tile, Values};
-use super::lanes::{Entry, Lanes, One, in_lanes, vectors};
+use super::lanes::{LaneElement, Lanes, One, in_lanes, vectors};
 use super::noise::{Noise, Seed};
 use crate::compiler::back::tiles::TileOp;
 use crate::compiler::ir::GROUP;
@@ -20,12 +20,12 @@ const ROUNDER: f32 = 12_582_912.0;
 const SCALES: (u32, u32) = (0x2480, 0x5f80);
 
 #[inline(always)]
-fn most<Code: Entry>() -> f32 {
+fn most<Code: LaneElement>() -> f32 {
     if Code::SIGNED { 127.0 } else { 255.0 }
 }
 
 #[inline(always)]
-fn size<V: Lanes, Code: Entry>(value: V) -> V {
+fn size<V: Lanes, Code: LaneElement>(value: V) -> V {
     if Code::SIGNED { value.abs() } else { value.max(0.0) }
 }
 
@@ -46,7 +46,7 @@ macro_rules! each_group {
 /// Decodes codes of this type.
 pub struct Load<Code>(PhantomData<Code>);
 
-impl<Code: Entry> Kernel for Load<Code> {
+impl<Code: LaneElement> Kernel for Load<Code> {
     #[inline(always)]
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Load(to, access) = *op else { return };
@@ -62,7 +62,13 @@ impl<Code: Entry> Kernel for Load<Code> {
 }
 
 #[inline(always)]
-unsafe fn decode<V: Lanes, Code: Entry>(range: Range<usize>, parts: Parts, unit: f32, out: Values, ahead: &mut Ahead) {
+unsafe fn decode<V: Lanes, Code: LaneElement>(
+    range: Range<usize>,
+    parts: Parts,
+    unit: f32,
+    out: Values,
+    ahead: &mut Ahead,
+) {
     for at in vectors::<V>(range) {
         ahead.fetch::<V>();
         // SAFETY: the promise made to the kernel.
@@ -76,7 +82,7 @@ unsafe fn decode<V: Lanes, Code: Entry>(range: Range<usize>, parts: Parts, unit:
 /// Encodes codes of this type.
 pub struct Store<Code>(PhantomData<Code>);
 
-impl<Code: Entry> Kernel for Store<Code> {
+impl<Code: LaneElement> Kernel for Store<Code> {
     #[inline(always)]
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Store(x, access) = *op else { return };
@@ -100,7 +106,7 @@ impl<Code: Entry> Kernel for Store<Code> {
 }
 
 #[inline(always)]
-unsafe fn find_largest<V: Lanes, Code: Entry>(range: Range<usize>, values: Values, largest: &mut i32) {
+unsafe fn find_largest<V: Lanes, Code: LaneElement>(range: Range<usize>, values: Values, largest: &mut i32) {
     let mut lanes = V::int(0);
     for at in vectors::<V>(range) {
         // SAFETY: the promise made to the kernel.
@@ -110,7 +116,7 @@ unsafe fn find_largest<V: Lanes, Code: Entry>(range: Range<usize>, values: Value
 }
 
 #[inline(always)]
-unsafe fn encode<V: Lanes, Code: Entry>(
+unsafe fn encode<V: Lanes, Code: LaneElement>(
     range: Range<usize>,
     values: Values,
     by: f32,

@@ -133,7 +133,7 @@ impl Tile<'_> {
 }
 
 /// A [`Kernel::run`], for one instruction set.
-pub type Compiled = unsafe fn(&TileOp, &mut Tile<'_>);
+pub type KernelFn = unsafe fn(&TileOp, &mut Tile<'_>);
 
 /// The code for one kind of operation.
 pub trait Kernel {
@@ -145,7 +145,7 @@ pub trait Kernel {
 }
 
 /// A kernel, compiled for an instruction set.
-pub fn compile<K: Kernel>(isa: Isa) -> Compiled {
+pub fn compile<K: Kernel>(isa: Isa) -> KernelFn {
     macro_rules! with {
             ($lanes:ty $(, $features:literal)?) => {{
                 $(#[target_feature(enable = $features)])?
@@ -166,7 +166,7 @@ pub fn compile<K: Kernel>(isa: Isa) -> Compiled {
 }
 
 /// The kernel for an operation.
-pub fn choose(op: &TileOp, isa: Isa) -> Compiled {
+pub fn choose(op: &TileOp, isa: Isa) -> KernelFn {
     match *op {
         TileOp::Blend(_, base, addend) => blend::choose::<false>(base, addend.shape, isa),
         TileOp::CheckedBlend(_, base, addend) => blend::choose::<true>(base, addend.shape, isa),

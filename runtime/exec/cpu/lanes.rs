@@ -3,7 +3,7 @@
 use super::codec::{F16, Half};
 
 /// A type that arrays hold.
-pub trait Entry: Copy {
+pub trait LaneElement: Copy {
     /// Whether it is widened with its sign.
     const SIGNED: bool;
     /// As a lane.
@@ -14,7 +14,7 @@ pub trait Entry: Copy {
 
 macro_rules! entries {
     ($($type:ty)+) => {$(
-        impl Entry for $type {
+        impl LaneElement for $type {
             const SIGNED: bool = <$type>::MIN != 0;
 
             #[inline(always)]
@@ -75,11 +75,11 @@ pub trait Lanes: Copy {
     /// # Safety
     ///
     /// In these four, there must be an entry for each lane.
-    unsafe fn load<T: Entry>(from: *const T) -> Self;
+    unsafe fn load<T: LaneElement>(from: *const T) -> Self;
     /// # Safety
     ///
     /// As for `load`.
-    unsafe fn store<T: Entry>(self, to: *mut T);
+    unsafe fn store<T: LaneElement>(self, to: *mut T);
     /// # Safety
     ///
     /// As for `load`.
@@ -177,13 +177,13 @@ impl Lanes for One {
     }
 
     #[inline(always)]
-    unsafe fn load<T: Entry>(from: *const T) -> Self {
+    unsafe fn load<T: LaneElement>(from: *const T) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { *from }.widen())
     }
 
     #[inline(always)]
-    unsafe fn store<T: Entry>(self, to: *mut T) {
+    unsafe fn store<T: LaneElement>(self, to: *mut T) {
         // SAFETY: the caller's promise.
         unsafe { *to = T::narrow(self.0) }
     }

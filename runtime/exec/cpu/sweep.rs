@@ -3,7 +3,7 @@
 use super::TILING;
 use super::kernels::apply;
 use crate::compiler::ir::{Cover, Level, Reduction};
-use crate::compiler::plan::{Named, Scalar, Source};
+use crate::compiler::plan::{Named, Scalar, ScalarOperand};
 use crate::runtime::exec::view::View;
 
 /// A tensor, and the index of one of its items.
@@ -42,8 +42,8 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
         match step.op {
             Scalar::Get(source) => {
                 let varies = match source {
-                    Source::Const(_) | Source::Cell(Level::Run, _) => false,
-                    Source::Cell(Level::Block | Level::Row, _) => true,
+                    ScalarOperand::Const(_) | ScalarOperand::Cell(Level::Run, _) => false,
+                    ScalarOperand::Cell(Level::Block | Level::Row, _) => true,
                     _ => level == Level::Tensor,
                 };
                 if varies {
@@ -85,21 +85,21 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                     unsafe { *view.cell(level, cell, tensor, index) = value };
                 }
             }
-            Scalar::Post(lanes, value) => {
+            Scalar::Post(slots, value) => {
                 for (&(tensor, index), &value) in items.iter().zip(of(value)) {
-                    for lane in 0..lanes.count {
-                        let is_own = lanes.count == 1 || lane == view.records()[tensor].rank as usize;
+                    for slot in 0..slots.count {
+                        let is_own = slots.count == 1 || slot == view.records()[tensor].rank as usize;
                         // SAFETY: it is the item's own entry.
                         unsafe {
-                            *view.shared(lanes.start, level, lane, tensor, index) = if is_own { value } else { 0.0 }
+                            *view.shared(slots.start, level, slot, tensor, index) = if is_own { value } else { 0.0 }
                         };
                     }
                 }
             }
-            Scalar::Collect(lanes) => each.for_each(|(out, &(tensor, index))| {
+            Scalar::Collect(slots) => each.for_each(|(out, &(tensor, index))| {
                 // SAFETY: as above.
-                let lane = |lane| unsafe { *view.shared(lanes.start, level, lane, tensor, index) };
-                *out = (0..lanes.count).map(lane).reduce(|a, b| Reduction::AbsMax.step(a.abs(), b)).unwrap_or(0.0);
+                let slot = |slot| unsafe { *view.shared(slots.start, level, slot, tensor, index) };
+                *out = (0..slots.count).map(slot).reduce(|a, b| Reduction::AbsMax.step(a.abs(), b)).unwrap_or(0.0);
             }),
             Scalar::Write(place, value) => {
                 for (&(tensor, index), &value) in items.iter().zip(of(value)) {

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::TILING;
-use super::kernels::{self, Compiled, HEAVY, Stream, Tile};
+use super::kernels::{self, HEAVY, KernelFn, Stream, Tile};
 use super::reduce::Partial;
 use crate::compiler::back::choices::without_choices;
 use crate::compiler::back::tiles::{self, Register, TileOp, TileProgram};
 use crate::compiler::back::wide::with_split_factors;
-use crate::compiler::ir::{Array, GROUP, Level, Watch, is_wide, split_factor};
-use crate::compiler::plan::{Fold, Location, Loop, Source};
+use crate::compiler::ir::{Array, DivergenceCheck, GROUP, Level, is_wide, split_factor};
+use crate::compiler::plan::{Fold, Location, Loop, ScalarOperand};
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::view::View;
 use crate::runtime::layout::geometry::Piece;
@@ -24,35 +24,35 @@ const DISTANCE: usize = 1024;
 
 /// A loop, ready to run.
 pub struct Code {
-    guard: Source,
-    keys: Vec<Source>,
+    guard: ScalarOperand,
+    keys: Vec<ScalarOperand>,
     folds: Vec<Fold>,
     arrays: Vec<usize>,
     program: TileProgram,
     /// The kernel of each operation.
-    kernels: Vec<Compiled>,
+    kernels: Vec<KernelFn>,
     /// Each stream's place in [`Scratch::streams`], its array and part, and the size of its entries.
     streams: Vec<[usize; 4]>,
     /// The registers that lie in arrays, and so move from tile to tile.
     moving: Vec<usize>,
     tile: usize,
     /// Shorter code, for tensors where these values are all 0.
-    plain: Option<(Vec<Source>, Box<Code>)>,
+    plain: Option<(Vec<ScalarOperand>, Box<Code>)>,
     wide: Option<Box<Wide>>,
     /// The uniforms that are, in turn, the first and the second part of a factor.
     split: Range<usize>,
-    watch: Option<Watch<Source>>,
+    watch: Option<DivergenceCheck<ScalarOperand>>,
 }
 
 /// Longer code, for pieces in which a factor is wide.
 struct Wide {
     code: Code,
     /// The factors that hold for a whole tensor, and the others.
-    factors: (Vec<Source>, Vec<Source>),
+    factors: (Vec<ScalarOperand>, Vec<ScalarOperand>),
 }
 
-fn varies_in_tensor(source: Source) -> bool {
-    matches!(source, Source::Cell(Level::Block | Level::Row, _))
+fn varies_in_tensor(source: ScalarOperand) -> bool {
+    matches!(source, ScalarOperand::Cell(Level::Block | Level::Row, _))
 }
 
 impl Code {
@@ -92,8 +92,8 @@ impl Code {
 
     /// The code that a tensor needs, if any.
     fn for_tensor(&self, view: View<'_>, tensor: usize) -> Option<&Self> {
-        let is_zero = |&source: &Source| view.get(source, Level::Tensor, tensor, 0) == 0.0;
-        let is_wide = |&source: &Source| is_wide(view.get(source, Level::Tensor, tensor, 0));
+        let is_zero = |&source: &ScalarOperand| view.get(source, Level::Tensor, tensor, 0) == 0.0;
+        let is_wide = |&source: &ScalarOperand| is_wide(view.get(source, Level::Tensor, tensor, 0));
         match (&self.wide, &self.plain) {
             _ if is_zero(&self.guard) => None,
             (Some(wide), _) if wide.factors.0.iter().any(is_wide) => Some(&wide.code),
@@ -104,7 +104,7 @@ impl Code {
 
     /// The code that one piece needs in place of its tensor's, if any.
     fn for_piece(&self, view: View<'_>, tensor: usize, index: usize) -> Option<&Self> {
-        let is_wide = |&source: &Source| is_wide(view.get(source, Level::Element, tensor, index));
+        let is_wide = |&source: &ScalarOperand| is_wide(view.get(source, Level::Element, tensor, index));
         self.wide.as_ref().filter(|wide| wide.factors.1.iter().any(is_wide)).map(|wide| &wide.code)
     }
 }
@@ -173,8 +173,8 @@ impl Scratch {
         first: bool,
         piece: Piece,
     ) -> Tile<'_> {
-        let get = |source: Source| view.get(source, Level::Element, tensor, index);
-        let is_new = |source: Source| first || varies_in_tensor(source);
+        let get = |source: ScalarOperand| view.get(source, Level::Element, tensor, index);
+        let is_new = |source: ScalarOperand| first || varies_in_tensor(source);
         if first {
             self.keys.iter_mut().zip(&code.keys).for_each(|(key, &source)| *key = get(source) as u32);
             code.arrays.iter().for_each(|&array| self.parts[array] = view.parts(tensor, array));
@@ -250,7 +250,7 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
                 code.moving.iter().for_each(|&x| tile.registers[x] += 4 * code.tile);
                 (tile.start, tile.group) = (tile.start + code.tile, tile.group + code.tile / GROUP);
             }
-            let get = |source: Source| view.get(source, Level::Element, tensor, index);
+            let get = |source: ScalarOperand| view.get(source, Level::Element, tensor, index);
             if code
                 .watch
                 .is_some_and(|watch| (tile.diverged.get() || get(watch.sound) == 0.0) && get(watch.earlier) == 0.0)

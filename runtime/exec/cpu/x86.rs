@@ -7,7 +7,7 @@
 
 use std::arch::x86_64::*;
 
-use super::lanes::{Entry, Lanes, Operand};
+use super::lanes::{LaneElement, Lanes, Operand};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256i);
@@ -69,7 +69,7 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn load<T: Entry>(from: *const T) -> Self {
+    unsafe fn load<T: LaneElement>(from: *const T) -> Self {
         Self(unsafe {
             match (size_of::<T>(), T::SIGNED) {
                 (1, false) => _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
@@ -82,7 +82,7 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn store<T: Entry>(self, to: *mut T) {
+    unsafe fn store<T: LaneElement>(self, to: *mut T) {
         // Each half gathers its lanes' low bytes at its start, and then the two starts are put together.
         unsafe {
             match size_of::<T>() {
@@ -176,7 +176,7 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn load<T: Entry>(from: *const T) -> Self {
+    unsafe fn load<T: LaneElement>(from: *const T) -> Self {
         Self(unsafe {
             match (size_of::<T>(), T::SIGNED) {
                 (1, false) => _mm512_cvtepu8_epi32(read(from)),
@@ -189,7 +189,7 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn store<T: Entry>(self, to: *mut T) {
+    unsafe fn store<T: LaneElement>(self, to: *mut T) {
         unsafe {
             match size_of::<T>() {
                 1 => write(to, _mm512_cvtepi32_epi8(self.0)),

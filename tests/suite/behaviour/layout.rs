@@ -2,7 +2,7 @@
 
 use half::bf16;
 use recipe::internal::device::isa::Isa;
-use recipe::internal::exec::{Engine, Options};
+use recipe::internal::exec::{ExecutorKind, Options};
 use recipe::{DType, Device, ErrorKind, ParamSpec, RawParam, Recipe};
 
 use crate::harness::*;
@@ -96,8 +96,8 @@ fn the_number_of_workers_changes_no_bit(on: Backend) {
             run(&device, Options { max_blocks: Some(workers), ..on.options() }).assert_same(&usual);
         }
         if on == Backend::Cpu {
-            for engine in Isa::all().map(Engine::Cpu) {
-                run(&on.device(), Options { engine, ..on.options() }).assert_same(&usual);
+            for executor in Isa::all().map(ExecutorKind::Cpu) {
+                run(&on.device(), Options { executor, ..on.options() }).assert_same(&usual);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The norm is true, and clipping follows it.
 
-use recipe::internal::verify::trial::random;
+use recipe::internal::verify::synthetic::random;
 use recipe::{DType, ParamSpec, Recipe};
 
 use crate::harness::*;

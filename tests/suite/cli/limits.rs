@@ -5,16 +5,16 @@ use super::*;
 /// 256 MiB, and the stack that Rust gives a thread. The limit on CPU time only turns a hang into a failure.
 const CAP: &str = "ulimit -v 262144; ulimit -s 2048; ulimit -t 120";
 
-fn capped(desk: &Desk, line: &str) -> Outcome {
-    let outcome = Outcome::of(&mut after_shell(CAP, &desk.command(line)));
+fn capped(sandbox: &CliSandbox, line: &str) -> Outcome {
+    let outcome = Outcome::of(&mut after_shell(CAP, &sandbox.command(line)));
     assert!(outcome.stderr.len() < 10_000, "{line}: a message of {} bytes", outcome.stderr.len());
     outcome
 }
 
 fn check(text: &str) -> Outcome {
-    let desk = Desk::new();
-    desk.write("large.toml", text);
-    capped(&desk, "check large.toml")
+    let sandbox = CliSandbox::new();
+    sandbox.write("large.toml", text);
+    capped(&sandbox, "check large.toml")
 }
 
 fn adamw(rest: &str) -> String {
@@ -76,7 +76,7 @@ fn past_a_limit_the_refusal_names_it() {
         check(&text).exits(2).says(limit).says("large.toml");
     }
     let deep = format!("check adam_fp16 --set clip={}", nested(78, &format!("{{{}a=", "a.".repeat(78)), "1", "}"));
-    capped(&Desk::new(), &deep).exits(2).says("32 levels of brackets");
+    capped(&CliSandbox::new(), &deep).exits(2).says("32 levels of brackets");
 }
 
 #[test]
@@ -133,12 +133,12 @@ fn a_huge_checkpoint_is_refused_by_its_header() {
         (100_000_000, b"{", "is damaged"),
         (foreign.len() as u64, foreign, "without a `recipe` header"),
     ];
-    let desk = Desk::new();
+    let sandbox = CliSandbox::new();
     for (size, header, why) in cases {
-        let path = desk.path("checkpoint.safetensors");
+        let path = sandbox.path("checkpoint.safetensors");
         fs::write(&path, [&size.to_le_bytes()[..], header].concat()).unwrap();
         // The rest is a hole, which takes no room.
         fs::File::options().write(true).open(path).unwrap().set_len(1_000_000_008 + header.len() as u64).unwrap();
-        capped(&desk, "run adam_fp16 --device cpu --out . --resume").exits(1).says(why);
+        capped(&sandbox, "run adam_fp16 --device cpu --out . --resume").exits(1).says(why);
     }
 }

@@ -3,8 +3,8 @@
 use recipe::{ErrorKind, Optimizer, Recipe};
 use serde_json::json;
 
-use crate::desk::Desk;
 use crate::harness::*;
+use crate::sandbox::CliSandbox;
 
 fn with_rule(source: &str) -> recipe::Result<Recipe> {
     Recipe::parse(&format!("optimizer.source = '''{source}'''"))
@@ -117,50 +117,51 @@ fn a_const_cannot_follow_a_formula() {
 
 #[test]
 fn torchs_names_work_or_get_a_hint() {
-    let desk = Desk::new();
-    let found = desk.json("check adam_bf16 --set precision.dtype=torch.float16 --set precision.state=torch.bfloat16");
+    let sandbox = CliSandbox::new();
+    let found =
+        sandbox.json("check adam_bf16 --set precision.dtype=torch.float16 --set precision.state=torch.bfloat16");
     assert_eq!(found["recipe"]["precision"], json!({ "dtype": "fp16", "master": "fp32", "state": "bf16" }));
-    desk.run("check adam_bf16 --set optimizer.rule=adamw_8bit").exits(2).says("`precision.state = \"int8\"`");
-    desk.run("check adam_bf16 --set lr=3e-3").exits(2).says("write `optimizer.lr`");
-    desk.run("check adam_bf16 --set max_norm=2").exits(2).says("write `clip.max_norm`");
-    desk.run("check adam_bf16 --set schedule.warmup_ratio=0.1").exits(2).says("write `warmup`");
-    desk.run("check adam_bf16 --set schedule.warmup=10%").exits(2).says("0.1 for 10%");
-    desk.run("check adam_bf16 --set optimizer.rule=adam_8bit_bf16").exits(2).says("a whole recipe");
-    assert_eq!(desk.json("check adam_bf16 --set clip=False")["recipe"]["clip"], false);
+    sandbox.run("check adam_bf16 --set optimizer.rule=adamw_8bit").exits(2).says("`precision.state = \"int8\"`");
+    sandbox.run("check adam_bf16 --set lr=3e-3").exits(2).says("write `optimizer.lr`");
+    sandbox.run("check adam_bf16 --set max_norm=2").exits(2).says("write `clip.max_norm`");
+    sandbox.run("check adam_bf16 --set schedule.warmup_ratio=0.1").exits(2).says("write `warmup`");
+    sandbox.run("check adam_bf16 --set schedule.warmup=10%").exits(2).says("0.1 for 10%");
+    sandbox.run("check adam_bf16 --set optimizer.rule=adam_8bit_bf16").exits(2).says("a whole recipe");
+    assert_eq!(sandbox.json("check adam_bf16 --set clip=False")["recipe"]["clip"], false);
 }
 
 #[test]
 fn another_rule_keeps_the_settings_that_it_has_names_for() {
-    let desk = Desk::new();
-    let [adam, lion] = ["", "--set optimizer.rule=lion"].map(|set| desk.json(&format!("check adam_bf16 {set}")));
+    let sandbox = CliSandbox::new();
+    let [adam, lion] = ["", "--set optimizer.rule=lion"].map(|set| sandbox.json(&format!("check adam_bf16 {set}")));
     let (adam, lion) = (&adam["recipe"]["optimizer"], &lion["recipe"]["optimizer"]);
     assert_eq!((&lion["rule"], &lion["lr"], lion.get("eps")), (&json!("lion"), &adam["lr"], None));
-    desk.run("check adam_bf16 --set optimizer.rule=lion --set optimizer.eps=1e-6").exits(2).says("`eps`");
+    sandbox.run("check adam_bf16 --set optimizer.rule=lion --set optimizer.eps=1e-6").exits(2).says("`eps`");
 }
 
 #[test]
 fn check_takes_a_rule_file() {
-    let desk = Desk::new();
-    desk.write("adopt.rule", "optimizer adopt(lr = 0.1) {\n    param = param - lr * sign(grad)\n}");
-    desk.write("limit.rule", "clip limit(most = 1) {\n    grad = clamp(grad, -most, mots)\n}");
-    desk.run("check adopt.rule").exits(0).prints("adopt: 16 bytes moved");
-    desk.run("check limit.rule").exits(2).says("limit.rule:2:").says("did you mean `most`?");
-    desk.run("build adopt.rule").exits(2).says("is a rule, not a recipe");
+    let sandbox = CliSandbox::new();
+    sandbox.write("adopt.rule", "optimizer adopt(lr = 0.1) {\n    param = param - lr * sign(grad)\n}");
+    sandbox.write("limit.rule", "clip limit(most = 1) {\n    grad = clamp(grad, -most, mots)\n}");
+    sandbox.run("check adopt.rule").exits(0).prints("adopt: 16 bytes moved");
+    sandbox.run("check limit.rule").exits(2).says("limit.rule:2:").says("did you mean `most`?");
+    sandbox.run("build adopt.rule").exits(2).says("is a rule, not a recipe");
 }
 
 #[test]
 fn what_check_prints_reads_back() {
-    let desk = Desk::new();
-    desk.write("own/signs.rule", "optimizer signs(lr = 0.1) { # '''\n    param = param - lr * sign(grad)\n}");
-    desk.write(
+    let sandbox = CliSandbox::new();
+    sandbox.write("own/signs.rule", "optimizer signs(lr = 0.1) { # '''\n    param = param - lr * sign(grad)\n}");
+    sandbox.write(
         "own/mixed.toml",
         "optimizer = { rule = 'sgd', momentum = 'min(0.9, step / 5)' }\nschedule = { rule = 'wsd', warmup = 0.1 }
         group = [{ match = '*.bias', rule = 'signs.rule' }]",
     );
-    desk.write("own/signs.toml", "optimizer.rule = 'signs.rule'");
+    sandbox.write("own/signs.toml", "optimizer.rule = 'signs.rule'");
     let library = every_recipe().into_iter().map(|recipe| recipe.name().to_owned());
     for name in library.chain(["own/mixed.toml", "own/signs.toml"].map(str::to_owned)) {
-        desk.write("printed.toml", desk.run(&format!("check {name}")).exits(0).stdout);
-        assert_eq!(desk.json("check printed.toml"), desk.json(&format!("check {name}")), "{name}");
+        sandbox.write("printed.toml", sandbox.run(&format!("check {name}")).exits(0).stdout);
+        assert_eq!(sandbox.json("check printed.toml"), sandbox.json(&format!("check {name}")), "{name}");
     }
 }

@@ -3,7 +3,7 @@
 use recipe::internal::exec::Options;
 use recipe::internal::front::{Kind, library, library_names};
 use recipe::internal::verify;
-use recipe::internal::verify::trial::{Trial, random};
+use recipe::internal::verify::synthetic::{SyntheticModel, random};
 use recipe::{Device, Optimizer, Recipe, Result};
 
 use super::{parse, plan, specs, step};
@@ -68,16 +68,17 @@ fn the_tutorial_makes_optimizers_that_converge() {
     assert!(recipes.len() >= 3);
     for recipe in recipes {
         let builder = Optimizer::builder(&recipe).steps(400);
-        let mut trial = Trial::new(builder, Options::default(), &specs(&[("w", &[4, 8])], recipe.dtype())).unwrap();
+        let mut model =
+            SyntheticModel::new(builder, Options::default(), &specs(&[("w", &[4, 8])], recipe.dtype())).unwrap();
         let target = random(0, 32, 0.5);
-        let errors = |trial: &Trial| -> Vec<f32> {
-            trial.weights(0).unwrap().iter().zip(&target).map(|(weight, target)| weight - target).collect()
+        let errors = |model: &SyntheticModel| -> Vec<f32> {
+            model.weights(0).unwrap().iter().zip(&target).map(|(weight, target)| weight - target).collect()
         };
         for _ in 0..400 {
-            let grad = errors(&trial);
-            step(&mut trial, &[grad]);
+            let grad = errors(&model);
+            step(&mut model, &[grad]);
         }
-        assert!(errors(&trial).iter().all(|error| error.abs() < 0.05), "{:?}", errors(&trial));
+        assert!(errors(&model).iter().all(|error| error.abs() < 0.05), "{:?}", errors(&model));
     }
 }
 

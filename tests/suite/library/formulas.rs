@@ -2,10 +2,10 @@
 
 use std::f64::consts::PI;
 
-use recipe::internal::verify::trial::{Trial, random};
+use recipe::internal::verify::synthetic::{SyntheticModel, random};
 use recipe::{Device, Stats};
 
-use super::{assert_close, assert_near, state, step, trial, widen};
+use super::{assert_close, assert_near, model, state, step, widen};
 
 on_each_device!(
     cautious_adamw_and_adamw_ema,
@@ -29,15 +29,15 @@ fn cautious_adamw_and_adamw_ema(device: &Device) {
     const SIZE: usize = 120;
     let toml = "optimizer = { rule = 'cautious_adamw', lr = 0.01, weight_decay = 0.1 }
         group = [{ match = 'ema', rule = 'adamw_ema', ema_decay = 0.9 }]";
-    let mut trial = trial(toml, device, &[("cautious", &[3, 40]), ("ema", &[3, 40])]);
+    let mut model = model(toml, device, &[("cautious", &[3, 40]), ("ema", &[3, 40])]);
     let start = random(0, SIZE, 0.1);
-    (0..2).for_each(|n| trial.set_weights(n, &start).unwrap());
+    (0..2).for_each(|n| model.set_weights(n, &start).unwrap());
     let [mut cautious, mut plain, mut average] = [(); 3].map(|()| widen(&start));
     let (mut m, mut v) = ([0.0; SIZE], [0.0; SIZE]);
     for t in 1..=STEPS as i32 {
         // With a zero gradient no element agrees, and only the floor keeps the division finite.
         let grad = random(t as usize, SIZE, if t == 20 { 0.0 } else { 1.0 });
-        step(&mut trial, &[&grad, &grad]);
+        step(&mut model, &[&grad, &grad]);
         let g = widen(&grad);
         for i in 0..SIZE {
             m[i] = 0.9 * m[i] + 0.1 * g[i];
@@ -51,19 +51,19 @@ fn cautious_adamw_and_adamw_ema(device: &Device) {
             plain[i] -= 0.01 * (update + 0.1 * plain[i]);
             average[i] = 0.9 * average[i] + 0.1 * plain[i];
         }
-        assert_close("cautious weights", &trial.weights(0).unwrap(), &cautious);
-        assert_close("plain weights", &trial.weights(1).unwrap(), &plain);
-        assert_close("average", &state(&trial, "ema", "average"), &average);
+        assert_close("cautious weights", &model.weights(0).unwrap(), &cautious);
+        assert_close("plain weights", &model.weights(1).unwrap(), &plain);
+        assert_close("average", &state(&model, "ema", "average"), &average);
     }
 }
 
 /// A clip policy, with an optimizer that only keeps the gradient that it is given.
-struct Probe(Trial);
+struct Probe(SyntheticModel);
 
 impl Probe {
     fn new(tables: &str, device: &Device) -> Self {
         let optimizer = "optimizer.source = 'optimizer probe(lr = 0) { state seen  seen = grad  param = param }'";
-        Self(trial(&format!("{optimizer}\n{tables}"), device, &[("matrix", &[4, 10]), ("vector", &[10])]))
+        Self(model(&format!("{optimizer}\n{tables}"), device, &[("matrix", &[4, 10]), ("vector", &[10])]))
     }
 
     /// Takes a step with random gradients of these sizes, which it returns too.
@@ -174,10 +174,10 @@ fn global_norm_decays_and_skips(device: &Device) {
 #[track_caller]
 fn assert_schedule(keys: &str, factor: impl Fn(f64) -> f64) {
     let toml = format!("optimizer = {{ rule = 'sgd', lr = 1 }}\nschedule = {{ warmup = 5, {keys} }}");
-    let mut trial = trial(&toml, &Device::cpu(), &[("w", &[1])]);
+    let mut model = model(&toml, &Device::cpu(), &[("w", &[1])]);
     for x in (0..75).map(f64::from) {
         let expected = if x < 5.0 { x / 5.0 } else { factor(x) };
-        assert_near(&format!("step {x}"), step(&mut trial, &[[1.0]]).lr, expected, 1e-12);
+        assert_near(&format!("step {x}"), step(&mut model, &[[1.0]]).lr, expected, 1e-12);
     }
 }
 

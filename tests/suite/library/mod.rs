@@ -29,13 +29,13 @@ mod reference;
 mod resets;
 mod storage;
 
-use recipe::internal::exec::{Engine, Options};
+use recipe::internal::exec::{ExecutorKind, Options};
 use recipe::internal::front::{Binding, lower};
 use recipe::internal::ir::Fusion;
 use recipe::internal::plan::Plan;
 use recipe::internal::verify;
 use recipe::internal::verify::compare::Difference;
-use recipe::internal::verify::trial::Trial;
+use recipe::internal::verify::synthetic::SyntheticModel;
 use recipe::{DType, Device, Optimizer, ParamSpec, Recipe, Stats};
 
 fn parse(toml: &str) -> Recipe {
@@ -47,22 +47,23 @@ fn specs(shapes: &[(&str, &[usize])], dtype: DType) -> Vec<ParamSpec> {
 }
 
 /// An optimizer for parameters of the recipe's own type, which start as zeros.
-fn trial(toml: &str, device: &Device, shapes: &[(&str, &[usize])]) -> Trial {
+fn model(toml: &str, device: &Device, shapes: &[(&str, &[usize])]) -> SyntheticModel {
     let recipe = parse(toml);
-    Trial::new(Optimizer::builder(&recipe).device(device), Options::default(), &specs(shapes, recipe.dtype())).unwrap()
+    SyntheticModel::new(Optimizer::builder(&recipe).device(device), Options::default(), &specs(shapes, recipe.dtype()))
+        .unwrap()
 }
 
 /// Takes a step. A short gradient is repeated, and an empty one is missing.
-fn step(trial: &mut Trial, grads: &[impl AsRef<[f32]>]) -> Stats {
+fn step(model: &mut SyntheticModel, grads: &[impl AsRef<[f32]>]) -> Stats {
     for (n, grad) in grads.iter().enumerate() {
-        trial.set_grad(n, Some(grad.as_ref()).filter(|grad| !grad.is_empty())).unwrap();
+        model.set_grad(n, Some(grad.as_ref()).filter(|grad| !grad.is_empty())).unwrap();
     }
-    trial.step().unwrap();
-    trial.optimizer.stats().unwrap()
+    model.step().unwrap();
+    model.optimizer.stats().unwrap()
 }
 
-fn state(trial: &Trial, param: &str, name: &str) -> Vec<f32> {
-    trial.optimizer.state(param, name).unwrap()
+fn state(model: &SyntheticModel, param: &str, name: &str) -> Vec<f32> {
+    model.optimizer.state(param, name).unwrap()
 }
 
 fn plan(recipe: &Recipe, specs: &[ParamSpec]) -> (Binding, Plan) {
@@ -98,7 +99,7 @@ fn assert_close(what: &str, found: &[f32], expected: &[f64]) {
 #[track_caller]
 fn assert_agrees(what: &str, recipe: &Recipe, specs: &[ParamSpec], device: &Device) {
     let mut difference = Difference::default();
-    verify::run(recipe, specs, device, Options::default(), Engine::Reference32, &mut difference).unwrap();
+    verify::run(recipe, specs, device, Options::default(), ExecutorKind::Reference32, &mut difference).unwrap();
     assert!(difference.values > 0);
     assert_eq!(difference.failure, None, "{what}");
 }

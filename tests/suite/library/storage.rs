@@ -1,9 +1,9 @@
 //! Small masters and small state, with the library's rules and with a user's own.
 
 use recipe::Device;
-use recipe::internal::verify::trial::{Trial, random};
+use recipe::internal::verify::synthetic::{SyntheticModel, random};
 
-use super::{assert_near, mean, state, step, trial};
+use super::{assert_near, mean, model, state, step};
 
 on_each_device!(
     small_masters_keep_small_updates_and_outside_values,
@@ -31,14 +31,14 @@ const TENSORS: [(&str, [&str; 2]); 4] = [
 ];
 
 /// Both rules with both formats of state.
-fn formats(tables: &str, shape: &[usize], device: &Device) -> Trial {
+fn formats(tables: &str, shape: &[usize], device: &Device) -> SyntheticModel {
     let toml = format!(
         "optimizer = {{ rule = 'adam', lr = 0.1 }}\n{tables}
         [[group]]\nmatch = 'own.*'\n{OWN}
         [[group]]\nmatch = '*.bf16'\nstate = 'bf16'
         [[group]]\nmatch = '*.int8'\nstate = 'int8'"
     );
-    trial(&toml, device, &TENSORS.map(|(name, _)| (name, shape)))
+    model(&toml, device, &TENSORS.map(|(name, _)| (name, shape)))
 }
 
 /// How many of the 1,000 steps of a long run to take: the stand-in driver is too slow for all.
@@ -53,66 +53,66 @@ fn small_masters_keep_small_updates_and_outside_values(device: &Device) {
             precision = {{ dtype = '{dtype}', master = '{master}' }}
             group = [{{ match = 'own', source = 'optimizer own(lr) {{ param = param - lr / 4 * grad }}' }}]"
         );
-        let mut trial = trial(&toml, device, &[("sgd", &[8192]), ("own", &[8192])]);
-        (0..2).for_each(|n| trial.set_weights(n, &[1.0]).unwrap());
+        let mut model = model(&toml, device, &[("sgd", &[8192]), ("own", &[8192])]);
+        (0..2).for_each(|n| model.set_weights(n, &[1.0]).unwrap());
         let steps = long_run(device);
-        (0..steps).for_each(|_| _ = step(&mut trial, &[[1.0]; 2]));
+        (0..steps).for_each(|_| _ = step(&mut model, &[[1.0]; 2]));
         // The second update is under the last place of a 24-bit master, and must still pass a tie of two weights.
         for (n, update) in [2e-5, 5e-6].into_iter().enumerate() {
             let in_fp32 = f64::from((0..steps).fold(1.0_f32, |weight, _| weight - update));
             // Four standard deviations of the mean, if each update moves a weight by a whole gap or not at all.
             let gap = if master == "24bit" { 1.0 / 65536.0 } else { 1.0 / 256.0 };
             let error = 4.0 * ((1.0 - in_fp32) * gap / 8192.0).sqrt();
-            assert_near(&toml, mean(&trial.masters(n).unwrap()), in_fp32, error);
+            assert_near(&toml, mean(&model.masters(n).unwrap()), in_fp32, error);
         }
 
-        trial.optimizer.set("optimizer.lr", 0).unwrap();
+        model.optimizer.set("optimizer.lr", 0).unwrap();
         for value in [1.0, 4.0, 5.0, 0.0, -2.0] {
-            (0..2).for_each(|n| trial.set_weights(n, &[value]).unwrap());
-            step(&mut trial, &[[1.0]; 2]);
-            assert!((0..2).all(|n| trial.weights(n).unwrap().iter().all(|&weight| weight == value)), "{value}: {toml}");
+            (0..2).for_each(|n| model.set_weights(n, &[value]).unwrap());
+            step(&mut model, &[[1.0]; 2]);
+            assert!((0..2).all(|n| model.weights(n).unwrap().iter().all(|&weight| weight == value)), "{value}: {toml}");
         }
 
         if dtype == "fp16" {
-            trial.optimizer.set("optimizer.lr", 100).unwrap();
-            (0..2).for_each(|n| trial.set_weights(n, &[65504.0]).unwrap());
-            step(&mut trial, &[[-1.0]; 2]);
-            assert!((0..2).all(|n| trial.weights(n).unwrap().iter().all(|&weight| weight == 65504.0)), "{toml}");
+            model.optimizer.set("optimizer.lr", 100).unwrap();
+            (0..2).for_each(|n| model.set_weights(n, &[65504.0]).unwrap());
+            step(&mut model, &[[-1.0]; 2]);
+            assert!((0..2).all(|n| model.weights(n).unwrap().iter().all(|&weight| weight == 65504.0)), "{toml}");
         }
     }
 }
 
 fn small_second_moments_decay(device: &Device) {
-    let mut trial = formats("", &[64, 64], device);
+    let mut model = formats("", &[64, 64], device);
     let grad: Vec<f32> = random(0, 4096, 0.1).iter().map(|x| (1000.0 * (1.0 + x)).sqrt()).collect();
-    step(&mut trial, &[&grad; 4]);
+    step(&mut model, &[&grad; 4]);
     let steps = long_run(device);
-    (0..steps).for_each(|_| _ = step(&mut trial, &[[0.0]; 4]));
+    (0..steps).for_each(|_| _ = step(&mut model, &[[0.0]; 4]));
     for (name, [_, second]) in TENSORS {
         let expected = 0.999_f64.powi(steps);
-        assert_near(name, mean(&state(&trial, name, second)), expected, 0.01 * expected);
+        assert_near(name, mean(&state(&model, name, second)), expected, 0.01 * expected);
     }
 }
 
 fn a_zero_reset_starts_afresh_in_each_format(device: &Device) {
-    let mut trial = formats("reset.at = [5]", &[64, 128], device);
-    (0..5).for_each(|seed| _ = step(&mut trial, &[&random(seed, 8192, 3.0); 4]));
-    (0..4).for_each(|n| trial.set_weights(n, &[1.0]).unwrap());
-    step(&mut trial, &[[-1.0]; 4]);
+    let mut model = formats("reset.at = [5]", &[64, 128], device);
+    (0..5).for_each(|seed| _ = step(&mut model, &[&random(seed, 8192, 3.0); 4]));
+    (0..4).for_each(|n| model.set_weights(n, &[1.0]).unwrap());
+    step(&mut model, &[[-1.0]; 4]);
     for (n, (name, _)) in TENSORS.iter().enumerate() {
-        trial.weights(n).unwrap().iter().for_each(|&weight| assert_near(name, weight.into(), 1.1, 1e-6));
+        model.weights(n).unwrap().iter().for_each(|&weight| assert_near(name, weight.into(), 1.1, 1e-6));
     }
 }
 
-fn bits(trial: &Trial) -> Vec<u32> {
-    let moments = TENSORS.iter().flat_map(|(name, moments)| moments.map(|moment| state(trial, name, moment)));
-    moments.chain((0..4).map(|n| trial.masters(n).unwrap())).flatten().map(f32::to_bits).collect()
+fn bits(model: &SyntheticModel) -> Vec<u32> {
+    let moments = TENSORS.iter().flat_map(|(name, moments)| moments.map(|moment| state(model, name, moment)));
+    moments.chain((0..4).map(|n| model.masters(n).unwrap())).flatten().map(f32::to_bits).collect()
 }
 
 fn small_formats_resume_and_skip_to_the_bit(device: &Device) {
     let make = |device| formats("precision = { dtype = 'bf16', master = '24bit' }", &[17, 241], device);
-    let advance = |trial: &mut Trial, seeds: std::ops::Range<usize>| {
-        seeds.for_each(|seed| assert!(!step(trial, &[&random(seed, 4097, 1.0); 4]).skipped));
+    let advance = |model: &mut SyntheticModel, seeds: std::ops::Range<usize>| {
+        seeds.for_each(|seed| assert!(!step(model, &[&random(seed, 4097, 1.0); 4]).skipped));
     };
     // The unbroken run is on the CPU, so on CUDA this also shows that the random bits are the same.
     let cpu = Device::cpu();
@@ -128,13 +128,13 @@ fn small_formats_resume_and_skip_to_the_bit(device: &Device) {
 }
 
 fn int8_state_keeps_zeros_and_tiny_values(device: &Device) {
-    let mut trial = formats("", &[64, 64], device);
+    let mut model = formats("", &[64, 64], device);
     // One group of each: zeros, values far below fp16's range, and small values beside a large one.
     let mut grad = [[0.0; 32], [1e-12; 32], [1e-6; 32]].concat();
     (grad[64], grad[65]) = (1.0, 0.0);
-    step(&mut trial, &[&grad; 4]);
+    step(&mut model, &[&grad; 4]);
     for (name, moments) in TENSORS {
-        let [first, second] = moments.map(|moment| state(&trial, name, moment));
+        let [first, second] = moments.map(|moment| state(&model, name, moment));
         for ((&grad, first), second) in grad.iter().cycle().zip(first).zip(second) {
             if grad == 0.0 {
                 assert_eq!([first, second], [0.0; 2], "{name}");
@@ -153,10 +153,10 @@ fn small_tensors_and_exact_state_stay_in_fp32() {
     let shapes: [(&str, &[usize]); 3] = [("large", &[64, 64]), ("small", &[63, 65]), ("vector", &[5000])];
     let [full, small] = ["fp32", "int8"].map(|format| {
         let toml = format!("optimizer.rule = 'adamw_ema'\nprecision.state = '{format}'");
-        let mut trial = trial(&toml, &Device::cpu(), &shapes);
-        (0..3).for_each(|n| trial.set_weights(n, &random(n, 100, 1.0)).unwrap());
-        step(&mut trial, &[&random(9, 100, 1.0); 3]);
-        trial
+        let mut model = model(&toml, &Device::cpu(), &shapes);
+        (0..3).for_each(|n| model.set_weights(n, &random(n, 100, 1.0)).unwrap());
+        step(&mut model, &[&random(9, 100, 1.0); 3]);
+        model
     });
     let same = |array| shapes.map(|(name, _)| state(&full, name, array) == state(&small, name, array));
     assert_eq!([same("exp_avg"), same("average")], [[false, true, true], [true; 3]]);

@@ -1,6 +1,6 @@
 //! Well-conditioned rules, on which the reference evaluator and both back ends must agree.
 
-use recipe::internal::exec::{Engine, Options};
+use recipe::internal::exec::{ExecutorKind, Options};
 use recipe::internal::verify;
 use recipe::internal::verify::compare::Difference;
 use recipe::{Device, ParamSpec, Recipe};
@@ -245,7 +245,7 @@ fn disagreement(toml: &str, shapes: &[(&str, &[usize])], device: &Device) -> rec
     let recipe = Recipe::parse(toml)?;
     let specs: Vec<_> = shapes.iter().map(|&(name, shape)| ParamSpec::new(name, shape, recipe.dtype())).collect();
     let mut difference = Difference::default();
-    verify::run(&recipe, &specs, device, Options::default(), Engine::Reference32, &mut difference)?;
+    verify::run(&recipe, &specs, device, Options::default(), ExecutorKind::Reference32, &mut difference)?;
     assert!(difference.values > 0);
     Ok(difference.failure)
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use recipe::Recipe;
-use recipe::internal::verify::trial::random;
+use recipe::internal::verify::synthetic::random;
 
 use super::{Tape, for_each_tape, wild_writer};
 use crate::harness::*;

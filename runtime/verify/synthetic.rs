@@ -61,7 +61,7 @@ impl Shifted {
 }
 
 /// An optimizer that owns its parameters and gradients. They start as zeros, and with no gradient.
-pub struct Trial {
+pub struct SyntheticModel {
     /// The optimizer.
     pub optimizer: Optimizer,
     specs: Vec<ParamSpec>,
@@ -70,7 +70,7 @@ pub struct Trial {
     addresses: Vec<RawParam>,
 }
 
-impl Trial {
+impl SyntheticModel {
     /// Builds the optimizer with options that are no part of the public interface.
     pub fn new(mut builder: OptimizerBuilder, options: Options, specs: &[ParamSpec]) -> Result<Self> {
         builder.options = options;
@@ -119,7 +119,7 @@ impl Trial {
         values.map_or(Ok(()), |values| self.grads[n].fill(values))
     }
 
-    /// Copies every gradient from a trial of the same shapes on the same device.
+    /// Copies every gradient from a synthetic model of the same shapes on the same device.
     pub fn copy_grads(&mut self, other: &Self) -> Result<()> {
         self.grads
             .iter_mut()
@@ -158,7 +158,7 @@ impl Trial {
         }
     }
 
-    /// Takes over the weights and the state of a trial of the same shapes.
+    /// Takes over the weights and the state of a synthetic model of the same shapes.
     pub fn follow(&mut self, other: &Self) -> Result<()> {
         (0..self.count()).try_for_each(|n| self.set_weights(n, &other.weights(n)?))?;
         self.optimizer.restore(&other.optimizer.checkpoint()?)

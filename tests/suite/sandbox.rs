@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// An empty working directory, and an environment.
-pub struct Desk {
+pub struct CliSandbox {
     folder: TempDir,
     variables: Vec<(&'static str, OsString)>,
 }
@@ -21,7 +21,7 @@ pub struct Outcome {
     pub stderr: String,
 }
 
-impl Desk {
+impl CliSandbox {
     pub fn new() -> Self {
         let python = std::env::var_os("VIRTUAL_ENV").unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/.venv").into());
         Self { folder: TempDir::new().unwrap(), variables: vec![("VIRTUAL_ENV", python)] }
