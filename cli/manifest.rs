@@ -1,7 +1,8 @@
 //! How to launch the kernel that `recipe build` writes. `docs/cuda.md` explains it.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use crate::compiler::back::abi::{self, Description, Field};
 use crate::compiler::back::cuda::{self, CudaSource, Form};
 use crate::compiler::front::{self, Settings};
 use crate::compiler::ir::HISTORY;
@@ -12,19 +13,6 @@ use crate::{Recipe, Result};
 const MANIFEST_FORMAT: u32 = 1;
 
 pub fn manifest(recipe: &Recipe, plan: &Plan, source: &CudaSource, form: Form) -> Result<Value> {
-    let fields = |fields: &[(&str, &str, usize)]| {
-        let mut offset = 0;
-        let field = |&(name, kind, count): &(&str, &str, usize)| {
-            let field = json!({ "name": name, "type": kind, "count": count, "offset": offset });
-            offset += count * if kind == "u32" { 4 } else { 8 };
-            field
-        };
-        let fields: Value = fields.iter().map(field).collect();
-        json!({ "bytes": offset, "fields": fields })
-    };
-    let levels = plan.cells.len();
-    let address = |name| (name, "u64", 1);
-    let word = |name| (name, "u32", 1);
     let settings = Settings::new(recipe.config(), &[]);
     let rule =
         |class: &front::Class| class.bound.rule.hypers.iter().map(|hyper| json!(hyper.name.text())).collect::<Vec<_>>();
@@ -43,21 +31,7 @@ pub fn manifest(recipe: &Recipe, plan: &Plan, source: &CudaSource, form: Form) -
             "arguments": ["Frame", "Call"],
             "options": cuda::OPTIONS,
         },
-        "structs": {
-            "Frame": fields(&[
-                address("records"), address("pointers"), address("settings"), address("variables"), address("columns"),
-                address("shared"), address("zeros"),
-                ("cells", "u64", levels), ("jobs", "u64", levels), ("items", "u32", levels), ("job_count", "u32", levels),
-            ]),
-            "Call": fields(&[address("sync"), address("mail"), address("table"), address("number"), ("grads", "u64", form.grads)]),
-            "Record": fields(&[
-                address("elements"), address("segment"), ("weight", "f64", 1), word("variant"), word("settings"),
-                word("name"), word("pieces_per_segment"), word("pieces_per_job"), word("rank"),
-                word("elements_before"), word("pieces_before"), word("all_pieces"), word("unused"),
-                ("items", "u32", levels), ("first", "u32", levels), ("width", "u32", levels),
-            ]),
-            "Job": fields(&[word("tensor"), word("index")]),
-        },
+        "structs": Map::from_iter(abi::describe(form.grads).map(layout)),
         "arrays": plan.arrays(),
         "cells": plan.cells,
         "variables": plan.variables,
@@ -65,4 +39,10 @@ pub fn manifest(recipe: &Recipe, plan: &Plan, source: &CudaSource, form: Form) -
         "settings": settings.values,
         "group_rows": rows,
     }))
+}
+
+fn layout(Description { name, fields, .. }: Description) -> (String, Value) {
+    let field = |field: &Field| json!({ "name": field.name, "type": field.scalar, "count": field.count, "offset": field.offset });
+    let bytes: usize = fields.iter().map(|field| field.bytes).sum();
+    (name.to_owned(), json!({ "bytes": bytes, "fields": fields.iter().map(field).collect::<Value>() }))
 }

@@ -10,38 +10,15 @@ typedef unsigned long long u64;
 // Tables are indexed by level. At ELEMENT they count pieces.
 enum Level { RUN = 1, TENSOR, BLOCK, ROW, ELEMENT, LEVELS };
 
-struct Record {
-    u64 elements;
-    u64 segment;  // elements in a run that no piece crosses
-    double weight;  // 1 over the ranks that hold the same shard
-    u32 variant, settings, name;
-    u32 pieces_per_segment, pieces_per_job;
-    u32 rank, elements_before, pieces_before, all_pieces, unused;  // where a shard lies in the whole tensor
-    u32 items[LEVELS];  // how many the tensor has
-    u32 first[LEVELS];  // its first, among those of all tensors
-    u32 width[LEVELS];  // threads in the team that works on one
+{% for struct in structs %}
+// {{ struct.doc }}
+struct alignas(8) {{ struct.name }} {
+{% for field in struct.fields %}
+    {{ "double" if field.scalar == "f64" else field.scalar }} {{ field.name }}{{ "[" ~ field.length ~ "]" if field.length else "" }};  // {{ field.doc }}
+{% endfor %}
 };
 
-struct alignas(8) Job {
-    u32 tensor, index;
-};
-
-// What stays the same from step to step. Every u64 is an address in global memory.
-struct Frame {
-    u64 records, pointers, settings, variables, columns;
-    u64 shared, zeros;  // for shards: what ranks exchange, and what stands in for a missing gradient
-    u64 cells[LEVELS], jobs[LEVELS];
-    u32 items[LEVELS], job_count[LEVELS];
-};
-
-struct Call {
-    u64 sync;   // four zeroed u32, which only this kernel touches
-    u64 mail;   // host memory for the count of stalls and two flags, or 0
-    u64 table;  // the gradients' addresses, if UPLOADED
-    u64 number;
-    u64 grads[GRADS];  // 0 for a tensor without a gradient
-};
-
+{% endfor %}
 // Naming the address space keeps the compiler from using generic loads and stores.
 template <class T> FN T& at(u64 address, u64 index) {
     return static_cast<T*>(__cvta_global_to_generic(address))[index];

@@ -64,8 +64,28 @@ pub enum Base {
     Term(Term),
     /// The register that is being set, times a uniform.
     Own(usize),
-    /// An array with remainders or of stochastic bf16, times a uniform. The sum also replaces the array.
-    Stored(Access, usize),
+    /// An encoded array, times a uniform. The sum also replaces the array.
+    Stored(Access, FusedCodec, usize),
+}
+
+/// The formats that a blend can decode and encode by itself. Any other takes a load and a store.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs, reason = "they are the formats of the same names")]
+pub enum FusedCodec {
+    Split16(DType),
+    Split8(DType),
+    StochasticBF16,
+}
+
+impl FusedCodec {
+    fn of(format: Format) -> Option<Self> {
+        match format {
+            Format::Split16(dtype) => Some(Self::Split16(dtype)),
+            Format::Split8(dtype) => Some(Self::Split8(dtype)),
+            Format::Stochastic(DType::BF16) => Some(Self::StochasticBF16),
+            Format::Plain(_) | Format::Stochastic(_) | Format::Int8 | Format::Root8 => None,
+        }
+    }
 }
 
 /// One operation on a tile. The first number is the register that it sets, which is none of its operands.
@@ -227,10 +247,9 @@ impl Matcher<'_> {
 
     /// An encoded array can be replaced at once, because its other users have a decoded copy.
     fn with_codec(&self, op: TileOp) -> TileOp {
-        let fuses = |format| matches!(format, Format::Split16(_) | Format::Split8(_) | Format::Stochastic(DType::BF16));
-        match (op, self.replaced(op)) {
-            (TileOp::Blend(at, Base::Term(base), addend), Some(access)) if fuses(access.format) => {
-                TileOp::Blend(at, Base::Stored(access, base.by), addend)
+        match (op, self.replaced(op).and_then(|access| Some((access, FusedCodec::of(access.format)?)))) {
+            (TileOp::Blend(at, Base::Term(base), addend), Some((access, codec))) => {
+                TileOp::Blend(at, Base::Stored(access, codec, base.by), addend)
             }
             _ => op,
         }
@@ -310,7 +329,9 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
         partials.push(partial);
     }
     for put in code.puts.iter().filter(|put| locations[put.value] != Location::Array(put.array)) {
-        if !ops.iter().any(|op| matches!(op, TileOp::Blend(_, Base::Stored(access, _), _) if access.array == put.array))
+        if !ops
+            .iter()
+            .any(|op| matches!(op, TileOp::Blend(_, Base::Stored(access, ..), _) if access.array == put.array))
         {
             ops.push(TileOp::Store(put.value, matcher.access(put.array, put.key)));
         }

@@ -1,4 +1,7 @@
-//! How arrays lie in memory. The exact encodings are in `runtime/cpu/codec.rs` and `grouped.rs`.
+//! How arrays lie in memory.
+//!
+//! Each format is described once, in [`Format::encoding`]. A back end picks its codec with a match that names every
+//! format, so a new one does not compile until both back ends have it.
 
 use std::fmt;
 
@@ -51,28 +54,110 @@ pub enum Format {
     Root8,
 }
 
+/// The type of a part's entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names are the types")]
+pub enum EntryType {
+    Float(DType),
+    I16,
+    I8,
+    U8,
+}
+
+impl EntryType {
+    /// All of them, each with its name.
+    pub const ALL: [(Self, &str); 6] = [
+        (Self::Float(DType::F32), "fp32"),
+        (Self::Float(DType::BF16), "bf16"),
+        (Self::Float(DType::F16), "fp16"),
+        (Self::I16, "int16"),
+        (Self::I8, "int8"),
+        (Self::U8, "uint8"),
+    ];
+
+    /// Bytes in one entry.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Float(dtype) => dtype.size(),
+            Self::I16 => 2,
+            Self::I8 | Self::U8 => 1,
+        }
+    }
+}
+
+/// What a format's extra part holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extra {
+    /// For each element, what the main part has rounded away.
+    Remainder,
+    /// For each [`GROUP`], what its codes are multiplied by.
+    Scale,
+}
+
+impl Extra {
+    /// What follows the array's name in the part's.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Remainder => ".remainder",
+            Self::Scale => ".scale",
+        }
+    }
+}
+
+/// What a [`Format`] is made of.
+#[derive(Clone, Copy, Debug)]
+pub struct Encoding {
+    /// The main part, which has an entry for each element.
+    pub main: EntryType,
+    /// The extra part, if there is one.
+    pub extra: Option<(Extra, EntryType)>,
+    /// Whether storing a value takes random bits.
+    pub is_stochastic: bool,
+}
+
 impl Format {
     /// Plain single precision.
     pub const F32: Self = Self::Plain(DType::F32);
 
+    /// Its parts and its rounding. Sizes, the names and types in a checkpoint, and what a framework allocates all
+    /// follow from this.
+    pub fn encoding(self) -> Encoding {
+        let scale = Some((Extra::Scale, EntryType::Float(DType::BF16)));
+        let (main, extra, is_stochastic) = match self {
+            Self::Plain(dtype) => (EntryType::Float(dtype), None, false),
+            Self::Stochastic(dtype) => (EntryType::Float(dtype), None, true),
+            Self::Split16(dtype) => (EntryType::Float(dtype), Some((Extra::Remainder, EntryType::I16)), false),
+            Self::Split8(dtype) => (EntryType::Float(dtype), Some((Extra::Remainder, EntryType::I8)), true),
+            Self::Int8 => (EntryType::I8, scale, true),
+            Self::Root8 => (EntryType::U8, scale, true),
+        };
+        Encoding { main, extra, is_stochastic }
+    }
+
+    /// The format that has two parts of these types.
+    pub fn of_parts(main: EntryType, extra: EntryType) -> Option<Self> {
+        let halves = [DType::BF16, DType::F16].into_iter();
+        let all = halves.flat_map(|half| [Self::Split16(half), Self::Split8(half)]).chain([Self::Int8, Self::Root8]);
+        all.into_iter().find(|format| {
+            let encoding = format.encoding();
+            encoding.main == main && encoding.extra.is_some_and(|(_, entry)| entry == extra)
+        })
+    }
+
     /// Bytes in one entry of the main part and of the extra part.
     pub fn sizes(self) -> [usize; 2] {
-        match self {
-            Self::Plain(dtype) | Self::Stochastic(dtype) => [dtype.size(), 0],
-            Self::Split16(_) => [2, 2],
-            Self::Split8(_) => [2, 1],
-            Self::Int8 | Self::Root8 => [1, 2],
-        }
+        let Encoding { main, extra, .. } = self.encoding();
+        [main.size(), extra.map_or(0, |(_, entry)| entry.size())]
     }
 
     /// Whether the extra part has an entry for each [`GROUP`], not for each element.
     pub fn is_grouped(self) -> bool {
-        matches!(self, Self::Int8 | Self::Root8)
+        matches!(self.encoding().extra, Some((Extra::Scale, _)))
     }
 
     /// Whether storing a value takes random bits.
     pub fn is_stochastic(self) -> bool {
-        !matches!(self, Self::Plain(_) | Self::Split16(_))
+        self.encoding().is_stochastic
     }
 
     /// The largest magnitude that it stores as a finite number. Only rounding to nearest can overflow.
@@ -80,7 +165,8 @@ impl Format {
         match self {
             Self::Plain(DType::F16) => 65520_f32.next_down(),
             Self::Plain(DType::BF16) => f32::from_bits(0x7f7f_7fff),
-            _ => f32::MAX,
+            Self::Plain(DType::F32) | Self::Stochastic(_) | Self::Split16(_) | Self::Split8(_) => f32::MAX,
+            Self::Int8 | Self::Root8 => f32::MAX,
         }
     }
 

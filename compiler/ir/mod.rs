@@ -21,10 +21,11 @@ mod prim;
 mod program;
 
 pub use build::Graph;
-pub use format::{DType, Format, GROUP};
+pub use format::{DType, Encoding, EntryType, Extra, Format, GROUP};
 pub use prim::{GOLDEN, Prim, Reduction, SCRAMBLE, hash, is_wide, mix, noise, split_factor};
 pub use program::{
-    Array, DivergenceCheck, Flag, Fusion, HISTORY, Outcome, Program, Store, TensorField, Turn, Update, Var, Variant,
+    Array, DivergenceCheck, Flag, Fusion, HISTORY, Outcome, Program, Role, Store, TensorField, Turn, Update, Var,
+    Variant,
 };
 
 /// How many values a node has. Each level's items are contiguous runs of the next one's.

@@ -137,6 +137,25 @@ pub struct Array {
     pub level: Level,
     /// How they are stored. Above element level that is always f32.
     pub format: Format,
+    /// What it is for.
+    pub role: Role,
+}
+
+/// What an [`Array`] is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The parameter or its gradient, which belong to the caller.
+    Model,
+    /// State of the optimizer's rule. Only this is reset.
+    OptimizerState,
+    /// State of the clip's rule.
+    ClipState,
+    /// Whether the clip's state has had its start value.
+    ClipStarted,
+    /// A baseline's fp32 copy of the weights.
+    MasterCopy,
+    /// A baseline's intermediate result.
+    Temporary,
 }
 
 impl Array {
@@ -145,14 +164,9 @@ impl Array {
     /// The index of the gradient.
     pub const GRAD: usize = 1;
 
-    /// Whether it is the optimizer rule's own, given its index. No other's name is an identifier.
-    pub fn is_optimizer_state(&self, index: usize) -> bool {
-        index > Self::GRAD && !self.name.contains([' ', '.'])
-    }
-
     /// An array with an entry for each element.
-    pub fn of_elements(name: impl Into<String>, format: Format) -> Self {
-        Self { name: name.into(), level: Level::Element, format }
+    pub fn of_elements(name: impl Into<String>, format: Format, role: Role) -> Self {
+        Self { name: name.into(), level: Level::Element, format, role }
     }
 }
 

@@ -6,7 +6,7 @@ use super::exchange::Shared;
 use super::schedule::{PhaseNodes, is_job};
 use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, ScalarOperand};
 use crate::compiler::ir::{
-    Array, Cover, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Store, Turn,
+    Array, Cover, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Role, Store, Turn,
 };
 
 pub fn emit(program: &Program, phases: &[PhaseNodes], ranks: usize) -> Plan {
@@ -103,7 +103,7 @@ impl Emitter<'_> {
                 let free =
                     (0..arrays.len()).find(|&array| busy.get(&(variant, array)).is_some_and(|&until| until <= pass));
                 let array = free.unwrap_or_else(|| {
-                    arrays.push(Array::of_elements(format!("stage {}", arrays.len()), Format::F32));
+                    arrays.push(Array::of_elements(format!("stage {}", arrays.len()), Format::F32, Role::Temporary));
                     arrays.len() - 1
                 });
                 busy.insert((variant, array), last_read.get(&job).copied().unwrap_or(pass + 1));

@@ -1,7 +1,7 @@
 //! The per-op baseline: every operation of a staged plan becomes a pass of its own.
 
 use super::{Arg, Fold, Instr, Location, Loop, Named, Need, Phase, Plan, Put, assign};
-use crate::compiler::ir::{Array, Format, Prim};
+use crate::compiler::ir::{Array, Format, Prim, Role};
 
 pub fn split_loops(plan: &mut Plan) {
     let firsts: Vec<usize> = plan.layouts.iter().map(|layout| layout.arrays.len()).collect();
@@ -43,7 +43,7 @@ fn split(code: &Loop, arrays: &mut Vec<Array>, first: usize) -> Vec<Loop> {
     };
     let homes: Vec<usize> = assign(&needs, true).into_iter().map(home).collect();
     while homes.iter().any(|&home| home >= arrays.len()) {
-        arrays.push(Array::of_elements(format!("temporary {}", arrays.len()), Format::F32));
+        arrays.push(Array::of_elements(format!("temporary {}", arrays.len()), Format::F32, Role::Temporary));
     }
 
     // A loop that loads the operands from their homes, and ends with the instruction.

@@ -19,6 +19,7 @@ use sha2::{Digest, Sha256};
 use super::device::Element;
 use super::files::{hex, write_atomic};
 use super::layout::parts::stored_type;
+use crate::compiler::ir::EntryType;
 use crate::error::bail;
 use crate::{Error, ErrorKind, Result};
 
@@ -65,7 +66,7 @@ impl Checkpoint {
             bail!(Usage, "safetensors keeps the name `{name}` for itself");
         }
         let entry = StoredTensor {
-            dtype: stored_type(T::DTYPE),
+            dtype: stored_type(EntryType::Float(T::DTYPE)),
             shape: shape.to_vec(),
             bytes: bytemuck::cast_slice(data).to_vec(),
         };
@@ -76,8 +77,13 @@ impl Checkpoint {
     /// A tensor's shape and elements.
     pub fn get<T: Element>(&self, name: &str) -> Result<(Vec<usize>, Vec<T>)> {
         let entry = self.entry(name)?;
-        if entry.dtype != stored_type(T::DTYPE) {
-            bail!(Checkpoint, "the checkpoint's `{name}` is {}, not {}", entry.dtype, stored_type(T::DTYPE));
+        if entry.dtype != stored_type(EntryType::Float(T::DTYPE)) {
+            bail!(
+                Checkpoint,
+                "the checkpoint's `{name}` is {}, not {}",
+                entry.dtype,
+                stored_type(EntryType::Float(T::DTYPE))
+            );
         }
         Ok((entry.shape.clone(), bytemuck::pod_collect_to_vec(&entry.bytes)))
     }

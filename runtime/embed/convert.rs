@@ -1,21 +1,18 @@
 //! Converts a framework's state between storage formats.
 
-use super::dtype;
 use crate::Result;
-use crate::compiler::ir::Format;
+use crate::compiler::ir::{EntryType, Format};
 use crate::error::bail;
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::cpu;
 
 /// The format whose main and extra part have these types.
 fn format(types: [&str; 2]) -> Result<Format> {
-    Ok(match types {
-        ["int8", "bf16"] => Format::Int8,
-        ["uint8", "bf16"] => Format::Root8,
-        [main @ ("fp16" | "bf16"), "int16"] => Format::Split16(dtype(main)?),
-        [main @ ("fp16" | "bf16"), "int8"] => Format::Split8(dtype(main)?),
-        [main, extra] => bail!(Parameter, "no format is made of {main} and {extra}"),
-    })
+    let [main, extra] = types.map(|name| EntryType::ALL.into_iter().find(|entry| entry.1 == name));
+    match main.zip(extra).and_then(|(main, extra)| Format::of_parts(main.0, extra.0)) {
+        Some(format) => Ok(format),
+        None => bail!(Parameter, "no format is made of {} and {}", types[0], types[1]),
+    }
 }
 
 /// Converts between fp32 values and a format of two parts, on the host.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::dtype;
 use crate::compiler::front::{self, Binding, Host, HostGroup, ParamSpec, Precedence, Recipe, Start, lower};
-use crate::compiler::ir::{Fusion, Input, Level, Op, Place, Program};
+use crate::compiler::ir::{Fusion, Input, Level, Op, Place, Program, Role};
 use crate::compiler::plan::{Layout, Plan};
 use crate::runtime::checkpoint::reconcile;
 use crate::runtime::layout::parts::{Part, parts};
@@ -114,7 +114,7 @@ pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> 
         let part = |Part { array: index, index: part, name, dtype, shape, .. }| {
             let array = &arrays[index];
             let per = if part == 1 && array.format.is_grouped() { "group" } else { array.level.noun() };
-            let resets = array.is_optimizer_state(index);
+            let resets = array.role == Role::OptimizerState;
             // As text, because JSON has no infinity.
             let start = choice.start(&name).filter(|&start| start != Start::Number(0.0)).map(|start| match start {
                 Start::Number(value) => value.to_string(),

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Exchange, Executor, Options};
 use crate::Result;
+use crate::compiler::back::abi::{Call, Frame};
 use crate::compiler::back::cuda::{self, FEW_GRADS, Form, UPLOAD};
 use crate::compiler::ir::{Place, Var};
 use crate::compiler::plan::{Offset, Plan};
@@ -14,7 +15,6 @@ use crate::runtime::device::cuda::{Context, Function, Module};
 use crate::runtime::device::memory::{ALIGN, Memory};
 use crate::runtime::device::{Device, Stream};
 use crate::runtime::layout::geometry::Geometry;
-use crate::runtime::layout::workspace::Frame;
 
 /// How many calls late the host learns of a stall. It waits only if the GPU is further behind.
 const LAG: u64 = 32;
@@ -22,13 +22,6 @@ const LAG: u64 = 32;
 /// Sizes for the arguments' list of gradients. A launch copies all of it, so it is kept short.
 /// All but the first need CUDA 12.1.
 const CAPACITIES: [usize; 4] = [FEW_GRADS, 1024, 2048, 4064];
-
-/// The words of `Call` in `templates/frame.cuh`.
-const SYNC: usize = 0;
-const MAIL: usize = 1;
-const TABLE: usize = 2;
-const NUMBER: usize = 3;
-const GRADS: usize = 4;
 
 /// A plan, loaded on a GPU.
 pub struct Kernel {
@@ -47,6 +40,7 @@ pub struct Kernel {
     refused: Option<Code>,
     /// Only a plan that counts stalls has one.
     mailbox: Option<Mailbox>,
+    /// A [`Call`], and then the gradients' addresses.
     call: Vec<u64>,
 }
 
@@ -110,9 +104,13 @@ impl Kernel {
             code,
             refused: None,
             mailbox: plan.writes(Place::Variable(Var::Stalls as usize)).then(|| Mailbox::new(context)).transpose()?,
-            call: vec![0; GRADS + grads],
+            call: vec![0; Call::WORDS + grads],
         })
     }
+}
+
+fn header(call: &mut [u64]) -> &mut Call {
+    &mut bytemuck::cast_slice_mut(&mut call[..Call::WORDS])[0]
 }
 
 impl Executor for Kernel {
@@ -127,15 +125,15 @@ impl Executor for Kernel {
             let stalls = mailbox.as_ref().map_or(Ok(0), |mailbox| mailbox.collect(stream))?;
             // Addresses travel by value, so they cannot race with a launch that is still queued.
             for (n, part) in grads.chunks(self.form.grads).enumerate() {
-                self.call[GRADS..][..part.len()].copy_from_slice(part);
+                self.call[Call::WORDS..][..part.len()].copy_from_slice(part);
                 if let Some(upload) = &self.code.upload {
-                    self.call[TABLE] = table + (8 * n * self.form.grads) as u64;
+                    header(&mut self.call).table = table + (8 * n * self.form.grads) as u64;
                     let count = part.len() as u32;
                     upload.launch([1, threads], &mut [self.call.as_ptr().cast(), (&raw const count).cast()], stream)?;
                 }
             }
-            (self.call[SYNC], self.call[TABLE]) = (self.memory.address(), table);
-            (self.call[MAIL], self.call[NUMBER]) = mailbox.as_ref().map_or((0, 0), |mailbox| mailbox.next());
+            let (mail, number) = mailbox.as_ref().map_or((0, 0), |mailbox| mailbox.next());
+            *header(&mut self.call) = Call { sync: self.memory.address(), mail, table, number };
             let mut arguments: [*const c_void; 2] = [std::ptr::from_ref(frame).cast(), self.call.as_ptr().cast()];
             let (first, blocks) = &self.code.launches[0];
             if !self.form.split && !first.launch_cooperative([*blocks, threads], &mut arguments, stream)? {

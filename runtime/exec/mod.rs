@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use super::device::Stream;
 use super::device::isa::Isa;
-use super::layout::workspace::Frame;
 use crate::Result;
+use crate::compiler::back::abi::Frame;
 use crate::compiler::back::cuda::Tuning;
 use crate::compiler::ir::Fusion;
 use crate::compiler::plan::Offset;

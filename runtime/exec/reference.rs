@@ -9,11 +9,11 @@ use std::iter::repeat_n;
 use super::view::View;
 use super::{Exchange, Executor, cpu};
 use crate::Result;
+use crate::compiler::back::abi::Frame;
 use crate::compiler::front::Tensor;
 use crate::compiler::ir::{Array, Cover, Id, Level, Op, Place, Prim, Program, noise, split_factor};
 use crate::runtime::device::Stream;
 use crate::runtime::device::isa::Isa;
-use crate::runtime::layout::workspace::Frame;
 
 pub struct Reference {
     program: Program,

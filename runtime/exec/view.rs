@@ -2,10 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::compiler::back::abi::{Frame, Job, Record};
 use crate::compiler::ir::{Array, Flag, HISTORY, Input, Level, Place, TensorField, Var};
 use crate::compiler::plan::{Offset, ScalarOperand};
-use crate::runtime::layout::geometry::{Job, Record};
-use crate::runtime::layout::workspace::Frame;
 
 /// The tables of one call. Whoever makes it vouches for the frame; whoever writes through one of its
 /// pointers must be the only one to touch that item in that phase.

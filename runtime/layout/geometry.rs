@@ -5,9 +5,8 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-
 use crate::Result;
+use crate::compiler::back::abi::{Job, Record};
 use crate::compiler::front::Tensor;
 use crate::compiler::ir::{GROUP, Level, PerLevel, hash};
 use crate::compiler::plan::Layout;
@@ -26,55 +25,6 @@ pub struct Tiling {
     pub threads: usize,
     /// Whether several threads can work on one item.
     pub teams: bool,
-}
-
-/// A tensor, as executors see it. `Record` in `templates/frame.cuh` has the same layout.
-///
-/// At element level, the tables count pieces, and only those of this rank's shard.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Record {
-    /// How many elements it has, on all ranks together.
-    pub elements: u64,
-    /// The length of the runs that no piece crosses.
-    pub segment: u64,
-    /// One over the number of ranks that hold the same shard.
-    pub weight: f64,
-    /// Its variant.
-    pub variant: u32,
-    /// Where its group's row of the settings table starts.
-    pub settings: u32,
-    /// A hash of its name.
-    pub name: u32,
-    /// Pieces in each segment.
-    pub pieces_per_segment: u32,
-    /// Pieces in each job.
-    pub pieces_per_job: u32,
-    /// This rank.
-    pub rank: u32,
-    /// The elements before this rank's shard, modulo 2^32.
-    pub elements_before: u32,
-    /// The pieces before it, if the tensor has several items of a level.
-    pub pieces_before: u32,
-    /// The pieces of all shards in that case, and else this one's.
-    pub all_pieces: u32,
-    unused: u32,
-    /// How many items it has; 0 at a level that its variant does not use.
-    pub items: PerLevel<u32>,
-    /// Its first item, among those of all tensors.
-    pub first: PerLevel<u32>,
-    /// Threads in the team that works on one item: a power of two up to a warp, or the whole block.
-    pub width: PerLevel<u32>,
-}
-
-/// The `index`-th batch of a tensor's items.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Job {
-    /// The tensor.
-    pub tensor: u32,
-    /// The batch.
-    pub index: u32,
 }
 
 /// Where a piece lies in its tensor.

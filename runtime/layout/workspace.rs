@@ -2,44 +2,17 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-
 use super::geometry::Geometry;
 use super::parts::{Part, parts};
 use crate::Result;
+use crate::compiler::back::abi::Frame;
 use crate::compiler::front::Tensor;
-use crate::compiler::ir::{HISTORY, PerLevel, TensorField};
+use crate::compiler::ir::{HISTORY, TensorField};
 use crate::compiler::plan::{Offset, Plan};
 use crate::error::bail;
 use crate::runtime::device::allocator::{Allocation, ExternalAllocator};
 use crate::runtime::device::memory::{ALIGN, Memory};
 use crate::runtime::device::{Device, Stream};
-
-/// The addresses of a workspace's tables. `Frame` in `templates/frame.cuh` has the same layout.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Frame {
-    /// A `Record` for each tensor.
-    pub records: u64,
-    /// For each tensor and each of `Plan::arrays`, the addresses of the main and the extra part.
-    pub pointers: u64,
-    /// The settings table, of f64.
-    pub settings: u64,
-    /// The run's variables, of f64, and then [`HISTORY`] copies of them.
-    pub variables: u64,
-    /// For each `TensorField`, a number for each tensor.
-    pub columns: u64,
-    /// The f64 that ranks exchange.
-    pub shared: u64,
-    /// What stands in for a gradient that this rank lacks, or 0.
-    pub zeros: u64,
-    /// For each cell of a level, an f64 for each item.
-    pub cells: PerLevel<u64>,
-    /// The `Job`s of each level.
-    pub jobs: PerLevel<u64>,
-    pub items: PerLevel<u32>,
-    pub job_count: PerLevel<u32>,
-}
 
 pub struct Workspace {
     pub memory: Memory,

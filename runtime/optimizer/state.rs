@@ -2,8 +2,8 @@
 
 use super::Optimizer;
 use crate::Result;
-use crate::compiler::front::{lower, suggest};
-use crate::compiler::ir::{Array, Level, Program, TensorField};
+use crate::compiler::front::suggest;
+use crate::compiler::ir::{Array, Level, Program, Role, TensorField};
 use crate::error::bail;
 use crate::runtime::device::Element;
 use crate::runtime::device::isa::Isa;
@@ -40,7 +40,7 @@ impl Optimizer {
                 T::DTYPE
             );
         }
-        match self.arrays(tensor).iter().position(|array| array.name == lower::MASTER) {
+        match self.arrays(tensor).iter().position(|array| array.role == Role::MasterCopy) {
             Some(copy) => self.decode(tensor, copy, None),
             None => self.decode(tensor, Array::PARAM, Some(values.as_ptr() as u64)),
         }
@@ -60,7 +60,7 @@ impl Optimizer {
             None => (0..self.binding.tensors.len()).collect(),
         };
         for tensor in tensors {
-            let is_owned = |part: &&Part| self.arrays(tensor)[part.array].is_optimizer_state(part.array);
+            let is_owned = |part: &&Part| self.arrays(tensor)[part.array].role == Role::OptimizerState;
             let workspace = &self.compiled.workspace;
             let mut ranges: Vec<_> = workspace.parts[tensor].iter().filter(is_owned).map(|p| p.bytes.clone()).collect();
             // At a count of 0 the step puts in any other start value itself.

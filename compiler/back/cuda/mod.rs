@@ -15,6 +15,7 @@ use minijinja::{Environment, UndefinedBehavior};
 use serde::Serialize;
 
 use self::phase::PhaseView;
+use super::abi;
 use crate::compiler::ir::{Flag, HISTORY, Level, Var};
 use crate::compiler::plan::{Offset, Phase, Plan};
 
@@ -128,6 +129,7 @@ struct StepView<'a> {
     arrays: usize,
     reductions: usize,
     resident: usize,
+    structs: [abi::Description; 4],
     variants: Vec<&'a str>,
     phases: Vec<PhaseView>,
     stages: Vec<Stage>,
@@ -165,6 +167,7 @@ pub fn print(plan: &Plan, form: Form) -> CudaSource {
         arrays: plan.arrays(),
         reductions: phases.iter().map(PhaseView::reductions).max().unwrap_or(0).max(1),
         resident: RESIDENT[0],
+        structs: abi::describe(form.grads),
         variants: plan.layouts.iter().map(|layout| layout.label.as_str()).collect(),
         phases,
         stages,

@@ -20,12 +20,9 @@ use super::rule::expr::{self, RuleVariant, Typed};
 use super::text::span::Span;
 use crate::Result;
 use crate::compiler::ir::{
-    Array, Format, Fusion, Graph, Id, Input, Level, Op, Place, Prim, Program, Store, TensorField, Turn, Update, Var,
-    Variant, hash,
+    Array, Format, Fusion, Graph, Id, Input, Level, Op, Place, Prim, Program, Role, Store, TensorField, Turn, Update,
+    Var, Variant, hash,
 };
-
-/// The array in which a baseline keeps its master weights.
-pub const MASTER: &str = "master copy";
 
 /// The array that says whether a clip rule's state has had its start value, if it has one. It is 1 if so, and -1 if
 /// not. At 0, the update count tells.
@@ -74,13 +71,15 @@ struct Inputs {
 impl<'a> Lowering<'a> {
     fn new(recipe: &'a Config, classes: &'a [Class], fusion: Fusion, absent: HashSet<(usize, String)>) -> Self {
         let variant = |class: &Class| {
-            let mut arrays =
-                vec![Array::of_elements("param", class.param), Array::of_elements("grad", Format::Plain(class.grad))];
+            let mut arrays = vec![
+                Array::of_elements("param", class.param, Role::Model),
+                Array::of_elements("grad", Format::Plain(class.grad), Role::Model),
+            ];
             if let (Format::Split16(dtype) | Format::Split8(dtype), Fusion::Staged | Fusion::PerOp) =
                 (class.param, fusion)
             {
                 arrays[Array::PARAM].format = Format::Plain(dtype);
-                arrays.push(Array::of_elements(MASTER, Format::F32));
+                arrays.push(Array::of_elements("master copy", Format::F32, Role::MasterCopy));
             }
             let block =
                 if class.block == Level::Tensor { String::new() } else { format!(" by {}", class.block.noun()) };
@@ -197,7 +196,7 @@ impl<'a> Lowering<'a> {
 
     /// The array that holds the weights at master precision.
     fn weights(&self, variant: usize) -> usize {
-        self.variants[variant].arrays.iter().position(|array| array.name == MASTER).unwrap_or(Array::PARAM)
+        self.variants[variant].arrays.iter().position(|array| array.role == Role::MasterCopy).unwrap_or(Array::PARAM)
     }
 
     /// Stores the new weights and the update count. The state's stores join them later.

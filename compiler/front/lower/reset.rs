@@ -5,7 +5,7 @@ use crate::compiler::front::bind::settings::Fixed;
 use crate::compiler::front::config::Config;
 use crate::compiler::front::config::tables::Mode;
 use crate::compiler::ir::{
-    Array, Cover, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, TensorField, Var, Variant,
+    Array, Cover, Graph, Id, Input, Level, Op, Place, Prim, Program, Reduction, Role, TensorField, Var, Variant,
 };
 
 impl Lowering<'_> {
@@ -72,11 +72,7 @@ impl Lowering<'_> {
 
 /// The optimizer's first element-level state.
 fn first_state(variant: &Variant) -> Option<usize> {
-    variant
-        .arrays
-        .iter()
-        .enumerate()
-        .position(|(index, array)| array.level == Level::Element && array.is_optimizer_state(index))
+    variant.arrays.iter().position(|array| array.level == Level::Element && array.role == Role::OptimizerState)
 }
 
 /// How often [`threshold_search`] must run: once for each octal digit of an f32.

@@ -8,7 +8,7 @@ use crate::compiler::front::rule::ast::{Kind, Rule, State, Statement};
 use crate::compiler::front::rule::expr::{RuleVariant, Scope, Typed, Value};
 use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{
-    Array, DType, Format, Id, Input, Level, Op, Place, Prim, Program, Reduction, Store, Turn, Update, Var,
+    Array, DType, Format, Id, Input, Level, Op, Place, Prim, Program, Reduction, Role, Store, Turn, Update, Var,
 };
 
 /// One state of a rule.
@@ -123,8 +123,13 @@ impl Lowering<'_> {
     /// cannot tell alone, because a reset restarts it and leaves this state as it is.
     fn clip_is_fresh(&mut self, variant: usize) -> (usize, Id) {
         let arrays = &mut self.variants[variant].arrays;
-        let array = arrays.iter().position(|array| array.name == CLIP_STARTED).unwrap_or_else(|| {
-            arrays.push(Array { name: CLIP_STARTED.to_owned(), level: Level::Tensor, format: Format::F32 });
+        let array = arrays.iter().position(|array| array.role == Role::ClipStarted).unwrap_or_else(|| {
+            arrays.push(Array {
+                name: CLIP_STARTED.to_owned(),
+                level: Level::Tensor,
+                format: Format::F32,
+                role: Role::ClipStarted,
+            });
             arrays.len() - 1
         });
         let (started, uncounted) = (self.read(variant, array), self.fresh(variant));
@@ -135,7 +140,7 @@ impl Lowering<'_> {
     /// Notes, where that is kept, that the clip rule's state has started.
     pub(super) fn record_clip_start(&mut self, applied: Id) {
         for variant in 0..self.variants.len() {
-            if self.variants[variant].arrays.iter().any(|array| array.name == CLIP_STARTED) {
+            if self.variants[variant].arrays.iter().any(|array| array.role == Role::ClipStarted) {
                 let (array, fresh) = self.clip_is_fresh(variant);
                 let (old, g) = (self.read(variant, array), &mut self.graph);
                 let (active, one) = (g.input(variant, Input::Active), g.number(1.0));
@@ -156,7 +161,8 @@ impl Lowering<'_> {
             Storage::Int8 => Format::Int8,
         };
         let arrays = &mut self.variants[variant].arrays;
-        arrays.push(Array { name: name.to_owned(), level, format });
+        let role = if rule.kind == Kind::Optimizer { Role::OptimizerState } else { Role::ClipState };
+        arrays.push(Array { name: name.to_owned(), level, format, role });
         Place::Array(arrays.len() - 1)
     }
 

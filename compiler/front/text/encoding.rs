@@ -3,19 +3,16 @@
 use std::io::{Error, Read, Result};
 use std::path::Path;
 
+use encoding_rs::{Encoding, UTF_8};
+
 use super::limits::RECIPE_BYTES;
 
 /// Drops a byte-order mark, and turns the UTF-16 that one announces into UTF-8.
 pub fn without_byte_order_mark(raw: Vec<u8>) -> Vec<u8> {
-    let from_utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units).into_bytes()
-    };
-    match raw.as_slice() {
-        [0xef, 0xbb, 0xbf, rest @ ..] => rest.to_vec(),
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        _ => raw,
+    match Encoding::for_bom(&raw) {
+        Some((encoding, mark)) if encoding == UTF_8 => raw[mark..].to_vec(),
+        Some((encoding, _)) => encoding.decode_with_bom_removal(&raw).0.into_owned().into_bytes(),
+        None => raw,
     }
 }
 

@@ -7,22 +7,22 @@ use super::codec::{BF16, Codec, F16, Split, Stochastic};
 use super::kernels::{HEAVY, Kernel, KernelFn, Tile, Values, compile};
 use super::lanes::{Lanes, in_lanes, vectors};
 use super::noise::Noise;
-use crate::compiler::back::tiles::{Access, Addend, Base, Shape, TileOp};
-use crate::compiler::ir::{DType, Format};
+use crate::compiler::back::tiles::{Addend, Base, FusedCodec, Shape, TileOp};
+use crate::compiler::ir::DType;
 use crate::runtime::device::isa::Isa;
 
 /// The kernel for a base and a shape. One that encodes its result always checks it.
 pub fn choose<const CHECKED: bool>(base: Base, shape: Shape, isa: Isa) -> KernelFn {
     fn of_shape<const SHAPE: u8, const STREAMS: usize, const CHECKED: bool>(base: Base, isa: Isa) -> KernelFn {
-        let Base::Stored(Access { format, .. }, _) = base else {
+        let Base::Stored(_, codec, _) = base else {
             return compile::<Blend<SHAPE, STREAMS, CHECKED>>(isa);
         };
-        match format {
-            Format::Split16(DType::F16) => compile::<Recode<Split<F16, i16>, SHAPE>>(isa),
-            Format::Split16(_) => compile::<Recode<Split<BF16, i16>, SHAPE>>(isa),
-            Format::Split8(DType::F16) => compile::<Recode<Split<F16, i8>, SHAPE>>(isa),
-            Format::Split8(_) => compile::<Recode<Split<BF16, i8>, SHAPE>>(isa),
-            _ => compile::<Recode<Stochastic<BF16>, SHAPE>>(isa),
+        match codec {
+            FusedCodec::Split16(DType::F16) => compile::<Recode<Split<F16, i16>, SHAPE>>(isa),
+            FusedCodec::Split16(_) => compile::<Recode<Split<BF16, i16>, SHAPE>>(isa),
+            FusedCodec::Split8(DType::F16) => compile::<Recode<Split<F16, i8>, SHAPE>>(isa),
+            FusedCodec::Split8(_) => compile::<Recode<Split<BF16, i8>, SHAPE>>(isa),
+            FusedCodec::StochasticBF16 => compile::<Recode<Stochastic<BF16>, SHAPE>>(isa),
         }
     }
     match shape {
@@ -134,7 +134,7 @@ impl<C: Codec, const SHAPE: u8> Kernel for Recode<C, SHAPE> {
 
 #[inline(always)]
 unsafe fn recode<V: Lanes, C: Codec, const SHAPE: u8>(range: Range<usize>, op: &TileOp, tile: &Tile<'_>) {
-    let TileOp::Blend(to, Base::Stored(access, by), ref addend) = *op else { return };
+    let TileOp::Blend(to, Base::Stored(access, _, by), ref addend) = *op else { return };
     let (out, parts, by) = (tile.values(to), tile.parts(access), tile.uniforms[by]);
     let (formula, mut ahead) = (Formula::<SHAPE>::new(addend, tile), tile.ahead::<HEAVY>());
     let (mut noise, mut peaks) = (Noise::<V>::new(tile.seed(access.key), range.start), V::int(0));

@@ -288,7 +288,7 @@ impl<T: Half, R: LaneElement> Codec for Split<T, R> {
     }
 }
 
-/// Evaluates `$each` with `$codec` as a format's [`Codec`], or `$grouped` if it has none.
+/// Evaluates `$each` with `$codec` as a format's [`Codec`], or `$grouped` with it as the type of a grouped one's codes.
 macro_rules! with_codec {
     ($format:expr, $codec:ident => $each:expr, else $grouped:expr) => {{
         use $crate::compiler::ir::{DType, Format};
@@ -310,7 +310,14 @@ macro_rules! with_codec {
                 type $codec = $type;
                 $each
             })+
-            Format::Int8 | Format::Root8 => $grouped,
+            Format::Int8 => {
+                type $codec = i8;
+                $grouped
+            }
+            Format::Root8 => {
+                type $codec = u8;
+                $grouped
+            }
         }
     };
 }

@@ -11,7 +11,7 @@ use super::noise::{Noise, Seed};
 use super::reduce::{self, Partial};
 use super::{blend, grouped};
 use crate::compiler::back::tiles::{Access, Addend, Base, Shape, TileOp};
-use crate::compiler::ir::{Format, Prim};
+use crate::compiler::ir::Prim;
 use crate::runtime::device::isa::{Isa, Kind};
 
 /// How many arrays' parts an operation prefetches if it has much to compute. The others prefetch one.
@@ -171,13 +171,11 @@ pub fn choose(op: &TileOp, isa: Isa) -> KernelFn {
         TileOp::Blend(_, base, addend) => blend::choose::<false>(base, addend.shape, isa),
         TileOp::CheckedBlend(_, base, addend) => blend::choose::<true>(base, addend.shape, isa),
         TileOp::Check(..) => compile::<Check>(isa),
-        TileOp::Load(_, Access { format: Format::Int8, .. }) => compile::<grouped::Load<i8>>(isa),
-        TileOp::Store(_, Access { format: Format::Int8, .. }) => compile::<grouped::Store<i8>>(isa),
         TileOp::Load(_, Access { format, .. }) => {
-            with_codec!(format, C => compile::<Load<C>>(isa), else compile::<grouped::Load<u8>>(isa))
+            with_codec!(format, C => compile::<Load<C>>(isa), else compile::<grouped::Load<C>>(isa))
         }
         TileOp::Store(_, Access { format, .. }) => {
-            with_codec!(format, C => compile::<Store<C>>(isa), else compile::<grouped::Store<u8>>(isa))
+            with_codec!(format, C => compile::<Store<C>>(isa), else compile::<grouped::Store<C>>(isa))
         }
         TileOp::Noise(..) => compile::<Random>(isa),
         TileOp::Apply(..) => compile::<Apply>(isa),

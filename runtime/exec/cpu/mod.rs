@@ -27,12 +27,12 @@ use self::tile::Code;
 use super::view::View;
 use super::{Exchange, Executor};
 use crate::Result;
+use crate::compiler::back::abi::{Frame, Job};
 use crate::compiler::ir::Level;
 use crate::compiler::plan::{Named, Offset, Phase, Plan, Scalar};
 use crate::runtime::device::Stream;
 use crate::runtime::device::isa::Isa;
-use crate::runtime::layout::geometry::{Job, Tiling};
-use crate::runtime::layout::workspace::Frame;
+use crate::runtime::layout::geometry::Tiling;
 
 /// A piece is long enough to hide its set-up, and short enough to share a small model among threads.
 pub const TILING: Tiling = Tiling { piece: 1 << 16, threads: 64, teams: false };
