@@ -16,6 +16,7 @@ mod format1;
 mod fuzz;
 mod globs;
 mod harness;
+mod imports;
 mod independent;
 mod interpreter;
 mod library;

@@ -63,6 +63,16 @@ fn the_examples_of_the_language_and_the_library_run() {
 }
 
 #[test]
+fn the_recipes_of_the_other_pages_run() {
+    let pages = [
+        include_str!("../../../README.md"),
+        include_str!("../../../docs/choosing.md"),
+        include_str!("../../../docs/recipe.md"),
+    ];
+    pages.into_iter().for_each(|page| assert!(!follow(page).is_empty()));
+}
+
+#[test]
 fn the_tutorial_makes_optimizers_that_converge() {
     let recipes = follow(TUTORIAL);
     assert!(recipes.len() >= 3);
