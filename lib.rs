@@ -51,3 +51,8 @@ pub mod internal {
     #[cfg(feature = "trainer")]
     pub use crate::{cli::main_in_python, trainer::PythonHost};
 }
+
+/// Runs the manual's example.
+#[cfg(doctest)]
+#[doc = include_str!("docs/rust.md")]
+struct Manual;
