@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from datetime import timedelta
@@ -117,3 +118,30 @@ def test_torchrun(desk):
     summary = json.loads(done.stdout)
     assert summary["ranks"] == 2 and len(summary["sample"]) >= 64
     assert desk.metrics("runs/adam_fp16", "step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_rule_that_diverges_keeps_the_last_checkpoint(desk, ranks):
+    """Only the last rank has weights of 0. Their state becomes infinite, and all weights stay finite."""
+
+    def write(limit):
+        rule = f"""optimizer mine(lr = 0.01) {{
+            state v
+            v = v + 1 / (if param == 0 then {limit} - step else 1)
+            param = param - lr * sign(grad) * abs(param) / (1 + abs(v))
+        }}"""
+        (desk.folder / "mine.rule").write_text(rule)
+
+    model = desk.model("llama")
+    model.lm_head.weight.data[-1] = 0
+    model.save_pretrained(desk.folder / "llama")
+    (desk.folder / "mine.toml").write_text('[optimizer]\nrule = "mine.rule"\n')
+    flags = "mine.toml --model llama --data text.txt --batch 2 --steps 10 --checkpoint-every 5 --out a"
+    flags += " --shard" * bool(ranks)
+    write(7)
+    desk.refused(flags, 1, "`lm_head.weight` or its state infinite or NaN.\nThe checkpoint of step 5 is kept", ranks)
+    assert all(tensor.isfinite().all() for tensor in desk.checkpoint("a").values())
+    write(70)
+    first, *_ = desk.launch(f"{flags} --resume", ranks)
+    assert first.code == 0 and re.search("warning: .*`mine`", first.err), first.err
+    assert desk.metrics("a", "step")[-1] == 10

@@ -32,6 +32,8 @@ class Learner:
     def __init__(self, team: Team, shard: bool) -> None:
         self._team, self._shard = team, shard
         self._adapters: Adapters | None = None
+        #: The first tensor that has diverged on any rank.
+        self._diverged: str | None = None
 
     def load(self, name: str, dtype: str, seed: int) -> dict[str, Any]:
         self._dtype, self._seed = DTYPES[dtype], seed
@@ -90,7 +92,15 @@ class Learner:
             except StalledError as error:
                 stall = str(error)
         opt.zero_grad()
+        self._share_divergence()
         return team.mean(total), self.stats(), stall
+
+    def _share_divergence(self) -> None:
+        """A rank knows of its own shards only, and the loop runs on rank 0."""
+        if self._shard:
+            names = [None, *reversed(self._opt._core.run.labels)]
+            own = torch.tensor(names.index(self._opt.stats().diverged), device=self._team.device)
+            self._diverged = names[int(self._team.largest(own))]
 
     def _restart_adapters(self) -> None:
         """Comes before the forward pass of a reset's step, so that the fresh state only ever sees the fresh adapters."""
@@ -107,7 +117,8 @@ class Learner:
         return nn.functional.cross_entropy(logits.float().flatten(0, 1), batch[:, 1:].flatten())
 
     def stats(self) -> dict[str, Any]:
-        return dataclasses.asdict(self._opt.stats())
+        stats = self._opt.stats()
+        return dataclasses.asdict(stats) | {"diverged": self._diverged or stats.diverged}
 
     def recipe(self) -> Any:
         return self._opt._core.recipe.native.__reduce__()[1][0]
