@@ -1,8 +1,11 @@
 """Finds the parts of torch that call an optimizer on terms of their own, and pass nothing that says so."""
 
+import gc
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, cast
+
+from torch.optim.lr_scheduler import LRScheduler
 
 _DISTRIBUTED_CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 _GRAD_SCALER = "torch.amp.grad_scaler"
@@ -34,6 +37,16 @@ def is_making_state() -> bool:
 
 def is_distributed_checkpoint() -> bool:
     return _frame(_DISTRIBUTED_CHECKPOINT, "_get_optim_state_dict", "_load_optim_state_dict") is not None
+
+
+def torch_scheduler(groups: list[dict[str, Any]]) -> LRScheduler | None:
+    """A scheduler of torch that drives these `param_groups`. Nothing leads from them to it, so this is slow."""
+    for scheduler in (found for found in gc.get_objects() if LRScheduler in type(found).__mro__):
+        wrapper = vars(scheduler).get("optimizer")
+        # ZeroRedundancyOptimizer has groups of its own.
+        if getattr(getattr(wrapper, "optim", wrapper), "param_groups", None) is groups:
+            return cast(LRScheduler, scheduler)
+    return None
 
 
 class GradScale:

@@ -69,6 +69,8 @@ class Core:
         #: Whether a scaler outside took the last step, and that scaler if it is known.
         self.is_scaled_outside = False
         self.grad_scaler: weakref.ref[Any] | None = None
+        #: The ZeroRedundancyOptimizer that it is inside.
+        self.zero: weakref.ref[Any] | None = None
         #: The native step's warnings so far. It is built again too often to remember them.
         self.reported: set[str] = set()
         #: Whether the clock was set from this rank's update counts alone.
@@ -183,7 +185,7 @@ class Core:
             device = torch.device("cuda", torch.cuda.current_device())
         ranks = self._agree(recipe, params, slots, settings, together)
         found = _survey.survey(recipe, settings, slots, device, ranks, self.head_dim)
-        found.warnings += _groups.ignored(recipe, groups, roster.groups if self.keeps_groups else None)
+        found.warnings += _groups.ignored(recipe, groups)
         return found
 
     def _group(self, params: list[Tensor]) -> dist.ProcessGroup | None:
@@ -289,6 +291,8 @@ class Core:
         for slot in found.own:
             state = opt.state[slot.param]
             watch.contents(state)
+            for name in found.numbers:
+                watch.tensor(state[name])
             for tensor in [slot.param, *(state[part.name] for part in slot.parts or ())]:
                 if is_dtensor(tensor):
                     watch.attribute(tensor, "_local_tensor")

@@ -86,7 +86,7 @@ class Engine:
         return same_memory and self._ranks is found.ranks and (self.specs, self.scales) == (found.specs, scales)
 
     def watch(self, watch: _native.Watch) -> None:
-        for tensor in [self._blocks.variables, self._blocks.zeroed[0], *self._shown.values()]:
+        for tensor in [self._blocks.variables, self._blocks.zeroed[0]]:
             watch.tensor(tensor)
 
     def bind(self, found: Survey, states: dict[Tensor, State], run: Run) -> None:

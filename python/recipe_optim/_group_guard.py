@@ -1,26 +1,36 @@
 """Writes to `param_groups` that do not do what the loop means by them."""
 
+import math
+
+from . import _callers, _groups
 from ._groups import LR_SCALE, plain, same
 from ._recipe import Recipe, Settings
 from ._roster import Entry, Group
 from .errors import _warn
 
+#: By the position of a group's first parameter: its values as text.
+_Values = dict[int, dict[str, str]]
+
 
 class GroupGuard:
     def __init__(self) -> None:
-        #: By the position of a group's first parameter: its values as the optimizer left them, and its last rate.
-        self._expected: dict[int, dict[str, str]] = {}
-        self._rates: dict[int, str | None] = {}
+        #: The groups' values as the optimizer left them, and at the last check.
+        self._expected: _Values = {}
+        self._last: _Values = {}
         self._rate_changes = 0
-        self._has_named_split = False
+        self._has_named_split = self._has_named_fixed_rate = False
+        #: The kept groups that are known to have no parameter with a rate of the recipe's own.
+        self._reached: set[int] = set()
+        #: Whether a scheduler of torch writes the rates, once that has been looked up.
+        self._is_torch_scheduled: bool | None = None
 
     def forget(self) -> None:
-        self._expected, self._rates = {}, {}
+        self._expected, self._last, self._reached = {}, {}, set()
 
     def expect(self, entries: list[list[Entry]], settings: list[Settings]) -> None:
         for key, values in _by_position(entries, settings).items():
             self._expected.setdefault(key, values)
-            self._rates.setdefault(key, values.get("lr"))
+            self._last.setdefault(key, values)
 
     def warn_of_split(self, problem: str) -> None:
         if not self._has_named_split:
@@ -30,41 +40,85 @@ class GroupGuard:
     def check(
         self, recipe: Recipe, groups: list[Group], entries: list[list[Entry]], settings: list[Settings], is_kept: bool
     ) -> None:
-        watches_rates = recipe.tables["schedule"] and self._rate_changes < 2
-        if not watches_rates and (is_kept or self._has_named_split):
-            return
-        now = _by_position(entries, settings)
-        if watches_rates:
-            self._check_rates(recipe, {key: values.get("lr") for key, values in now.items()})
-        firsts: dict[int, tuple[Entry, Group]] = {}
-        for members, group in () if is_kept else zip(entries, groups, strict=True):
-            if members:
-                entry = members[0]
-                self._expected.setdefault(entry.position, now[entry.position])
-                self._check_lr_scale(entry, group, now[entry.position])
+        self.expect(entries, settings)
+        last, now = self._last, _by_position(entries, settings)
+        self._last = now
+        rewritten = {key for key, values in now.items() if values.get("lr") != last[key].get("lr")}
+        if rewritten and recipe.tables["schedule"]:
+            self._check_second_schedule(recipe, groups)
+        pairs = [(members, group) for members, group in zip(entries, groups, strict=True) if members]
+        if is_kept:
+            for members, group in pairs:
+                if members[0].position in rewritten or "initial_lr" in group:
+                    self._check_fixed_rates(recipe, members)
+        elif not self._has_named_split:
+            self._check_lr_scale([(members[0], group) for members, group in pairs], groups, now)
+            firsts: dict[int, tuple[Entry, Group]] = {}
+            for (entry, *_), group in pairs:
                 if (first := firsts.setdefault(id(entry.given), (entry, group)))[0] is not entry:
                     self._check_parts(first, (entry, group), now)
+            if 1 < len(firsts) < len(pairs):
+                self._check_indices(len(firsts), last, now)
 
-    def _check_rates(self, recipe: Recipe, rates: dict[int, str | None]) -> None:
-        """One change sets another base rate. More are a schedule."""
-        has_changed = any(self._rates.get(key, rate) != rate for key, rate in rates.items())
-        self._rates, self._rate_changes = rates, self._rate_changes + has_changed
-        if self._rate_changes == 2:
+    def _check_second_schedule(self, recipe: Recipe, groups: list[Group]) -> None:
+        """One change by the loop sets another base rate. More are a schedule."""
+        self._rate_changes += 1
+        writer = "the loop keeps changing" if self._rate_changes == 2 else None
+        if self._rate_changes == 1 and (scheduler := _callers.torch_scheduler(groups)) is not None:
+            writer, self._rate_changes = f"{type(scheduler).__name__} has changed", 2
+        if writer:
             _warn(
-                f"the loop keeps changing `lr` in `param_groups`, and `{recipe.name}` has a [schedule] that multiplies "
-                "it. Remove one of them: `schedule=False` leaves the rate to the loop"
+                f"{writer} `lr` in `param_groups`, and `{recipe.name}` has a [schedule] that multiplies it. Remove one "
+                "of them: `schedule=False` leaves the rate to the loop"
             )
 
-    def _check_lr_scale(self, entry: Entry, group: Group, values: dict[str, str]) -> None:
-        if values.get(LR_SCALE, "1") in ("1", "1.0") or values.get("lr") == self._expected[entry.position].get("lr"):
+    def _check_fixed_rates(self, recipe: Recipe, entries: list[Entry]) -> None:
+        if self._has_named_fixed_rate or entries[0].position in self._reached:
             return
-        initial = group.get("initial_lr")
-        is_applied = isinstance(initial, float) and same(initial * group[LR_SCALE], group["lr"], "lr")
-        if LR_SCALE in entry.given or is_applied:
-            self.warn_of_split(
-                f"the optimizer multiplies `lr` by the `lr_scale` of the group with `{entry.label}`, and something "
-                "else is setting that `lr`. timm's schedulers apply the key too, so it would count twice"
+        self._reached.add(entries[0].position)
+        choices = zip(entries, _groups.resolve(recipe, entries), strict=True)
+        if fixed := [entry for entry, choice in choices if choice.fixed.get("lr") and not choice.is_frozen]:
+            self._has_named_fixed_rate = True
+            _warn(
+                f"a [[group]] of the recipe sets the `lr` of `{fixed[0].label}`, so a scheduler or a write to its "
+                "parameter group does not reach it. Give that [[group]] an `lr_scale` instead"
             )
+
+    def _check_lr_scale(self, pairs: list[tuple[Entry, Group]], groups: list[Group], now: _Values) -> None:
+        """Whoever applies `lr_scale` to the rates leaves them in proportion to it, whatever the schedule."""
+        numbers = [(e, _number(now[e.position], "lr"), _number(now[e.position], LR_SCALE)) for e, _ in pairs]
+        scaled = [(entry, rate, scale) for entry, rate, scale in numbers if rate > 0 and scale > 0]
+        written = {e for e, *_ in scaled if now[e.position]["lr"] != self._expected[e.position].get("lr")}
+        for entry, rate, scale in scaled if written else ():
+            if scale == 1:
+                continue
+            others = [(other, r / s) for other, r, s in scaled if s != scale]
+            # Without a group that has another factor, the numbers cannot tell.
+            if any(math.isclose(base, rate / scale) and written & {entry, other} for other, base in others) or (
+                not others and entry in written
+            ):
+                if self._is_torch_scheduled is None:
+                    self._is_torch_scheduled = _callers.torch_scheduler(groups) is not None
+                # torch's schedulers know nothing of the key.
+                if not self._is_torch_scheduled or (others and LR_SCALE in entry.given):
+                    self.warn_of_split(
+                        f"the optimizer multiplies `lr` by the `lr_scale` of the group with `{entry.label}`, and "
+                        "something else is setting that `lr`. If that applies the key too, as timm's schedulers do, it "
+                        "would count twice"
+                    )
+
+    def _check_indices(self, given: int, last: _Values, now: _Values) -> None:
+        """A write to some groups only goes by their indices, which the split has moved."""
+        for key in {key for values in now.values() for key in values}:
+            values = [(last[at][key], own[key]) for at, own in now.items() if key in own and key in last[at]]
+            if len({old == new for old, new in values if old != new or old not in ("0", "0.0")}) == 2:
+                self.warn_of_renumbering(given, len(now))
+
+    def warn_of_renumbering(self, given: int, made: int) -> None:
+        self.warn_of_split(
+            f"the recipe's [[group]]s have split your {given} parameter groups into {made}, so an index into "
+            "`param_groups`, or a scheduler's list with a value for each, does not mean what it did"
+        )
 
     def _check_parts(
         self, first: tuple[Entry, Group], other: tuple[Entry, Group], now: dict[int, dict[str, str]]
@@ -82,6 +136,14 @@ class GroupGuard:
                 self.warn_of_split(f"{split}, and `{key}` has been changed for only one of them")
             elif is_same and not was_same and not is_scheduled and a_now[key] not in ("0", "0.0"):
                 self.warn_of_split(f"{split}, and a write to `{key}` has undone the difference")
+
+
+def _number(values: dict[str, str], key: str) -> float:
+    """NaN for a formula."""
+    try:
+        return float(values[key])
+    except (KeyError, ValueError):
+        return math.nan
 
 
 def _by_position(entries: list[list[Entry]], settings: list[Settings]) -> dict[int, dict[str, str]]:

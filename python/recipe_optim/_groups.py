@@ -41,6 +41,8 @@ class Choice(NamedTuple):
     #: Those that the recipe sets for it whatever its group says, under the rule's names.
     fixed: dict[str, Any]
     is_frozen: bool
+    #: Its rate over the `lr` of a kept group. It is not 1 where a `[[group]]`'s rule has another default.
+    lr_ratio: float
 
 
 def _spell(settings: dict[str, Any]) -> dict[str, Any]:
@@ -75,6 +77,11 @@ def plain(key: str) -> str:
     return key.rpartition(".")[2]
 
 
+def rate_keys(values: dict[str, Any]) -> list[str]:
+    """The keys under which these hold a learning rate that is no formula."""
+    return [key for key in ("lr", "initial_lr") if key in values and not isinstance(values[key], str)]
+
+
 def overlay(group: Group, flat: dict[str, Any]) -> dict[str, Any]:
     """Values under the rule's names as this group spells them. It supplies the betas that they lack."""
     names = [f"beta{n}" for n in range(1, 1 + len(group.get("betas", ())))]
@@ -93,19 +100,23 @@ def ignored_switch(recipe: Recipe, rule: Any, group: Group) -> str | None:
     return None
 
 
-def ignored(recipe: Recipe, groups: list[Group], kept: list[list[Entry]] | None) -> list[str]:
-    """A warning for each value of a group that has no effect. `kept` has the entries of groups that are not split."""
+def ignored(recipe: Recipe, groups: list[Group]) -> list[str]:
+    """A warning for each value of a group that has no effect."""
     keys = [key for key in _REQUESTS if key not in recipe.hypers and any(group.get(key) for group in groups)]
-    warnings = [f"a parameter group has `{key}`, which no rule of `{recipe.name}` reads" for key in keys]
-    scheduled = [
-        e for group, entries in zip(groups, kept or (), strict=False) if "initial_lr" in group for e in entries
-    ]
-    fixed = [e for e, choice in zip(scheduled, resolve(recipe, scheduled), strict=True) if choice.fixed.get("lr")]
-    return warnings + [
-        f"a [[group]] of the recipe sets the `lr` of `{entry.label}`, so the scheduler does not reach it. Give that "
-        "[[group]] an `lr_scale` instead"
-        for entry in fixed[:1]
-    ]
+    return [f"a parameter group has `{key}`, which no rule of `{recipe.name}` reads" for key in keys]
+
+
+def overrides(choice: Choice) -> dict[str, Any]:
+    """What a parameter gets in place of a kept group's values. `lr_scale` is all that multiplies the group's `lr`."""
+    factor = choice.fixed.get(LR_SCALE, 1.0) * choice.lr_ratio
+    return choice.fixed if factor == 1 else choice.fixed | {LR_SCALE: factor}
+
+
+def common_overrides(recipe: Recipe, entries: list[Entry]) -> tuple[dict[str, Any], list[str]]:
+    """The overrides that all of these parameters have, and the keys of the others."""
+    first, *others = [overrides(choice) for choice in resolve(recipe, entries) if not choice.is_frozen] or [{}]
+    common = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    return common, sorted({key for own in (first, *others) for key in own} - common.keys())
 
 
 def _refuse_switches(recipe: Recipe, rule: Any, group: Group) -> None:
@@ -167,7 +178,7 @@ def resolve(recipe: Recipe, entries: list[Entry]) -> list[Choice]:
     for choice in found["choices"]:
         values = _spell(choice["settings"])
         fixed = {key: value for key, value in flatten(values).items() if key in choice["fixed"]}
-        choices.append(Choice(choice["rule"], values, fixed, choice["frozen"]))
+        choices.append(Choice(choice["rule"], values, fixed, choice["frozen"], choice["lr_ratio"]))
     return [choices[n] for n in found["chosen"]]
 
 

@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from . import _ranks
-from ._survey import COUNT, THRESHOLD
 from .errors import ParameterError
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ class CatchUp(JoinHook):
             if not is_uneven:
                 return
             found = core.with_state(opt)
-            numbers = [COUNT, THRESHOLD][: 1 + found.searches]
+            numbers = found.numbers
             state = [opt.state[s.param][name] for s in found.own for name in numbers + [p.name for p in s.parts or ()]]
             core.invalidate()
             for tensor in [*state, core.run.block]:

@@ -17,7 +17,7 @@ from ._record import Record
 from ._roster import Entry, Group, plain_name
 from ._saved_groups import Loader, Place
 from ._saving import SCALER_KEYS
-from ._survey import COUNT
+from ._survey import COUNT, Slot
 from .errors import ParameterError, _warn
 
 
@@ -90,12 +90,31 @@ def _parts(saved: Any) -> tuple[Mapping[Any, Any], list[Group]]:
     raise ParameterError("this is no state dict of an optimizer or a GradScaler: it lacks `state` or `param_groups`")
 
 
+def _own_tables(core: Core, record: Record) -> dict[str, Any]:
+    """A `[scaler]` that came from `share_scaler` will do so again."""
+    return record.recipe | {"scaler": False} if record.shares_scaler and not core.has_scaler else record.recipe
+
+
+def _check_order(slots: list[Slot], given: list[dict[str, Any]], saved: list[Group]) -> None:
+    """torch's state dicts seldom have names, and list parameters group by group."""
+    if any("param_names" in group for group in saved) and all(slot.entry and slot.entry.names for slot in slots):
+        return
+    for slot, values in zip(slots, given, strict=True):
+        if _state.is_resized(slot, values):
+            shape = next((tuple(v.shape) for v in values.values() if isinstance(v, Tensor) and v.ndim), ())
+            raise ParameterError(
+                f"the state that falls to `{slot.label}` has the shape {shape}, not {tuple(slot.param.shape)}. Without "
+                "names on both sides, parameters are matched by their order, group by group. Give RecipeOptimizer the "
+                "same parameter groups as torch's optimizer had, or add `param_names` to the state dict's groups"
+            )
+
+
 def _load_optimizer(opt: Optimizer, core: Core, saved: Any) -> list[str]:
     states, groups = _parts(saved)
     core.roster.follow(opt.param_groups)
     record = _record.read(groups)
     places = _match(core, groups, record.order if record else None)
-    recipe, warnings = (core.recipe, []) if record is None else _reconcile(core.recipe, record.recipe)
+    recipe, warnings = (core.recipe, []) if record is None else _reconcile(core.recipe, _own_tables(core, record))
     loader = Loader(recipe, groups, places, record)
     new_groups = (loader.kept if core.keeps_groups else loader.split)(opt.param_groups, core.roster.groups)
     warnings = loader.warnings + warnings + (recipe.native.edited_rules(record.rules) if record else [])
@@ -107,6 +126,8 @@ def _load_optimizer(opt: Optimizer, core: Core, saved: Any) -> list[str]:
     given = [parts[slot.entry][0] if slot.entry in parts else {} for slot in slots]
     for slot, values in zip(slots, given, strict=True):
         _saved_state.check_names(slot, values, record)
+    if record is None:
+        _check_order(slots, given, groups)
     changes.set(core, remainders=[])
     if record is not None and has_state:
         _saved_state.check_codes(found, given, recipe, record)

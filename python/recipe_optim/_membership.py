@@ -10,7 +10,7 @@ from . import _callers, _groups, _roster, _state, _zero
 from ._changes import Changes
 from ._core import Core
 from ._roster import Entry, Group, Roster
-from .errors import ParameterError
+from .errors import ParameterError, _warn
 
 
 class Given(NamedTuple):
@@ -69,6 +69,8 @@ class Draft:
         else:
             parts = [(*part, {}) for part in _groups.split(recipe, given.entries, given.values, defaults)]
         for entries, group, home in parts:
+            if not entries:
+                self.roster.given_to_empty = self.roster.given_to_empty | {len(self.roster.groups): given.values}
             self.roster.groups.append(entries)
             self._groups.append(group)
             self._homes.append(home)
@@ -100,10 +102,7 @@ class Draft:
 def warn_if_renumbered(core: Core, given: list[Given]) -> None:
     """A list of groups is there to be counted on: by index, or by a scheduler with a value for each."""
     if 1 < len(given) < len(core.roster.groups):
-        core.group_guard.warn_of_split(
-            f"the recipe's [[group]]s have split your {len(given)} parameter groups into {len(core.roster.groups)}, so "
-            "an index into `param_groups`, or a scheduler's list with a value for each, does not mean what it did"
-        )
+        core.group_guard.warn_of_renumbering(len(given), len(core.roster.groups))
 
 
 def _wrappers_keys(opt: Optimizer, core: Core) -> dict[str, Any]:
@@ -116,9 +115,9 @@ def add_group(opt: Optimizer, core: Core, group: Any) -> None:
     if not isinstance(group, Mapping) or "params" not in group:
         raise ParameterError("a parameter group must be a dict with the key `params`")
     core.roster.follow(opt.param_groups)
-    core.roster.check_model()
     draft = Draft(core, opt.param_groups, core.roster)
     draft.add(read(group, core.roster.entries)[0], _wrappers_keys(opt, core))
+    draft.roster.check_model()
     draft.commit(opt, opt.state)
 
 
@@ -135,7 +134,15 @@ def rebind(opt: Optimizer, core: Core, model: nn.Module) -> None:
         draft.changes.drop(opt.state, old)
     draft.changes.add(opt.state.update, moved)
     if added := roster.newcomers(model):
-        draft.add(read({"params": added}, roster.entries)[0], _wrappers_keys(opt, core))
+        has_names = any(entry.names for entry in roster.entries) or not roster.entries
+        params = added if has_names else [param for _, param in added]
+        draft.add(read({"params": params}, roster.entries)[0], _wrappers_keys(opt, core))
+    left_out = roster.left_out(model)
     draft.roster.attach(model)
     core.head_dim = core.head_dim or _roster.head_dim(model)
     draft.commit(opt, states | moved, restarts_resized=True)
+    if left_out:
+        _warn(
+            f"the model's `{left_out[0]}` is trainable, and stays out of this optimizer, which was made from a list of "
+            "parameters. opt.add_param_group would train it too"
+        )

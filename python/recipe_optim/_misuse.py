@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 #: A leftover clip shows from the first step on, so only that many are looked at.
 _WATCHED_STEPS = 2
 
+_UNSHARED = (
+    "the gradients come from a loss that another optimizer has scaled, and this one does not know that scale. "
+    "Call `opt.share_scaler(other)` once"
+)
+
 #: Every optimizer there is, by its id. Unlike a weak set, it can be listed while another thread adds to it.
 CORES: "weakref.WeakValueDictionary[int, Core]" = weakref.WeakValueDictionary()
 
@@ -46,8 +51,10 @@ class Guard:
         self._steps = 0
         #: Each gradient's version at the end of the last backward pass.
         self._versions: dict[int, int] = {}
-        #: The gradients that the last backward pass from another optimizer's scaled loss wrote to.
+        #: The gradients that a loss with another optimizer's scale has added to.
         self._scaled_by_another: list[_Mark] = []
+        #: The last backward pass from a loss of its own, and how many of those have also had another's loss.
+        self._last_pass, self._joint_passes = -1, 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_said": self._said, "_is_scaled": self.is_scaled, "_steps": self._steps}
@@ -61,31 +68,21 @@ class Guard:
             self._said.add(message)
             _warn(message)
 
-    def scaled(self, recipe: Recipe, loss: Tensor, scaled: Tensor, groups: list[Group]) -> None:
-        self.is_scaled = True
-        if loss.dtype == torch.float16 and recipe.tables["scaler"]["cap"] > 32768:
+    def forget_backward(self) -> None:
+        """The optimizer is about to change the gradients itself."""
+        self._versions = {}
+
+    def scaled(self, core: "Core", loss: Tensor, scaled: Tensor, groups: list[Group]) -> None:
+        """Follows each call of `scale`."""
+        if loss.dtype == torch.float16 and core.recipe.tables["scaler"]["cap"] > 32768:
             self.warn_once(
                 "the loss is float16, so at a scale above 32768 its own gradient is infinite and the step is skipped. "
                 "Compute the loss in float32, or set `scaler.cap` to 32768"
             )
-        if self._steps < _WATCHED_STEPS and scaled.requires_grad:
-            scaled.register_hook(lambda _: self._watch_backward(groups))
-
-    def _watch_backward(self, groups: list[Group]) -> None:
-        # Nothing leads from a gradient to its optimizer, so all that have no scaler are looked at.
-        cores = [core for reference in CORES.valuerefs() if (core := reference()) and not core.has_scaler]
-        others = [(core.guard, [entry.param for entry in core.roster.entries]) for core in cores]
-        before = [_marks(params) for _, params in others]
-
-        def note() -> None:
-            self._versions = _versions(groups)
-            for (guard, params), old in zip(others, before, strict=True):
-                untouched = {id(mark.grad()) for mark in old if mark.is_current}
-                guard._scaled_by_another = [mark for mark in _marks(params) if id(mark.grad()) not in untouched]
-
-        queue: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
-        # Queued by a callback, it runs after those with which DDP and FSDP finish the gradients.
-        queue(lambda: queue(note))
+        if scaled.requires_grad and self._steps < _WATCHED_STEPS:
+            scaled.register_hook(lambda _: _after_backward(lambda: setattr(self, "_versions", _versions(groups))))
+        if scaled.requires_grad and len(CORES) > 1:
+            scaled.register_hook(partial(_watch_other_optimizers, weakref.ref(core), loss))
 
     def stepping(self, recipe: Recipe, groups: list[Group], has_grad_scaler: bool) -> Callable[[], object]:
         """Gives what must follow the step."""
@@ -108,13 +105,9 @@ class Guard:
                 "same. Write `opt.scale(loss).backward()`, or pass `scaler=False`. If another optimizer scales the "
                 "loss, call `opt.share_scaler(other)` once"
             )
-        if self._scaled_by_another:
-            marks, self._scaled_by_another = self._scaled_by_another, []
-            if not (recipe.tables["scaler"] or has_grad_scaler) and any(mark.is_current for mark in marks):
-                self.warn_once(
-                    "the gradients come from a loss that another optimizer has scaled, and this one has no scaler to "
-                    "unscale them. Call `opt.share_scaler(other)` once"
-                )
+        elif not has_grad_scaler and any(mark.is_current for mark in self._scaled_by_another):
+            self.warn_once(_UNSHARED)
+        self._scaled_by_another = []
         if self._versions:
             before, self._versions, now = self._versions, {}, _versions(groups)
             if all(now.get(key, version) > version for key, version in before.items()):
@@ -123,6 +116,52 @@ class Guard:
                     "is clip_grad_norm_, remove it: it clips the scaled gradients, and the recipe's [clip] does the job"
                 )
         return partial(setattr, self, "is_scaled", False)
+
+
+def _after_backward(action: Callable[[], None]) -> None:
+    queue: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+    # Queued by a callback, it runs after those with which DDP and FSDP finish the gradients.
+    queue(lambda: queue(action))
+
+
+def _watch_other_optimizers(scaling: "weakref.ref[Core]", loss: Tensor, _: Tensor) -> None:
+    """At the start of a scaled loss's backward pass: notes which gradients it gives a scale that is not theirs."""
+    if (core := scaling()) is None:
+        return
+    this_pass = core.guard._last_pass = torch._C._current_graph_task_id()
+    # Nothing leads from a gradient to its optimizer, so all are looked at.
+    for other in [other for reference in CORES.valuerefs() if (other := reference())]:
+        is_ours = other is core or (core.scaler is not None and other.scaler is core.scaler)
+        if _UNSHARED in (guard := other.guard)._said or (is_ours and not guard._scaled_by_another):
+            continue
+        params = [entry.param for group in other.roster.groups for entry in group]
+        spoilt = {id(mark.grad()) for mark in guard._scaled_by_another if mark.is_current}
+        before = None if is_ours else _marks(params)
+        _after_backward(partial(_note_foreign_scale, guard, params, spoilt, before, loss, this_pass))
+
+
+def _note_foreign_scale(
+    guard: Guard, params: list[Tensor], spoilt: set[int], before: list[_Mark] | None, loss: Tensor, this_pass: int
+) -> None:
+    """A gradient that was `spoilt` stays so when more is added. `before` is None if the scale is its own."""
+    spoilt = spoilt | {id(mark.grad()) for mark in guard._scaled_by_another if mark.is_current}
+    if before is not None and guard._last_pass != this_pass:
+        untouched = {id(mark.grad()) for mark in before if mark.is_current}
+        spoilt |= {id(param.grad) for param in params} - untouched
+    elif before is not None and guard._joint_passes < _WATCHED_STEPS:
+        # Its own loss is in the same pass, so only the graph tells which of them reaches what. That is slow.
+        guard._joint_passes += 1
+        spoilt |= {id(leaf.grad) for leaf in _leaves(loss)}
+    guard._scaled_by_another = _marks([param for param in params if id(param.grad) in spoilt])
+
+
+def _leaves(loss: Tensor) -> list[Tensor]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        nodes += (new := {parent for parent, _ in node.next_functions if parent is not None} - seen)
+        seen |= new
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def _any_gradient(groups: list[Group]) -> bool:

@@ -28,6 +28,7 @@ class Record:
     #: The text of each rule.
     rules: dict[str, str]
     keeps_groups: bool
+    shares_scaler: bool
     #: The names in the parameters' state that are someone else's, such as a wrapper's.
     extras: list[str]
     #: The types of the parameters that have a remainder.
@@ -38,6 +39,7 @@ def write(core: Core, extras: list[str], master_dtypes: list[str]) -> str:
     order = [entry.position for group in core.roster.groups for entry in group]
     required = {"format": FORMAT, "recipe": core.recipe.tables, "run": core.run.export(), "order": order}
     optional = {"keeps_groups": core.keeps_groups, "extras": extras, "master_dtypes": master_dtypes}
+    optional["shares_scaler"] = core.scaler is not None
     return json.dumps(required | {"rules": core.recipe.rules} | optional)
 
 
@@ -90,6 +92,7 @@ def read(groups: list[Group]) -> Record | None:
             order=[int(count("order", position)) for position in found["order"]],
             rules={name: str(rule) for name, rule in found.get("rules", {}).items()},
             keeps_groups=bool(found.get("keeps_groups")),
+            shares_scaler=bool(found.get("shares_scaler")),
             extras=[str(name) for name in found.get("extras", ())],
             master_dtypes=[name for name in found.get("master_dtypes", ()) if DTYPES[name].itemsize == 2],
         )

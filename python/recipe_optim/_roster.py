@@ -1,5 +1,6 @@
 """Which parameters an optimizer holds, what they are called, and whether the model still has them."""
 
+import inspect
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,18 @@ def plain_name(name: str) -> str:
 def named_parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
     """A tied weight comes once for each of its names."""
     return list(model.named_parameters(remove_duplicate=False))
+
+
+def module_behind(params: Any) -> nn.Module | None:
+    """The module, if these are a module or all that its `parameters()` or `named_parameters()` has yet to give."""
+    if isinstance(params, nn.Module):
+        return params
+    if inspect.isgenerator(params) and params.gi_code.co_name in ("parameters", "named_parameters"):
+        arguments = inspect.getgeneratorlocals(params)
+        is_all = inspect.getgeneratorstate(params) == inspect.GEN_CREATED and arguments.get("recurse", True)
+        if is_all and isinstance(module := arguments.get("self"), nn.Module):
+            return module
+    return None
 
 
 def head_dim(model: nn.Module) -> int | None:
@@ -100,13 +113,21 @@ class Roster:
     def __init__(self) -> None:
         self.groups: list[list[Entry]] = []
         self.is_whole = False
+        #: By index, the values of groups that were given no parameters, as ZeRO gives some ranks.
+        self.given_to_empty: dict[int, dict[str, Any]] = {}
+        #: The module that the optimizer was made for as a whole, and the one that it watches.
+        self._origin: weakref.ref[nn.Module] | None = None
         self._model: weakref.ref[nn.Module] | None = None
         #: Positions of the entries that the model had, and names of its trainable parameters that are not ours.
         self._in_model: set[int] = set()
         self._others: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_model": None}
+        return {**self.__dict__, "_model": None, "_origin": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Roster.__init__(self)
+        self.__dict__.update(state)
 
     @property
     def entries(self) -> list[Entry]:
@@ -119,7 +140,9 @@ class Roster:
     @property
     def given(self) -> list[dict[str, Any]]:
         """The values that each group was given."""
-        return [entries[0].given if entries else {} for entries in self.groups]
+        return [
+            entries[0].given if entries else self.given_to_empty.get(n, {}) for n, entries in enumerate(self.groups)
+        ]
 
     def with_groups(self, groups: list[list[Entry]]) -> "Roster":
         other = Roster()
@@ -130,6 +153,14 @@ class Roster:
         """The same entries in other groups."""
         by_param = {id(entry.param): entry for group in self.groups for entry in group}
         return self.with_groups([[by_param[id(param)] for param in group["params"]] for group in groups])
+
+    def made_for(self, module: nn.Module) -> None:
+        self.is_whole, self._origin = True, weakref.ref(module)
+
+    def _scope(self, model: nn.Module) -> nn.Module | None:
+        """The part of a model that the optimizer was made for, if it has that very module."""
+        origin = self._origin() if self._origin else None
+        return origin if any(module is origin for module in model.modules()) else None
 
     def attach(self, model: nn.Module) -> None:
         present = {id(param) for param in model.parameters()}
@@ -179,7 +210,9 @@ class Roster:
         labels = {entry.label for entry in self.entries}
         if new := [name for name in self._strangers(model) if name not in self._others and name not in labels]:
             self._others.update(new)
-            _warn(f"the model has a new trainable parameter `{new[0]}`; opt.rebind(model) would train it too")
+            is_ours = any(plain_name(name) == new[0] for name, _ in self.newcomers(model))
+            remedy = "opt.rebind(model)" if is_ours else "opt.add_param_group"
+            _warn(f"the model has a new trainable parameter `{new[0]}`; {remedy} would train it too")
 
     def rebound(self, model: nn.Module) -> tuple["Roster", dict[Tensor, Tensor | None]]:
         """A roster of the model's present parameters, and the successor of each that it has replaced or dropped."""
@@ -192,7 +225,9 @@ class Roster:
             is_outside = self._model is not None and entry.position not in self._in_model
             param = entry.param if id(entry.param) in present or named is None else named
             if id(param) not in present and not is_outside and param.requires_grad:
-                if self.model is not model:
+                # One without a name may have been replaced, and its successor cannot be told.
+                is_dropped = self._scope(model) is not None and (entry.names or not self.newcomers(model))
+                if not (is_dropped or (self.model is model and entry.names)):
                     raise ParameterError(
                         f"the model has no parameter `{entry.label}`, and parameters are followed by name. "
                         "Make a new optimizer, from the model itself or from its named_parameters()"
@@ -213,9 +248,16 @@ class Roster:
         return roster, successors
 
     def newcomers(self, model: nn.Module) -> list[tuple[str, Tensor]]:
-        """Its trainable parameters that are not ours, if the optimizer was made for a whole model."""
-        ours = {id(entry.param) for entry in self.entries}
-        return [(n, p) for n, p in named_parameters(model) if p.requires_grad and id(p) not in ours and self.is_whole]
+        """Its trainable parameters that are not ours, within the module that the optimizer was made for, if any."""
+        scope = self._scope(model)
+        wanted = {id(param) for param in (model if scope is None else scope).parameters() if param.requires_grad}
+        wanted -= {id(entry.param) for entry in self.entries}
+        return [(name, param) for name, param in named_parameters(model) if id(param) in wanted and self.is_whole]
+
+    def left_out(self, model: nn.Module) -> list[str]:
+        """Its trainable parameters that may be new, and that an optimizer made from a list cannot take on unasked."""
+        known = self._others if self._model is not None else set()
+        return [] if self.is_whole else [name for name in self._strangers(model) if name not in known]
 
     def watch(self, watch: _native.Watch) -> None:
         for module in self.model.modules() if self.model is not None else ():

@@ -29,6 +29,8 @@ class Loader:
         self._choices = dict(zip(places, _groups.resolve(recipe, list(places)), strict=True))
         self._values = [self._read(group) for group in saved]
         self.warnings: list[str] = []
+        #: Keys whose change has a warning of its own.
+        self._explained: set[str] = set()
         for group, rule in {(place.group, self._choices[entry].rule): 0 for entry, place in places.items()}:
             if self._is_torch and (problem := _groups.ignored_switch(recipe, rule, saved[group])):
                 self.warnings.append(f"the state dict {problem}")
@@ -44,7 +46,7 @@ class Loader:
         return values
 
     def _merge(self, own: Group, values: dict[str, Any]) -> dict[str, Any]:
-        self.warnings += _groups.differences(self._recipe, own, values)
+        self.warnings += _groups.differences(self._recipe, {k: own[k] for k in own if k not in self._explained}, values)
         return {key: value for key, value in own.items() if key not in ("params", "param_names")} | values
 
     def _for_none(self, n: int, count: int) -> dict[str, Any]:
@@ -76,8 +78,19 @@ class Loader:
     def _as_split(self, entry: Entry) -> dict[str, Any]:
         """The values that a parameter trained with."""
         values, choice = copy.deepcopy(self._values[self._places[entry].group]), self._choices[entry]
-        if not self._was_kept:
-            return values | {LR_SCALE: 1.0} if self._is_torch else values
+        if not self._was_kept and not self._is_torch:
+            return values
+        # There the key was a scheduler's. Had the optimizer applied it too, the rate would not be the saved one.
+        applied = 1.0 if self._is_torch else choice.fixed.get(LR_SCALE, 1.0)
+        if values.get(LR_SCALE, 1.0) != 1.0:
+            self.warnings.append(
+                f"the checkpoint's groups have an `{LR_SCALE}` that was left to a scheduler, and this optimizer would "
+                "apply it as well. It is dropped, so the saved rates go on, but a scheduler will no longer see it. "
+                "With `keep_groups=True`, `param_groups` and their keys stay yours"
+            )
+            self._explained.add(LR_SCALE)
+        if self._is_torch:
+            return values | {LR_SCALE: applied}
         recipe, given, read = self._recipe, _groups.flatten(entry.given), _groups.flatten(choice.values)
         taken = {
             key: value
@@ -85,9 +98,9 @@ class Loader:
             if key != LR_SCALE and key not in choice.fixed and (key in read or key not in recipe.hypers)
             if not _groups.is_filled_in(recipe, given, key, value)
         }
-        if "lr" in choice.fixed and "initial_lr" in taken:
-            taken["initial_lr"] = choice.fixed["lr"]
-        return choice.values | _groups.overlay(choice.values, taken)
+        for key in _groups.rate_keys(taken):
+            taken[key] = choice.fixed.get("lr", taken[key] * choice.lr_ratio)
+        return choice.values | _groups.overlay(choice.values, taken) | {LR_SCALE: applied}
 
     def kept(self, groups: list[Group], members: list[list[Entry]]) -> list[Group]:
         """Each group keeps its parameters, and takes the values of those that the recipe leaves to it."""
@@ -117,6 +130,8 @@ class Loader:
                 self._warn_of(entry, LR_SCALE, scale, f"the recipe gives it {here}")
             else:
                 flat["lr"] = flat["lr"] * scale / here
+        for key in _groups.rate_keys(flat):
+            flat[key] = flat[key] / choice.lr_ratio
         for key in [key for key in flat if key in self._recipe.hypers and key != LR_SCALE]:
             if key in choice.fixed and not self._agree(key, flat[key], choice.fixed[key]):
                 self._warn_of(entry, key, flat[key], f"the recipe gives it {choice.fixed[key]}")

@@ -74,9 +74,8 @@ def _in_force(core: Core, group: Group, entries: list[Entry]) -> tuple[Group, fl
     """A group's values with what the recipe overrides for all its parameters, and the factor of its rate."""
     if not core.keeps_groups:
         return {key: value for key, value in group.items() if key != LR_SCALE}, group.get(LR_SCALE, 1)
-    first, *others = [choice.fixed for choice in _groups.resolve(core.recipe, entries)] or [{}]
-    common = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
-    if lost := sorted({key for fixed in (first, *others) for key in fixed} - common.keys()):
+    common, lost = _groups.common_overrides(core.recipe, entries)
+    if lost:
         _warn(
             f"the recipe's [[group]]s give some parameters of the group with `{entries[0].label}` another `{lost[0]}`, "
             "and torch's optimizer will use the group's for all. Give those a parameter group of their own"
@@ -99,7 +98,7 @@ def export(opt: Optimizer, core: Core) -> dict[str, Any]:
     for group, entries in zip(opt.param_groups, core.roster.groups, strict=True):
         in_force, factor = _in_force(core, group, entries)
         values = {key: value for key, value in in_force.items() if key != KEY}
-        for key in [key for key in ("lr", "initial_lr") if key in values and not isinstance(values[key], str)]:
+        for key in _groups.rate_keys(values):
             values[key] = values[key] * factor
         groups.append({**values, "params": [index[id(param)] for param in group["params"]]})
     return {"state": states, "param_groups": groups}

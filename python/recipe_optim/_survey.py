@@ -102,6 +102,11 @@ class Survey:
         return Arrangement(self.variables, [slot.spec["label"] for slot in self.trained], self.device)
 
     @property
+    def numbers(self) -> list[str]:
+        """The names in each parameter's state that the step keeps in its own columns."""
+        return [COUNT, THRESHOLD] if self.searches else [COUNT]
+
+    @property
     def trained(self) -> list[Slot]:
         """In the order of the native step's columns."""
         return [slot for slot in self.slots if slot.parts is not None]

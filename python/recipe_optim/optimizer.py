@@ -1,6 +1,7 @@
 """The optimizer."""
 
 import copy
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -82,6 +83,7 @@ class RecipeOptimizer(Optimizer, Joinable):
         if (zero := _callers.zero_redundancy_optimizer()) is not None:
             process_group, keep_groups = zero.process_group, True
         model = params if isinstance(params, nn.Module) else None
+        origin = _roster.module_behind(params)
         given = _membership.read(params, [])
         try:
             loaded = Recipe.load(recipe, keywords, steps)
@@ -97,11 +99,13 @@ class RecipeOptimizer(Optimizer, Joinable):
             raise
         self._core = core
         super().__init__([{"params": [], _groups.KEY: None}], _groups.defaults(loaded, {}))
+        if origin is not None:
+            draft.roster.made_for(origin)
         if model is not None:
-            draft.roster.is_whole = True
             draft.roster.attach(model)
         draft.commit(self, {})
         if zero is not None:
+            core.zero = weakref.ref(zero)
             _zero.attach(zero)
         _membership.warn_if_renumbered(core, given)
 
@@ -131,10 +135,13 @@ class RecipeOptimizer(Optimizer, Joinable):
     @_in_turn
     def _scale(self, loss: Tensor) -> Tensor:
         core = self._core
-        dtype = torch.promote_types(loss.dtype, torch.float32)
-        scale = core.run.view("scale") if core.scaler is None else core.scaler.scale_for_loss(core)
-        scaled = loss.to(dtype) * scale.to(loss.device, dtype, copy=True)
-        core.guard.scaled(core.recipe, loss, scaled, self.param_groups)
+        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if core.scaler is None:
+            scaled = wide * core.run.view("scale").to(loss.device, wide.dtype, copy=True)
+            core.guard.is_scaled = True
+        else:
+            scaled = core.scaler.scale_loss(core, wide)
+        core.guard.scaled(core, loss, scaled, self.param_groups)
         return scaled
 
     @overload
@@ -200,7 +207,8 @@ class RecipeOptimizer(Optimizer, Joinable):
     def rebind(self, model: nn.Module) -> None:
         """Moves over to the model's present parameters, by name and with their state. Sharded ranks all call it.
 
-        One with a new shape starts its state afresh. Trainable parameters that are new become new groups.
+        One with a new shape starts its state afresh. If the optimizer was made from a module or its `parameters()`
+        or `named_parameters()`, trainable parameters that are new become new groups.
         """
         _membership.rebind(self, self._core, model)
 
@@ -223,6 +231,10 @@ class RecipeOptimizer(Optimizer, Joinable):
         changes.set(core, recipe=recipe)
         for group, values in zip(self.param_groups, updates, strict=True):
             changes.add(_groups.update, group, values)
+        if core.zero is not None and (zero := core.zero()) is not None:
+            # It copies its own groups over these before each step.
+            for group, values in zip(zero.param_groups, updates, strict=False):
+                changes.add(_groups.update, group, values)
         if bool(core.recipe.tables["scaler"]) != bool(recipe.tables["scaler"]):
             changes.add(core.run.view("scale").fill_, recipe.clamp_scale(None))
         if table == "scaler":

@@ -85,7 +85,8 @@ pub fn resolve(recipe: &Recipe, groups: &Groups, specs: &[ParamSpec]) -> Result<
         let fixed: Vec<_> = keys
             .filter(|key| !choice.takes(key, if is_given(key) { Precedence::Given } else { Precedence::Default }))
             .collect();
-        json!({ "rule": rule, "frozen": choice.frozen, "settings": settings, "fixed": fixed })
+        let lr_ratio = if is_given("lr") || !choice.takes("lr", Precedence::Default) { 1.0 } else { choice.lr_ratio };
+        json!({ "rule": rule, "frozen": choice.frozen, "settings": settings, "fixed": fixed, "lr_ratio": lr_ratio })
     };
     Ok(json!({ "choices": choices.iter().map(choice).collect::<Value>(), "chosen": chosen }))
 }

@@ -1,13 +1,13 @@
 """`param_groups` belong to the user: kept as they are, or split with a warning where that can mislead."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 from common import bits, custom, ones, optimizer, step
 from pytest import approx
-from recipe_optim import RecipeError, RecipeOptimizer, RecipeWarning
+from recipe_optim import ParameterError, RecipeError, RecipeOptimizer, RecipeWarning
 from torch.optim import lr_scheduler
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -86,11 +86,110 @@ def test_a_scheduler_with_a_value_for_each_group():
     assert take(opt) == approx([0.99, 0.99, 0.9, 0.9])
 
 
-def test_a_scheduler_cannot_reach_an_overridden_rate():
+@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("is_plateau", [False, True])
+def test_a_scheduler_cannot_reach_an_overridden_rate(steps_before, is_plateau):
     opt = sgd(layer(), group=[{"max_ndim": 1, "lr": 0.5}], keep_groups=True)
-    lr_scheduler.StepLR(opt, 1)
+    for _ in range(steps_before):
+        take(opt)
     with one_warning("`#1`.*lr_scale"):
-        assert take(opt) == approx([0.9, 0.5])
+        cut_the_rate(opt) if is_plateau else lr_scheduler.StepLR(opt, 1)
+        assert take(opt)[1] == approx(0.5 - 0.5 * steps_before)
+
+
+def cut_the_rate(opt):
+    scheduler = lr_scheduler.ReduceLROnPlateau(opt, patience=0)
+    for _ in range(2):
+        scheduler.step(1.0)
+    return scheduler
+
+
+def test_a_plateaus_first_cut_on_top_of_a_schedule():
+    opt = sgd(layer(), schedule={"rule": "constant"})
+    scheduler = cut_the_rate(opt)
+    with one_warning("ReduceLROnPlateau.*schedule=False"):
+        assert take(scheduler.optimizer) == approx([0.99, 0.99])
+
+
+@pytest.mark.parametrize(("first", "second"), [(False, False), (False, True), (True, False), (True, True)])
+def test_a_scheduler_moves_another_rule_from_its_own_default_rate(first, second):
+    recipe = {"optimizer": {"rule": "adamw", "weight_decay": 0}, "group": [{"max_ndim": 1, "rule": "lion"}]}
+    params = layer()
+    opt, resumed = (RecipeOptimizer(params, recipe, keep_groups=keeps) for keeps in (first, second))
+    scheduler = lr_scheduler.ExponentialLR(opt, 0.5)
+    take(opt)
+    scheduler.step()
+    assert take(opt) == approx([1 - 1.5e-3, 1 - 1.5e-4], abs=2e-7)
+    resumed.load_state_dict(opt.state_dict())
+    assert take(resumed) == approx([1 - 2e-3, 1 - 2e-4], abs=2e-7)
+
+
+def timm_with_warm_up(opt):
+    from timm.scheduler import CosineLRScheduler
+
+    return CosineLRScheduler(opt, 10, warmup_t=2, warmup_lr_init=0.01).step
+
+
+def quartering(opt):
+    scheduler = lr_scheduler.StepLR(opt, 1, 0.25)
+    return lambda n: n and scheduler.step()
+
+
+def by_hand(rate):
+    return lambda opt: lambda n: [group.update(lr=rate(n, group)) for group in opt.param_groups]
+
+
+@pytest.mark.parametrize("owner", ["the recipe", "the user"])
+@pytest.mark.parametrize(
+    ("schedule", "applies_it"),
+    [
+        (timm_with_warm_up, True),
+        (by_hand(lambda _, group: 0.1 * group["lr_scale"]), True),
+        (by_hand(lambda n, _: 0.1 * (1 - n / 4)), False),
+        (quartering, False),
+    ],
+)
+def test_only_a_loop_that_applies_lr_scale_again_gets_a_warning(owner, schedule, applies_it):
+    groups = [{"params": [p]} for p in layer()]
+    (groups[1] if owner == "the user" else (table := {"max_ndim": 1}))["lr_scale"] = 0.25
+    opt = sgd(groups, group=SPLIT if owner == "the user" else [table])
+    advance = schedule(opt)
+    with one_warning("count twice.*keep_groups") if applies_it else nullcontext():
+        for n in range(4):
+            advance(n)
+            weight, bias = take(opt)
+    assert applies_it or 1 - bias == approx((1 - weight) / 4, rel=1e-4)
+
+
+def test_torchs_scheduler_over_one_lr_scale_for_all():
+    opt = sgd([{"params": [ones(1)], "lr_scale": 0.5}])
+    scheduler = lr_scheduler.StepLR(opt, 1, 0.5)
+    take(opt)
+    scheduler.step()
+    assert take(opt) == approx([0.925])
+
+
+@pytest.mark.parametrize("is_torch", [False, True])
+def test_a_schedulers_lr_scale_in_a_checkpoint_is_not_applied(is_torch):
+    def groups():
+        return [{"params": [ones(1)], "lr_scale": 0.25}]
+
+    saved, opt = torch.optim.SGD(groups(), 0.1) if is_torch else sgd(groups(), keep_groups=True), sgd(groups())
+    with one_warning("`lr_scale` that was left to a scheduler.*keep_groups"):
+        opt.load_state_dict(saved.state_dict())
+    assert take(opt) == approx([0.9])
+
+
+def test_an_index_into_groups_that_were_added_after_a_split():
+    opt = decaying(layer())
+    for _ in range(2):
+        opt.add_param_group({"params": [ones(1, 1)]})
+    for group in opt.param_groups:
+        group["lr"] = 0.2
+    take(opt)
+    opt.param_groups[2]["lr"] = 0.01
+    with one_warning("your 3 parameter groups into 4.*keep_groups"):
+        take(opt)
 
 
 def test_timms_layer_decay():
@@ -223,3 +322,16 @@ def test_a_group_that_is_refused_changes_nothing():
     with pytest.raises(RecipeError, match="lr"):
         opt.add_param_group(group)
     assert bits(opt) == before and group.keys() == {"params", "lr"}
+
+
+def test_torchs_state_in_another_order_is_refused_with_a_remedy():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 4))
+    groups = [{"params": [p for p in model.parameters() if p.ndim == ndim]} for ndim in (2, 1)]
+    peer = torch.optim.AdamW(groups, 0.1)
+    model(torch.ones(2)).sum().backward()
+    peer.step()
+    with pytest.raises(ParameterError, match=r"`0.bias`.*order.*same parameter groups"):
+        optimizer(model, "adamw").load_state_dict(peer.state_dict())
+    opt = optimizer([{"params": group["params"]} for group in groups], "adamw")
+    opt.load_state_dict(peer.state_dict())
+    assert torch.equal(opt.state[model[0].bias]["exp_avg"], peer.state[model[0].bias]["exp_avg"])

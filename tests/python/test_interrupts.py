@@ -51,7 +51,11 @@ class Run:
         opt, names = self.opt, {id(p): name for name, p in self.model.items()}
         state = {key: value for key, value in bits(opt).items() if any(value)}
         groups = [group | {"params": [names.get(id(p)) for p in group["params"]]} for group in opt.param_groups]
-        others = [as_bytes(self.late), self.other and (self.other.stats().scale, self.other.recipe)]
+        others = [
+            as_bytes(self.late),
+            as_bytes(self.theirs.grad),
+            self.other and (self.other.stats().scale, self.other.recipe),
+        ]
         return copy.deepcopy((state, groups, opt.stats(), opt.recipe, others))
 
     def outcome(self):

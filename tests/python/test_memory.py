@@ -114,3 +114,17 @@ def test_threads_take_turns():
     with ThreadPoolExecutor(len(calls)) as pool:
         list(pool.map(lambda call: [call() for _ in range(30)], calls))
     assert (p.unique().tolist(), opt.state[p]["step"].item()) == ([-59], 60)
+
+
+@pytest.mark.parametrize(
+    "move", [lambda old, new: setattr(old, "data", new), torch.Tensor.set_, torch.utils.swap_tensors]
+)
+def test_a_count_that_is_given_other_memory(move):
+    p = ones(1)
+    opt = optimizer([p])
+    for _ in range(3):
+        step(opt, {p: 1})
+    move(opt.state[p]["step"], torch.tensor(10))
+    for _ in range(2):
+        step(opt, {p: 1})
+    assert opt.state_dict()["state"][0]["step"] == 12

@@ -4,7 +4,7 @@ import pytest
 import torch
 from common import INF, ones, optimizer, step
 from pytest import approx
-from recipe_optim import ParameterError
+from recipe_optim import ParameterError, RecipeWarning
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -42,6 +42,38 @@ def test_the_remedy_for_a_changed_model_works(keeps, change, counts):
     assert take(model, opt) == approx(dict.fromkeys(model.state_dict(), 0.1), rel=1e-5)
     assert [opt.state[p]["step"].item() for p in model.parameters()] == counts and len(opt.state) == len(counts)
     opt.load_state_dict(opt.state_dict())
+
+
+@pytest.mark.parametrize("listed", [nn.Module.parameters, nn.Module.named_parameters])
+def test_rebind_follows_the_module_whose_parameters_were_given(listed):
+    model = nn.ModuleDict({"body": nn.Sequential(nn.Linear(1, 1)), "other": nn.Linear(1, 1)})
+    opt, body = optimizer(listed(model.body)), model.body
+
+    def trained():
+        return [name for name, move in take(model, opt).items() if move and name.endswith("bias")]
+
+    body.append(nn.Linear(1, 1))
+    opt.rebind(body)
+    assert trained() == ["body.0.bias", "body.1.bias"]
+    body.append(nn.Linear(1, 1))
+    with pytest.warns(RecipeWarning, match=r"`2.weight`; opt.rebind"):
+        trained()
+    opt.rebind(body)
+    assert trained() == ["body.0.bias", "body.1.bias", "body.2.bias"]
+    del body[2]
+    opt.rebind(model)
+    assert trained() == ["body.0.bias", "body.1.bias"] and len(opt.state) == 4
+
+
+def test_rebind_says_what_an_optimizer_made_from_a_list_leaves_out():
+    model = nn.Sequential(nn.Linear(1, 1))
+    opt = optimizer(list(model.named_parameters()))
+    for name in ("1", "2"):
+        model.append(nn.Linear(1, 1))
+        with pytest.warns(RecipeWarning, match=f"`{name}.weight`.*add_param_group"):
+            opt.rebind(model) if name == "1" else take(model, opt)
+        opt.add_param_group({"params": model[-1].named_parameters(name)})
+        assert all(take(model, opt).values())
 
 
 def test_a_parameter_that_is_frozen_between_backward_and_the_first_step():

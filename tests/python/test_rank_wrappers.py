@@ -47,6 +47,10 @@ def zero_shares(rank):
     a.requires_grad_(False)
     zero_step(zero, {b: 3, c: 4})
     assert [a.item(), b.item(), c.item()] == approx([0.94, 0.86, 0.6])
+    zero.optim.set("optimizer.lr", 0.01)
+    zero_step(zero, {b: 3, c: 4})
+    assert [b.item(), c.item()] == approx([0.854, 0.2])
+    assert [group["lr"] for group in zero.param_groups] == [0.01, 0.5]
 
 
 def zero_resumes(rank):

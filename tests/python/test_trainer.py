@@ -139,6 +139,13 @@ def test_a_kept_groups_rate_leaves_out_the_overrides():
     assert opt.stats().lr > 0 and trainer.get_learning_rates() == pytest.approx([2 * opt.stats().lr])
 
 
+@pytest.mark.parametrize("values", [{"lr_scale": 0.5}, {"lr": 0.5}], ids=str)
+def test_a_kept_groups_rate_has_the_overrides_of_all_its_parameters(values):
+    trainer = new_trainer(fp16=False)
+    opt = trained(trainer, scaler=False, group=[{"match": "*"} | values], keep_groups=True)
+    assert opt.stats().lr > 0 and trainer.get_learning_rates() == pytest.approx([opt.stats().lr])
+
+
 @pytest.mark.parametrize("keywords", [{}, {"schedule": False}], ids=str)
 def test_a_retry_with_a_smaller_batch_is_a_run_with_that_batch(keywords):
     class Small(Net):

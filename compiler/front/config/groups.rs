@@ -146,6 +146,10 @@ pub struct Choice {
     given: Given,
     /// The keys that the recipe sets for these parameters in particular.
     overrides: Vec<(String, Precedence)>,
+    /// `lr_scale` before a host's group that wins.
+    own_lr_scale: f64,
+    /// Its rate over `[optimizer]`'s. They differ where a `[[group]]` has chosen a rule with another default.
+    pub lr_ratio: f64,
 }
 
 /// What a state starts from, as far as that can be told without taking a step.
@@ -182,12 +186,15 @@ impl Choice {
         })
     }
 
-    /// The same with a host's group applied last.
+    /// The same with a host's group applied last. A rate in place of `[optimizer]`'s keeps the proportion between the
+    /// rules' own rates, so that a scheduler moves each from where it was.
     pub fn with(&self, group: &HostGroup, steps: Option<u64>) -> Result<Self> {
         let taken = group.given.iter().zip(&group.precedence).filter(|((key, _), rank)| self.takes(key, **rank));
+        let is_proportional = taken.clone().any(|((key, _), rank)| key == "lr" && *rank == Precedence::Default);
+        let lr_scale = group.lr_scale.unwrap_or(self.own_lr_scale) * if is_proportional { self.lr_ratio } else { 1.0 };
         let given: Given = self.given.iter().chain(taken.map(|(entry, _)| entry)).cloned().collect();
         let bound = Bound::new(&self.bound.rule, &given, steps)?;
-        Ok(Self { bound, lr_scale: group.lr_scale.unwrap_or(self.lr_scale), ..self.clone() })
+        Ok(Self { bound, lr_scale, ..self.clone() })
     }
 
     /// What a host's group must hold to stand for it. A `const` that follows from others is left to follow.
@@ -209,6 +216,18 @@ impl Base {
     /// The rule that these groups leave in force.
     pub fn rule<'a>(&'a self, groups: &[&'a Group]) -> &'a Arc<Rule> {
         groups.iter().rev().find_map(|group| group.rule.as_ref()).unwrap_or(&self.rule)
+    }
+
+    /// Another rule's rate over `[optimizer]`'s, if both are numbers.
+    fn lr_ratio(&self, other: &Bound, steps: Option<u64>) -> Option<f64> {
+        let rate = |bound: &Bound| match bound.settings[bound.rule.hyper("lr")?] {
+            Setting::Value(rate) if rate > 0.0 => Some(rate),
+            _ => None,
+        };
+        if Arc::ptr_eq(&self.rule, &other.rule) {
+            return None;
+        }
+        Some(rate(other)? / rate(&Bound::new(&self.rule, &self.given, steps).ok()?)?)
     }
 
     /// Applies some of the rule's defaults by name, of which the first wins, and then groups, of
@@ -240,9 +259,14 @@ impl Base {
         let layers = early.map(|group| &group.given).into_iter().chain(groups.iter().map(|group| &group.given));
         given.extend(layers.flatten().cloned());
         let last = || groups.iter().rev();
+        let bound = Bound::new(rule, &given, steps)?;
+        let lr_scale =
+            last().find_map(|group| group.lr_scale).or(early.and_then(|group| group.lr_scale)).unwrap_or(1.0);
         let choice = Choice {
-            bound: Bound::new(rule, &given, steps)?,
-            lr_scale: last().find_map(|group| group.lr_scale).or(early.and_then(|group| group.lr_scale)).unwrap_or(1.0),
+            lr_ratio: self.lr_ratio(&bound, steps).unwrap_or(1.0),
+            bound,
+            lr_scale,
+            own_lr_scale: lr_scale,
             storage: last().find_map(|group| group.storage).unwrap_or(self.storage),
             block: last().find_map(|group| group.block.clone()).unwrap_or(block),
             frozen: last().find_map(|group| group.frozen).unwrap_or(false),
