@@ -121,7 +121,7 @@ impl Tile<'_> {
     /// Notes a lane above `largest`. Magnitudes are ordered as their bits are, with NaN last.
     #[inline(always)]
     pub fn check<V: Lanes>(&self, magnitudes: V, largest: f32) {
-        if magnitudes.largest() > largest.to_bits() as i32 {
+        if !magnitudes.surely_at_most(largest.to_bits()) && magnitudes.largest() > largest.to_bits() as i32 {
             self.diverged.set(true);
         }
     }

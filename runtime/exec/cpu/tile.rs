@@ -39,9 +39,30 @@ pub struct Code {
     /// Shorter code, for tensors where these values are all 0.
     plain: Option<(Vec<ScalarOperand>, Box<Code>)>,
     wide: Option<Box<Wide>>,
+    /// What must be set before a tensor's later pieces, and before its first.
+    refresh: [Refresh; 2],
     /// The uniforms that are, in turn, the first and the second part of a factor.
     split: Range<usize>,
     watch: Option<DivergenceCheck<ScalarOperand>>,
+}
+
+/// Some of a program's uniforms and registers.
+struct Refresh {
+    uniforms: Vec<usize>,
+    registers: Vec<usize>,
+}
+
+impl Refresh {
+    fn new(program: &TileProgram, is_first: bool) -> Self {
+        let is_new = |&n: &usize| is_first || varies_in_tensor(program.uniforms[n]);
+        let changes = |&x: &usize| match &program.registers[x] {
+            Register::Value(Location::Array(_)) => true,
+            Register::Splat(uniform) => is_new(uniform),
+            _ => is_first,
+        };
+        let uniforms = (0..program.uniforms.len()).filter(is_new).collect();
+        Self { uniforms, registers: (0..program.registers.len()).filter(changes).collect() }
+    }
 }
 
 /// Longer code, for pieces in which a factor is wide.
@@ -49,6 +70,36 @@ struct Wide {
     code: Code,
     /// The factors that hold for a whole tensor, and the others.
     factors: (Vec<ScalarOperand>, Vec<ScalarOperand>),
+}
+
+/// The tensor, block and row that hold a piece. Finding them takes divisions, so that is done once.
+#[derive(Clone, Copy)]
+struct Around<'a> {
+    view: View<'a>,
+    tensor: usize,
+    block: usize,
+    row: usize,
+}
+
+impl<'a> Around<'a> {
+    fn new(view: View<'a>, tensor: usize, piece: usize) -> Self {
+        let record = &view.records()[tensor];
+        let parent =
+            |level| if record.items[level as usize] > 1 { record.parent(Level::Element, piece, level) } else { 0 };
+        Self { view, tensor, block: parent(Level::Block), row: parent(Level::Row) }
+    }
+
+    #[inline(always)]
+    fn get(self, source: ScalarOperand) -> f64 {
+        match source {
+            ScalarOperand::Const(value) => value,
+            // SAFETY: a plan names only cells that exist, and that an earlier phase wrote.
+            ScalarOperand::Cell(level @ (Level::Block | Level::Row), cell) => unsafe {
+                *self.view.cell(level, cell, self.tensor, if level == Level::Row { self.row } else { self.block })
+            },
+            _ => self.view.get(source, Level::Tensor, self.tensor, 0),
+        }
+    }
 }
 
 fn varies_in_tensor(source: ScalarOperand) -> bool {
@@ -84,6 +135,7 @@ impl Code {
             tile: if code.puts.is_empty() && code.arrays().len() == 1 { LONG_TILE } else { TILE },
             plain: None,
             wide: None,
+            refresh: [false, true].map(|is_first| Refresh::new(&program, is_first)),
             split: 0..0,
             watch: code.watch,
             program,
@@ -103,8 +155,8 @@ impl Code {
     }
 
     /// The code that one piece needs in place of its tensor's, if any.
-    fn for_piece(&self, view: View<'_>, tensor: usize, index: usize) -> Option<&Self> {
-        let is_wide = |&source: &ScalarOperand| is_wide(view.get(source, Level::Element, tensor, index));
+    fn for_piece(&self, around: Around<'_>) -> Option<&Self> {
+        let is_wide = |&source: &ScalarOperand| is_wide(around.get(source));
         self.wide.as_ref().filter(|wide| wide.factors.1.iter().any(is_wide)).map(|wide| &wide.code)
     }
 }
@@ -165,16 +217,8 @@ impl Scratch {
 
     /// Gets ready for a piece, and gives its first tile. Values of the whole tensor are only fetched
     /// for the `first` piece.
-    fn prepare(
-        &mut self,
-        view: View<'_>,
-        code: &Code,
-        [tensor, index]: [usize; 2],
-        first: bool,
-        piece: Piece,
-    ) -> Tile<'_> {
-        let get = |source: ScalarOperand| view.get(source, Level::Element, tensor, index);
-        let is_new = |source: ScalarOperand| first || varies_in_tensor(source);
+    fn prepare(&mut self, around: Around<'_>, code: &Code, first: bool, piece: Piece) -> Tile<'_> {
+        let (Around { view, tensor, .. }, get) = (around, |source| around.get(source));
         if first {
             self.keys.iter_mut().zip(&code.keys).for_each(|(key, &source)| *key = get(source) as u32);
             code.arrays.iter().for_each(|&array| self.parts[array] = view.parts(tensor, array));
@@ -185,20 +229,20 @@ impl Scratch {
                 self.streams[place] = Stream { address: self.parts[array][part] as usize + DISTANCE * size, size };
             }
         }
-        let uniforms = self.uniforms.iter_mut().zip(&code.program.uniforms);
-        uniforms.filter(|(_, source)| is_new(**source)).for_each(|(uniform, &source)| *uniform = get(source) as f32);
+        let refresh = &code.refresh[usize::from(first)];
+        refresh.uniforms.iter().for_each(|&n| self.uniforms[n] = get(code.program.uniforms[n]) as f32);
         for n in code.split.clone().step_by(2) {
             self.uniforms[n..n + 2].copy_from_slice(&split_factor(get(code.program.uniforms[n])));
         }
         self.partials[..code.folds.len()].fill(Partial::default());
         let (room, longest) =
             (self.room.as_mut_ptr().cast::<f32>(), code.tile.min(view.records()[tensor].segment as usize));
-        for (x, (address, &register)) in self.registers.iter_mut().zip(&code.program.registers).enumerate() {
-            let own = room.wrapping_add(x * code.tile);
+        for &x in &refresh.registers {
+            let (own, address) = (room.wrapping_add(x * code.tile), &mut self.registers[x]);
             *address = own as usize;
-            match register {
+            match code.program.registers[x] {
                 Register::Value(Location::Array(array)) => *address = self.parts[array][0] as usize + 4 * piece.start,
-                Register::Splat(uniform) if is_new(code.program.uniforms[uniform]) => {
+                Register::Splat(uniform) => {
                     // SAFETY: `fit` made a tile of room for each register.
                     unsafe { std::slice::from_raw_parts_mut(own, longest) }.fill(self.uniforms[uniform]);
                 }
@@ -233,10 +277,11 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
     for (forms, usual) in loops.iter().filter_map(|code| Some((code, code.for_tensor(view, tensor)?))) {
         let mut prepared: *const Code = std::ptr::null();
         for index in pieces.clone() {
-            let code = forms.for_piece(view, tensor, index).unwrap_or(usual);
+            let around = Around::new(view, tensor, index);
+            let code = forms.for_piece(around).unwrap_or(usual);
             let first = !std::ptr::eq(std::mem::replace(&mut prepared, code), code);
             let piece = view.records()[tensor].piece(index, TILING.piece);
-            let mut tile = scratch.prepare(view, code, [tensor, index], first, piece);
+            let mut tile = scratch.prepare(around, code, first, piece);
             let (end, streams) = (piece.start + piece.length, tile.streams);
             while tile.start < end {
                 tile.length = code.tile.min(end - tile.start);
@@ -250,10 +295,9 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
                 code.moving.iter().for_each(|&x| tile.registers[x] += 4 * code.tile);
                 (tile.start, tile.group) = (tile.start + code.tile, tile.group + code.tile / GROUP);
             }
-            let get = |source: ScalarOperand| view.get(source, Level::Element, tensor, index);
-            if code
-                .watch
-                .is_some_and(|watch| (tile.diverged.get() || get(watch.sound) == 0.0) && get(watch.earlier) == 0.0)
+            if let Some(DivergenceCheck { earlier, sound }) = code.watch
+                && (tile.diverged.get() || around.get(sound) == 0.0)
+                && around.get(earlier) == 0.0
             {
                 view.diverge(tensor);
             }
