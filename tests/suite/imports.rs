@@ -75,7 +75,7 @@ fn is_backwards(tree: &BTreeMap<Module, Vec<String>>, module: &[String], import:
         name => name,
     };
     let place = |name: &str| order.iter().position(|entry| entry == name);
-    place(home).is_none() || place(home) > place(own)
+    own != "error" && (place(home).is_none() || place(home) >= place(own))
 }
 
 #[test]

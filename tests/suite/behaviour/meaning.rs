@@ -61,7 +61,7 @@ fn a_factor_may_lie_beyond_the_range_of_an_element(on: Backend) {
     let recipe = optimizer(", gain = 1e30", "param = param - lr * (grad * gain * gain) * 1e-25", "");
     let mut model = on.model(&with(recipe, "optimizer.lr=1e5"), &vectors(&[2]));
     model.set_weights(0, &[3.0]);
-    model.step(&[&[2_f32.powi(-133), 0.0]]);
+    model.step(&[&[2_f64.powi(-133) as f32, 0.0]]);
     all_near(&model.weights(0), &[3.0 - 1e40 * 2_f64.powi(-133), 3.0]);
 }
 
