@@ -1,12 +1,12 @@
-//! Takes the choices that go by a whole tensor out of a loop.
+//! Specialises a loop for the usual case, in which every `if` whose condition holds for a whole tensor is false.
 //!
-//! A reset is such a choice, and is seldom due. It costs a GPU nothing, but an interpreter a trip through
-//! the cache for each of its operations, and it keeps state from being updated where it lies.
+//! A reset is such an `if`, and is seldom due. On a GPU it costs nothing. The CPU interpreter would pay a trip through
+//! the cache for each of its operations, and could not update the state in place.
 
 use crate::compiler::ir::{Level, Prim};
 use crate::compiler::plan::{Arg, Instr, Loop, ScalarOperand};
 
-/// The conditions of those choices, if there are any, and the loop for tensors where they are all 0.
+/// Those conditions, if there are any, and the shorter loop for tensors in which they are all 0.
 pub fn without_choices(code: &Loop) -> Option<(Vec<ScalarOperand>, Loop)> {
     let (mut conditions, mut plain) = (Vec::new(), code.clone());
     // What stands in for each instruction. A choice that is made stays as a copy, which a store may need.

@@ -3,7 +3,7 @@
 //! A *job* (a `Fold` or a `Keep`) takes a pass, and its result is there after it. *Gap* `n` is the
 //! sweeps before pass `n`. The longest chain of jobs sets the number of passes. A job runs as late
 //! as it may, unless an earlier pass loads its arrays anyway. An exchange between ranks also waits until
-//! it is needed, and then takes every `Post` that can be had.
+//! it is needed, and then takes every `Post` that is ready.
 
 use std::collections::BTreeSet;
 
@@ -43,7 +43,7 @@ pub fn schedule(program: &Program) -> Vec<PhaseNodes> {
     };
     let stored = updates(&[Turn::Step, Turn::Seldom, Turn::After]);
 
-    // The earliest gap in which each node can be had.
+    // For each node, the earliest gap in which its value can be computed.
     let mut earliest = vec![0_usize; graph.ids().len()];
     for &id in &live {
         let operands = graph[id].op.operands().iter().map(|operand| earliest[operand.index()]);
@@ -53,7 +53,7 @@ pub fn schedule(program: &Program) -> Vec<PhaseNodes> {
     let ends = writes.iter().map(|id| earliest[id.index()].saturating_sub(1));
     let last = stored.iter().map(|id| earliest[id.index()]).chain(ends).max().unwrap_or(0);
 
-    // The latest gap in which it must be had.
+    // For each node, the last gap in which it can be computed without delaying a pass.
     let mut latest = vec![usize::MAX; graph.ids().len()];
     writes.iter().for_each(|id| latest[id.index()] = last.max(earliest[id.index()]));
     stored.iter().for_each(|id| latest[id.index()] = last);

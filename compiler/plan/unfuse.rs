@@ -24,7 +24,7 @@ pub fn split_loops(plan: &mut Plan) {
 /// One loop for each operation. Temporary arrays start at `first`, and are added as needed.
 fn split(code: &Loop, arrays: &mut Vec<Array>, first: usize) -> Vec<Loop> {
     let computes = |instr: &&Named<Instr>| !matches!(instr.op, Instr::Load(_));
-    // The inf check rides on the unscale, as it does in every framework.
+    // The inf check shares the pass of the unscale, as it does in every framework.
     if code.seldom || code.instrs.iter().filter(computes).count() <= 1 {
         return vec![code.clone()];
     }

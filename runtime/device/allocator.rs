@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-/// The blocks that a framework lends.
+/// The buffers that a step asks a framework for.
 #[derive(Clone, Copy, Debug)]
 pub enum Allocation {
     /// Tables, fields and scratch. It must be zeroed.
@@ -14,7 +14,7 @@ pub enum Allocation {
     Zeros,
 }
 
-/// Gives the address of at least that many bytes on the optimizer's device.
+/// Given a buffer and its size in bytes, returns its address on the optimizer's device, or `None` if that fails.
 #[derive(Clone)]
 pub struct ExternalAllocator(pub Arc<dyn Fn(Allocation, usize) -> Option<u64> + Send + Sync>);
 

@@ -76,7 +76,7 @@ impl Record {
     }
 }
 
-/// The cut of all tensors.
+/// How all tensors are cut into pieces and jobs.
 #[derive(Clone, Debug, Default)]
 pub struct Geometry {
     /// One for each tensor.
@@ -135,7 +135,8 @@ fn cut(tensor: &Tensor, layout: &Layout, tiling: Tiling) -> (Record, PerLevel<us
     };
     (items[Level::Tensor as usize], items[Level::Element as usize]) = (1, pieces);
 
-    // The team for `work` loads. The whole block pays for its barriers once warps would have `many`.
+    // How many threads share an item that takes `work` loads. Above `many` it is the whole block, whose barriers are
+    // then worth their cost.
     let team = |work: usize, many: usize, least: usize| match tiling.teams {
         true if work > many => tiling.threads,
         true => work.next_power_of_two().clamp(least, WARP),

@@ -22,13 +22,13 @@ pub struct Workspace {
     pub parts: Vec<Vec<Part>>,
     /// A copy of the table of pointers.
     pointers: Vec<u64>,
-    /// Whether the device's table is behind it.
+    /// Whether that copy has changes that the device's table lacks.
     moved: bool,
     zeros: Option<Memory>,
     allocator: Option<ExternalAllocator>,
 }
 
-/// A block from the framework, if there is one.
+/// A buffer from the framework's allocator, or without one from the device.
 fn allocate(device: &Device, allocator: Option<&ExternalAllocator>, block: Allocation, len: usize) -> Result<Memory> {
     match allocator.map(|allocator| allocator.0(block, len)) {
         None => Memory::new(device, len),
@@ -111,7 +111,7 @@ impl Workspace {
         self.moved |= std::mem::replace(&mut self.pointers[row + 2 * array + part], address) != address;
     }
 
-    /// Tells the device of arrays that have moved.
+    /// Uploads the table of pointers, if an array has moved.
     pub fn flush(&mut self, stream: Stream) -> Result<()> {
         if self.moved {
             self.memory.write(self.offset(self.frame.pointers), &self.pointers, stream)?;

@@ -36,13 +36,13 @@ pub struct Optimizer {
     pub(super) warnings: Vec<String>,
     /// The stream of the last step, which changes to settings and state are queued on.
     pub(super) stream: Stream,
-    /// The calls so far, which is what an attempted clock reads.
+    /// The number of calls so far, which is the clock under `clock = "attempted"`.
     pub(super) calls: u64,
-    /// The stalls that the caller has been told of.
+    /// How many stalls have been reported as errors so far.
     pub(super) stalls: u64,
-    /// The bits of the flags that it has been warned of.
+    /// The bit of each flag whose warning has been given.
     pub(super) warned: u64,
-    /// Whether the device's settings table is behind the recipe and the binding.
+    /// Whether the recipe or the binding has changed since the settings table was uploaded.
     pub(super) settings_changed: bool,
     specs: Vec<ParamSpec>,
     head_dim: Option<usize>,
@@ -310,7 +310,7 @@ impl Optimizer {
         std::mem::take(&mut self.warnings)
     }
 
-    /// For people: the plan, and the rule, block and settings that each parameter got.
+    /// A description of the plan, and of the rule, block and settings that each parameter got.
     pub fn explain(&self) -> String {
         let (name, parameters) = (self.recipe.name(), self.binding.explain(&self.specs));
         format!("{name} on {}\n{}\n{parameters}", self.device, self.compiled.plan)

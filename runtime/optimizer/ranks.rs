@@ -62,7 +62,7 @@ impl fmt::Debug for Partials<'_> {
     }
 }
 
-/// Which rank this is, and its way to the others.
+/// This rank's number, the count of ranks, and the caller's all-reduce.
 #[derive(Clone)]
 pub(crate) struct Ranks {
     pub own: usize,

@@ -20,7 +20,7 @@ use crate::error::bail;
 /// Tensors smaller than this keep fp32 state under `state = "int8"`, as do vectors.
 const MIN_QUANTISED: usize = 4096;
 
-/// What decides the code for a tensor.
+/// All that decides which code a tensor needs. Each class becomes one variant of the program.
 #[derive(Clone, Debug)]
 pub struct Class {
     pub bound: Bound,
@@ -113,7 +113,7 @@ impl Binding {
         Ok(binding)
     }
 
-    /// For people: what each of the parameters that it was made from has got.
+    /// The text of `explain`: each parameter's rule, block, formats and settings.
     pub fn explain(&self, specs: &[ParamSpec]) -> String {
         let (mut text, mut trained) = ("parameters:".to_owned(), self.tensors.iter().peekable());
         for (position, spec) in specs.iter().enumerate() {
@@ -181,7 +181,7 @@ impl Binding {
     }
 }
 
-/// The different choices that these parameters get, and each parameter's.
+/// The distinct sets of rule and settings that these parameters get, and the index of each parameter's.
 pub fn choose(recipe: &Config, specs: &[ParamSpec]) -> Result<(Vec<Choice>, Vec<usize>)> {
     check_specs(recipe, specs)?;
     let (mut choices, mut chosen, mut known) = (Vec::new(), Vec::new(), HashMap::new());

@@ -77,7 +77,8 @@ impl Lowering<'_> {
         }
         let applied = g.only(clean, allowed);
 
-        // One non-finite tensor can spoil every clipped one, so those rank second.
+        // Through a global clip, one non-finite gradient spoils all the others. So a tensor whose own gradient
+        // overflowed is named before one that only overflowed once clipped.
         let mut ranks = Vec::new();
         for (variant, &squares) in squares.iter().enumerate() {
             let norm = g.apply(Prim::Sqrt, &[squares]);

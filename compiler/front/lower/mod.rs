@@ -1,5 +1,6 @@
 //! Lowers a whole step: unscale, clip, verdict, reset, update, scaler and clock.
 
+mod baseline;
 mod control;
 mod reset;
 mod rule;
@@ -75,12 +76,7 @@ impl<'a> Lowering<'a> {
                 Array::of_elements("param", class.param, Role::Model),
                 Array::of_elements("grad", Format::Plain(class.grad), Role::Model),
             ];
-            if let (Format::Split16(dtype) | Format::Split8(dtype), Fusion::Staged | Fusion::PerOp) =
-                (class.param, fusion)
-            {
-                arrays[Array::PARAM].format = Format::Plain(dtype);
-                arrays.push(Array::of_elements("master copy", Format::F32, Role::MasterCopy));
-            }
+            baseline::add_master_copy(&mut arrays, fusion);
             let block =
                 if class.block == Level::Tensor { String::new() } else { format!(" by {}", class.block.noun()) };
             Variant { label: format!("{}{block}", class.bound.rule.name.text()), arrays, updates: vec![] }
@@ -187,18 +183,6 @@ impl<'a> Lowering<'a> {
         self.recipe.scaler.as_ref().map(|_| self.var(Var::Scale))
     }
 
-    /// Ends a stage of a baseline, which takes the value through memory.
-    fn stage(&mut self, value: Id) -> Id {
-        let node = self.graph[value].clone();
-        let is_stage = self.fusion != Fusion::Fused && node.level == Level::Element && !matches!(node.op, Op::Keep(_));
-        if is_stage { self.graph.insert(Op::Keep(value), Level::Element, node.variant) } else { value }
-    }
-
-    /// The array that holds the weights at master precision.
-    fn weights(&self, variant: usize) -> usize {
-        self.variants[variant].arrays.iter().position(|array| array.role == Role::MasterCopy).unwrap_or(Array::PARAM)
-    }
-
     /// Stores the new weights and the update count. The state's stores join them later.
     fn update(&mut self, variant: usize, weights: Id, t: Id, verdict: &Verdict) {
         let active = self.graph.input(variant, Input::Active);
@@ -206,16 +190,7 @@ impl<'a> Lowering<'a> {
         let array = self.weights(variant);
         let stores = vec![self.store(variant, array, weights)];
         self.variants[variant].updates.push(Update { turn: Turn::Step, guard, stores, watch: None });
-        if array != Array::PARAM {
-            let fresh = self.fresh(variant);
-            for (turn, guard, from, to) in
-                [(Turn::Before, fresh, Array::PARAM, array), (Turn::After, guard, array, Array::PARAM)]
-            {
-                let value = self.read(variant, from);
-                let stores = vec![self.store(variant, to, value)];
-                self.variants[variant].updates.push(Update { turn, guard, stores, watch: None });
-            }
-        }
+        self.copy_masters(variant, guard);
         let (old, restarted) = (self.field(variant, TensorField::Count), self.count(variant));
         let count = self.graph.select(active, t, restarted);
         let count = self.graph.select(verdict.applied, count, old);

@@ -104,7 +104,7 @@ impl Executor for Cpu {
         let view = unsafe { View::new(frame, grads, self.arrays, self.variables) };
         // SAFETY: no phase is running.
         unsafe { view.keep_history() };
-        // A pass starts where the one before it ended, which is what the cache holds.
+        // Passes alternate in direction, so that each starts on the data that the last one left in the cache.
         let mut backwards = true;
         let (records, scratch) = (view.records(), &self.scratch);
         // A job's tensor, its variant and its items.
