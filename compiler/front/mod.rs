@@ -19,7 +19,7 @@ pub use bind::spec::ParamSpec;
 pub use bind::{Binding, Class, Tensor, choose, foreseen};
 pub use config::Config;
 pub use config::groups::{Choice, Start};
-pub use config::host::{Host, HostGroup, LR_SCALE, Precedence};
+pub use config::host::{Host, HostGroup, HostValue, LR_SCALE, Precedence};
 pub use config::rules::{is_rule_file, library_names};
 #[cfg(feature = "cli")]
 pub use config::schema::schema;

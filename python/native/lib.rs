@@ -5,12 +5,13 @@ mod recipes;
 mod step;
 mod tensors;
 mod training;
+mod variables;
 mod watch;
 
 use pyo3::prelude::*;
 use recipe::ErrorKind;
 use recipe::internal::embed;
-use recipe::internal::ir::{Outcome, Program};
+use recipe::internal::ir::{Extra, Outcome};
 
 pyo3::import_exception!(recipe_optim.errors, RecipeError);
 pyo3::import_exception!(recipe_optim.errors, ParameterError);
@@ -27,6 +28,10 @@ fn raise(error: recipe::Error) -> PyErr {
     }
 }
 
+fn to_python<'py>(py: Python<'py>, value: &impl serde::Serialize) -> PyResult<Bound<'py, PyAny>> {
+    Ok(pythonize::pythonize(py, value)?)
+}
+
 /// Converts between fp32 values and a format of two parts, all of them dense and on the host.
 #[pyfunction]
 fn convert(encode: bool, types: [String; 2], parts: [u64; 2], values: u64, size: [usize; 2]) -> PyResult<()> {
@@ -40,12 +45,6 @@ fn ask_for_huge_pages(address: usize, bytes: usize) {
     embed::ask_for_huge_pages(address, bytes);
 }
 
-/// For each of a run's variables, the state that it restarts, if it is one of those.
-#[pyfunction]
-fn restarted(variables: Vec<String>) -> Vec<Option<String>> {
-    variables.iter().map(|name| Program::restarted(&variables, name).map(str::to_owned)).collect()
-}
-
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -53,12 +52,17 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("APPLIED", Outcome::Applied.code())?;
     module.add("OVERFLOW", Outcome::Overflow.code())?;
     module.add("CLIP_STARTED", recipe::internal::front::lower::CLIP_STARTED)?;
+    module.add("SCALE_SUFFIX", Extra::Scale.suffix())?;
+    module.add("REMAINDER_SUFFIX", Extra::Remainder.suffix())?;
+    module.add("GROUPED_FORMATS", to_python(module.py(), &embed::grouped_formats())?)?;
     module.add_function(wrap_pyfunction!(finish::finish, module)?)?;
-    module.add_function(wrap_pyfunction!(restarted, module)?)?;
+    module.add_function(wrap_pyfunction!(variables::check_variable, module)?)?;
+    module.add_function(wrap_pyfunction!(variables::check_variables, module)?)?;
+    module.add_class::<variables::VariableNames>()?;
     module.add_class::<recipes::Recipe>()?;
     module.add_class::<step::Step>()?;
     module.add_class::<tensors::Tensors>()?;
-    module.add_class::<watch::Watch>()?;
+    module.add_class::<watch::ChangeDetector>()?;
     module.add_function(wrap_pyfunction!(training::main, module)?)?;
     module.add_function(wrap_pyfunction!(convert, module)?)?;
     module.add_function(wrap_pyfunction!(ask_for_huge_pages, module)?)

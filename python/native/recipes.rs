@@ -1,14 +1,33 @@
-//! A checked recipe, and what it makes of a model. Structured values cross as JSON.
+//! A checked recipe, and what it makes of a model.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use recipe::internal::embed;
+use pyo3::types::PyString;
+use recipe::ParamSpec;
+use recipe::internal::embed::{self, GroupValues, HostValue};
 
-use crate::raise;
+use crate::{raise, to_python};
 
-pub type Settings = Vec<(String, String)>;
+/// A group's keys, each with a number or with TOML.
+pub type Settings<'py> = Vec<(String, Bound<'py, PyAny>)>;
+
+pub fn read_group(settings: Settings<'_>) -> PyResult<GroupValues> {
+    let read = |value: Bound<'_, PyAny>| match value.is_instance_of::<PyString>() {
+        true => value.extract().map(HostValue::Text),
+        false => value.extract().map(HostValue::Number),
+    };
+    settings.into_iter().map(|(key, value)| Ok((key, read(value)?))).collect()
+}
+
+pub fn read_groups(groups: Vec<Settings<'_>>) -> PyResult<Vec<GroupValues>> {
+    groups.into_iter().map(read_group).collect()
+}
+
+pub fn read_specs(specs: &Bound<'_, PyAny>) -> PyResult<Vec<ParamSpec>> {
+    embed::specs(pythonize::depythonize(specs)?).map_err(raise)
+}
 
 /// A key that differs in a checkpoint, whether the checkpoint's value is used, and the warning.
 type Difference = (String, bool, String);
@@ -42,26 +61,34 @@ impl Recipe {
         recipe::Recipe::parse(toml).map(Self).map_err(raise)
     }
 
-    fn amend(&self, changes: Settings, steps: Option<u64>) -> PyResult<Self> {
+    fn amend(&self, changes: Vec<(String, String)>, steps: Option<u64>) -> PyResult<Self> {
         embed::amend(&self.0, &changes, steps).map(Self).map_err(raise)
     }
 
-    fn describe(&self) -> PyResult<String> {
-        Ok(embed::describe(&self.0).map_err(raise)?.to_string())
+    fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &embed::describe(&self.0).map_err(raise)?)
     }
 
-    fn resolve(&self, groups: Vec<Settings>, specs: &str) -> PyResult<String> {
-        let resolved = embed::specs(specs).and_then(|specs| embed::resolve(&self.0, &groups, &specs));
-        Ok(resolved.map_err(raise)?.to_string())
+    fn resolve<'py>(&self, groups: Vec<Settings<'py>>, specs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(specs.py(), &embed::resolve(&self.0, &read_groups(groups)?, &read_specs(specs)?).map_err(raise)?)
     }
 
-    fn defaults(&self, group: Settings) -> PyResult<String> {
-        Ok(embed::defaults(&self.0, &group).map_err(raise)?.to_string())
+    fn defaults<'py>(&self, py: Python<'py>, group: Settings<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &embed::defaults(&self.0, &read_group(group)?).map_err(raise)?)
     }
 
-    fn layout(&self, groups: Vec<Settings>, specs: &str, head_dim: Option<usize>) -> PyResult<String> {
-        let layout = || embed::layout(&embed::host(&self.0, &groups, false)?, &embed::specs(specs)?, head_dim);
-        Ok(layout().map_err(raise)?.to_string())
+    fn layout<'py>(
+        &self,
+        groups: Vec<Settings<'py>>,
+        specs: &Bound<'py, PyAny>,
+        head_dim: Option<usize>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let recipe = embed::host(&self.0, &read_groups(groups)?, false).map_err(raise)?;
+        to_python(specs.py(), &embed::layout(&recipe, &read_specs(specs)?, head_dim).map_err(raise)?)
+    }
+
+    fn clamp_scale(&self, scale: Option<f64>) -> f64 {
+        embed::clamp_scale(&self.0, scale)
     }
 
     fn edited_rules(&self, saved: BTreeMap<String, String>) -> Vec<String> {

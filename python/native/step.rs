@@ -7,9 +7,9 @@ use recipe::internal::embed::{self, Allocation, EmbeddedOptimizer, ExternalAlloc
 use recipe::{Device, ErrorKind, Optimizer, Partials};
 
 use crate::finish::finish;
-use crate::raise;
-use crate::recipes::{Recipe, Settings};
+use crate::recipes::{Recipe, Settings, read_group, read_groups, read_specs};
 use crate::tensors::Tensors;
+use crate::{raise, to_python};
 
 /// The exception of a callback, which is raised in place of the error that it caused.
 #[derive(Clone, Default)]
@@ -51,15 +51,15 @@ impl Step {
     fn new(
         py: Python<'_>,
         recipe: &Recipe,
-        groups: Vec<Settings>,
+        groups: Vec<Settings<'_>>,
         scales: bool,
-        specs: &str,
+        specs: &Bound<'_, PyAny>,
         head_dim: Option<usize>,
         gpu: Option<usize>,
         lend: Py<PyAny>,
         ranks: Option<(usize, usize, Py<PyAny>, Py<PyAny>)>,
     ) -> PyResult<Self> {
-        let raised = Raised::default();
+        let (groups, specs, raised) = (read_groups(groups)?, read_specs(specs)?, Raised::default());
         let (for_lend, for_reduce) = (raised.clone(), raised.clone());
         let allocator = ExternalAllocator(Arc::new(move |block, bytes| {
             let arguments = (matches!(block, Allocation::Variables), bytes);
@@ -78,14 +78,14 @@ impl Step {
                 });
             }
             // SAFETY: the package lends whole tensors, which the callback keeps alive.
-            unsafe { EmbeddedOptimizer::new(builder, allocator.clone(), &embed::specs(specs)?) }
+            unsafe { EmbeddedOptimizer::new(builder, allocator.clone(), &specs) }
         };
         let embedded = py.detach(build).map_err(|error| raised.or(error))?;
         Ok(Self { embedded, raised, _allocator: allocator })
     }
 
-    fn offsets(&self) -> String {
-        self.embedded.offsets().to_string()
+    fn offsets<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &self.embedded.offsets())
     }
 
     fn setting_offsets(&self, group: usize, key: &str) -> Vec<usize> {
@@ -96,11 +96,12 @@ impl Step {
         self.embedded.point(tensor, &addresses).map_err(raise)
     }
 
-    fn set_group(&mut self, group: usize, settings: Settings) -> PyResult<bool> {
-        self.embedded.set_group(group, &settings).map_err(raise)
+    fn set_group(&mut self, group: usize, settings: Settings<'_>) -> PyResult<bool> {
+        self.embedded.set_group(group, &read_group(settings)?).map_err(raise)
     }
 
-    fn set_recipe(&mut self, recipe: &Recipe, groups: Vec<Settings>, scales: bool) -> PyResult<bool> {
+    fn set_recipe(&mut self, recipe: &Recipe, groups: Vec<Settings<'_>>, scales: bool) -> PyResult<bool> {
+        let groups = read_groups(groups)?;
         embed::host(&recipe.0, &groups, scales).and_then(|recipe| self.embedded.set_recipe(recipe)).map_err(raise)
     }
 

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyCFunction, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, ffi, intern};
 use recipe::RawParam;
 
@@ -141,9 +141,30 @@ impl GradSource {
         };
         plain.iter_borrowed().any(|kind| kind.as_ptr() == local.get_type_ptr().cast()).then_some(())?;
         // A negated view has the address and the layout of what it negates.
-        (!local.call_method0(intern!(py, "is_neg")).ok()?.is_truthy().ok()?).then_some(())?;
+        (!is_negated(&local)?).then_some(())?;
         self.layout.address(&local).filter(|&address| address != self.value && !may_be_freed(&local, address))
     }
+}
+
+/// `is_neg()` of a plain tensor. Looking the method up and binding it would take longer than the call.
+fn is_negated(tensor: &Bound<'_, PyAny>) -> Option<bool> {
+    static FUNCTION: PyOnceLock<Option<ffi::PyCFunction>> = PyOnceLock::new();
+    let (py, name) = (tensor.py(), intern!(tensor.py(), "is_neg"));
+    let function = FUNCTION.get_or_init(py, || {
+        let method = tensor.getattr(name).ok()?.cast_into::<PyCFunction>().ok()?;
+        // SAFETY: it is a built-in function.
+        unsafe {
+            let is_plain_method = ffi::PyCFunction_GetFlags(method.as_ptr()) == ffi::METH_NOARGS
+                && ffi::PyCFunction_GetSelf(method.as_ptr()) == tensor.as_ptr();
+            ffi::PyCFunction_GetFunction(method.as_ptr()).filter(|_| is_plain_method)
+        }
+    });
+    let answer = match function {
+        // SAFETY: it is a method of every tensor, takes no arguments, and gives a new reference or an error.
+        Some(call) => unsafe { Bound::from_owned_ptr_or_err(py, call(tensor.as_ptr(), std::ptr::null_mut())) },
+        None => tensor.call_method0(name),
+    };
+    answer.ok()?.is_truthy().ok()
 }
 
 /// Once a storage is freed, a tensor's address is just its offset there. No storage holds a terabyte.

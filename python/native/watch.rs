@@ -16,7 +16,7 @@ enum Seen {
 
 #[pyclass(module = "recipe_optim._native")]
 #[derive(Default)]
-pub struct Watch(Vec<(Py<PyAny>, Seen)>);
+pub struct ChangeDetector(Vec<(Py<PyAny>, Seen)>);
 
 /// Whether a list or a dict holds these very objects.
 fn holds(container: &Bound<'_, PyAny>, seen: &[Py<PyAny>]) -> bool {
@@ -35,7 +35,7 @@ fn holds(container: &Bound<'_, PyAny>, seen: &[Py<PyAny>]) -> bool {
 }
 
 #[pymethods]
-impl Watch {
+impl ChangeDetector {
     #[new]
     fn new() -> Self {
         Self::default()

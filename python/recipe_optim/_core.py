@@ -6,7 +6,6 @@ changes nothing that a run depends on, so an interrupt may end it anywhere.
 
 import threading
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -47,7 +46,7 @@ class Core:
         self.recipe, self.head_dim, self.process_group = recipe, head_dim, process_group
         self.keeps_groups = keeps_groups
         self.roster, self.guard = Roster(), Guard()
-        self.run = Run(recipe.variables, recipe.clamp_scale(None))
+        self.run = Run(recipe.variables, recipe.native.clamp_scale(None))
         self.is_swapped = False
         self._grad_dtypes: dict[int, torch.dtype] = {}
         CORES[id(self)] = self
@@ -81,8 +80,8 @@ class Core:
         self._ranks: Ranks | None = None
         #: What the ranks last agreed on.
         self._agreed: object = None
-        self._tensors: _native.Watch | None = None
-        self._values: _native.Watch | None = None
+        self._tensors: _native.ChangeDetector | None = None
+        self._values: _native.ChangeDetector | None = None
         self._settings: list[Settings] = []
         #: The optimizer's `state` and `param_groups`, and each group's `params`, as they are being watched.
         self._containers: tuple[object, object] = (None, None)
@@ -140,12 +139,12 @@ class Core:
         self.adopt(found, Changes())
         return found
 
-    def adopt(self, found: Survey, changes: Changes, run: Mapping[str, Any] | None = None) -> None:
-        """Commits the changes that a survey was made for. `run` has new values for the variables."""
-        if run is None:
+    def adopt(self, found: Survey, changes: Changes, loaded: tuple[dict[str, Any], Recipe] | None = None) -> None:
+        """Commits the changes that a survey was made for. `loaded` has saved variables, and the recipe to go on with."""
+        if loaded is None:
             self.run.arrange(changes, found.arrangement)
         else:
-            self.run.write(changes, run, found.arrangement)
+            self.run.write(changes, loaded[0], found.arrangement, loaded[1])
             changes.add(self.publish_scaler)
             changes.add(self.add_remainders, False)
         changes.add(self.state_names.update, {name for slot in found.own for name in slot.names})
@@ -275,8 +274,8 @@ class Core:
         self._tensors = self._watch_tensors(opt, engine, found)
         return engine
 
-    def _watch_tensors(self, opt: Optimizer, engine: Engine, found: Survey) -> _native.Watch:
-        watch = _native.Watch()
+    def _watch_tensors(self, opt: Optimizer, engine: Engine, found: Survey) -> _native.ChangeDetector:
+        watch = _native.ChangeDetector()
         self.roster.watch(watch)
         engine.watch(watch)
         watch.contents(opt.state)
@@ -310,7 +309,7 @@ class Core:
         return settings
 
     def _watch_values(self, opt: Optimizer, engine: Engine, settings: list[Settings]) -> None:
-        watch, tensors = _native.Watch(), []
+        watch, tensors = _native.ChangeDetector(), []
         for n, group in enumerate(opt.param_groups):
             watch.contents(group)
             if isinstance(group.get("betas"), list):

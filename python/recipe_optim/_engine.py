@@ -1,6 +1,5 @@
 """The native step, bound to torch's memory. It holds nothing that lasts, and can be built again at any time."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from . import _native, _state
 from ._changes import Changes, outside_inference
 from ._ranks import Mirror, is_dtensor, local
-from ._recipe import DTYPE_NAMES, Recipe
+from ._recipe import DTYPE_NAMES, Recipe, Settings
 from ._run import Run, alias
 from ._state import State
 from ._survey import COUNT, THRESHOLD, Slot, Survey, check_kind, is_freed
@@ -58,7 +57,7 @@ class Engine:
         self.native = _native.Step(
             recipe.native, found.groups, scales, self.specs, head_dim, self._gpu, blocks.lend, ranks
         )
-        offsets, count = json.loads(self.native.offsets()), len(found.trained)
+        offsets, count = self.native.offsets(), len(found.trained)
         self._columns = {COUNT: blocks.at(offsets["counts"], count).view(torch.int64)}
         if found.searches:
             self._columns[THRESHOLD] = blocks.at(offsets["thresholds"], count)
@@ -85,7 +84,7 @@ class Engine:
         same_memory = self._blocks.variables is run.block and not self._blocks.have_moved
         return same_memory and self._ranks is found.ranks and (self.specs, self.scales) == (found.specs, scales)
 
-    def watch(self, watch: _native.Watch) -> None:
+    def watch(self, watch: _native.ChangeDetector) -> None:
         for tensor in [self._blocks.variables, self._blocks.zeroed[0]]:
             watch.tensor(tensor)
 
@@ -144,12 +143,12 @@ class Engine:
     def _mirror_of(self, found: Survey, coarse: list[tuple[Tensor, bool]], run: Run) -> Mirror:
         assert found.ranks is not None
         own = range(found.first_group, len(found.groups) - len(found.ranks.later_groups))
-        rows = json.loads(self.native.offsets())["rows"]
+        rows = self.native.offsets()["rows"]
         settings = [(self._blocks.at(offset, length), group in own) for group, offset, length in rows]
         restarts = sorted({name for slot in found.trained for name in slot.restarts})
         return Mirror(found.ranks, coarse + settings, [run.view(name) for name in restarts])
 
-    def set_group(self, group: int, settings: list[tuple[str, str]]) -> bool:
+    def set_group(self, group: int, settings: Settings) -> bool:
         return self.native.set_group(self._first_group + group, settings)
 
     def follow_on_device(self, values: list[tuple[int, str, Tensor]]) -> None:

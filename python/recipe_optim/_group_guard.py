@@ -8,8 +8,8 @@ from ._recipe import Recipe, Settings
 from ._roster import Entry, Group
 from .errors import _warn
 
-#: By the position of a group's first parameter: its values as text.
-_Values = dict[int, dict[str, str]]
+#: By the position of a group's first parameter: its values.
+_Values = dict[int, dict[str, float | str]]
 
 
 class GroupGuard:
@@ -111,7 +111,7 @@ class GroupGuard:
         """A write to some groups only goes by their indices, which the split has moved."""
         for key in {key for values in now.values() for key in values}:
             values = [(last[at][key], own[key]) for at, own in now.items() if key in own and key in last[at]]
-            if len({old == new for old, new in values if old != new or old not in ("0", "0.0")}) == 2:
+            if len({old == new for old, new in values if old != new or old != 0}) == 2:
                 self.warn_of_renumbering(given, len(now))
 
     def warn_of_renumbering(self, given: int, made: int) -> None:
@@ -120,9 +120,7 @@ class GroupGuard:
             "`param_groups`, or a scheduler's list with a value for each, does not mean what it did"
         )
 
-    def _check_parts(
-        self, first: tuple[Entry, Group], other: tuple[Entry, Group], now: dict[int, dict[str, str]]
-    ) -> None:
+    def _check_parts(self, first: tuple[Entry, Group], other: tuple[Entry, Group], now: _Values) -> None:
         """Two parts of one given group should go on differing in just what the recipe made them differ in."""
         (a, a_group), (b, b_group) = first, other
         a_now, b_now, a_then, b_then = (values[e.position] for values in (now, self._expected) for e in (a, b))
@@ -134,18 +132,15 @@ class GroupGuard:
             split = f"the recipe's [[group]]s have put `{a.label}` and `{b.label}` in different `param_groups`"
             if was_same and not is_same:
                 self.warn_of_split(f"{split}, and `{key}` has been changed for only one of them")
-            elif is_same and not was_same and not is_scheduled and a_now[key] not in ("0", "0.0"):
+            elif is_same and not was_same and not is_scheduled and a_now[key] != 0:
                 self.warn_of_split(f"{split}, and a write to `{key}` has undone the difference")
 
 
-def _number(values: dict[str, str], key: str) -> float:
+def _number(values: dict[str, float | str], key: str) -> float:
     """NaN for a formula."""
-    try:
-        return float(values[key])
-    except (KeyError, ValueError):
-        return math.nan
+    return value if isinstance(value := values.get(key), float) else math.nan
 
 
-def _by_position(entries: list[list[Entry]], settings: list[Settings]) -> dict[int, dict[str, str]]:
+def _by_position(entries: list[list[Entry]], settings: list[Settings]) -> _Values:
     pairs = zip(entries, settings, strict=True)
-    return {members[0].position: {plain(key): text for key, text in values} for members, values in pairs if members}
+    return {members[0].position: {plain(key): value for key, value in values} for members, values in pairs if members}

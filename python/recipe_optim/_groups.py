@@ -1,13 +1,12 @@
 """`param_groups`: how the recipe splits them or overrides them, and how their values become settings."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ._recipe import Recipe, Settings, toml
+from ._recipe import Recipe, Settings, setting, toml
 from ._roster import Entry, Group, Roster
 from .errors import RecipeError
 
@@ -69,7 +68,7 @@ def flatten(values: dict[str, Any]) -> dict[str, Any]:
 
 def settings(recipe: Recipe, group: Group) -> Settings:
     """The values of a group that some rule of the recipe may read. The rest are the user's own."""
-    return [(key, toml(value, key)) for key, value in flatten(group).items() if key in recipe.hypers]
+    return [(key, setting(value, key)) for key, value in flatten(group).items() if key in recipe.hypers]
 
 
 def plain(key: str) -> str:
@@ -150,7 +149,7 @@ def of_kept(recipe: Recipe, group: Group, given: dict[str, Any]) -> Settings:
         group = _without_derived(recipe, group, given, defaults(recipe, given))
     given = flatten(given)
     return [
-        (f"{'given' if key in given else 'default'}.{key}", toml(value, key))
+        (f"{'given' if key in given else 'default'}.{key}", setting(value, key))
         for key, value in flatten(group).items()
         if key in recipe.hypers and key != LR_SCALE and not is_filled_in(recipe, given, key, value)
     ]
@@ -171,15 +170,13 @@ def resolve(recipe: Recipe, entries: list[Entry]) -> list[Choice]:
         | {"dtype": "fp32", "grad_dtype": "fp32", "shard": None, "copies": 1}
         for entry in entries
     ]
-    found = json.loads(
-        recipe.native.resolve([settings(recipe, values) for values in given.values()], json.dumps(specs))
-    )
+    resolved, chosen = recipe.native.resolve([settings(recipe, values) for values in given.values()], specs)
     choices = []
-    for choice in found["choices"]:
+    for choice in resolved:
         values = _spell(choice["settings"])
         fixed = {key: value for key, value in flatten(values).items() if key in choice["fixed"]}
         choices.append(Choice(choice["rule"], values, fixed, choice["frozen"], choice["lr_ratio"]))
-    return [choices[n] for n in found["chosen"]]
+    return [choices[n] for n in chosen]
 
 
 def assemble(entries: list[Entry], values: dict[str, Any]) -> Group:
@@ -223,7 +220,7 @@ def keep(recipe: Recipe, entries: list[Entry], given: dict[str, Any], keywords: 
 
 def defaults(recipe: Recipe, given: dict[str, Any]) -> dict[str, Any]:
     """The values of a parameter that no `[[group]]` selects."""
-    return _spell(json.loads(recipe.native.defaults(settings(recipe, given))))
+    return _spell(recipe.native.defaults(settings(recipe, given)))
 
 
 def changes(old: Recipe, new: Recipe, roster: Roster, key: str | None, is_kept: bool) -> list[dict[str, Any]]:

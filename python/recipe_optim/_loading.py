@@ -44,11 +44,13 @@ def _reconcile(recipe: Recipe, tables: Any) -> tuple[Recipe, list[str]]:
 def _load_scaler(core: Core, saved: Mapping[str, Any]) -> list[str]:
     if not (scaler := core.recipe.tables["scaler"]):
         raise ParameterError(f"this is a GradScaler's state, and `{core.recipe.name}` has no [scaler] to take it")
-    scale, count = _record.scale(saved["scale"]), _record.count("_growth_tracker", saved["_growth_tracker"])
+    for theirs, ours in (("scale", "scale"), ("_growth_tracker", "growth_count")):
+        _native.check_variable(ours, theirs, saved[theirs])
     factors = {ours: saved[theirs] for theirs, ours in SCALER_KEYS.items() if theirs in saved}
     recipe, warnings = _reconcile(core.recipe, core.recipe.tables | {"scaler": scaler | factors})
+    numbers = {"scale": recipe.native.clamp_scale(saved["scale"]), "growth_count": saved["_growth_tracker"]}
     changes = Changes()
-    core.run.write(changes, core.run.export() | {"scale": recipe.clamp_scale(scale), "growth_count": count})
+    core.run.write(changes, core.run.export() | numbers)
     changes.set(core, recipe=recipe)
     changes.add(core.publish_scaler)
     changes.commit()
@@ -155,13 +157,13 @@ def _load_optimizer(opt: Optimizer, core: Core, saved: Any) -> list[str]:
     changes.set(core, has_local_clock=record is None and core.process_group is not None)
     changes.add(core.group_guard.forget)
     changes.add(core.expect_values, opt)
-    run = _own_run(recipe, record) if record else _torch_run(core, given)
+    run = _own_run(record) if record else _torch_run(core, given)
     if record is None and any(isinstance(n := own.get(COUNT), Tensor) and n.dtype == torch.int64 for own in given):
         warnings.append(
             f"the state dict's groups have lost their `{KEY}` entry, so the loss scale and the rules' run-level state "
             "are not restored, and the clock is set to the largest update count"
         )
-    core.adopt(found, changes, run)
+    core.adopt(found, changes, (run, recipe))
     return warnings
 
 
@@ -179,14 +181,11 @@ def _add_extras(opt: Optimizer, param: Tensor, extras: dict[str, Any]) -> None:
     opt.state.setdefault(param, {}).update(extras)
 
 
-def _own_run(recipe: Recipe, record: Record) -> dict[str, Any]:
-    scale = recipe.clamp_scale(record.run["scale"] if record.recipe.get("scaler") else None)
-    return record.run | {"scale": scale, "schedule_ended": 0}
+def _own_run(record: Record) -> dict[str, Any]:
+    """A run without a scaler has no scale to go on from."""
+    return {name: value for name, value in record.run.items() if name != "scale" or record.recipe.get("scaler")}
 
 
 def _torch_run(core: Core, given: list[dict[str, Any]]) -> dict[str, Any]:
-    """The scaler stays, and the rules' run-level state starts."""
     steps = max((float(values.get(COUNT, 0)) for values in given), default=0.0)
-    dropped = {*_native.restarted(core.run.names), "diverged", "schedule_ended"}
-    kept = {name: value for name, value in core.run.export().items() if name not in dropped}
-    return kept | {"step": steps, "applied": steps, "calls": steps, "settled": max(steps - 1, 0.0)}
+    return core.run.native.after_foreign_steps(core.run.row(), steps)

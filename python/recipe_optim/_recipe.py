@@ -1,6 +1,7 @@
 """A recipe, from what a Python caller gives for it."""
 
 import json
+import math
 import numbers
 import os
 from collections.abc import Mapping
@@ -12,11 +13,14 @@ import torch
 from . import _native
 from .errors import RecipeError, _warn
 
-Settings: TypeAlias = list[tuple[str, str]]
+#: A group's values as the native module takes them: numbers, or else TOML.
+Settings: TypeAlias = list[tuple[str, float | str]]
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | _native.Recipe
 
 TABLES = ("optimizer", "precision", "scaler", "clip", "schedule", "reset", "step", "group")
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+#: The types that state is stored in, as the native module calls them.
+ENTRY_NAMES = DTYPE_NAMES | {torch.int16: "int16", torch.int8: "int8", torch.uint8: "uint8"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
@@ -41,6 +45,17 @@ def toml(value: Any, key: str) -> str:
     raise RecipeError(f"`{key}` is {value!r}, and a recipe takes numbers, strings, truth values, lists and dicts")
 
 
+def setting(value: Any, key: str) -> float | str:
+    """A group's value for `Settings`."""
+    if type(value) is float:
+        return value
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
+        value = value.item()
+    return (
+        float(value) if isinstance(value, float) or (type(value) is int and abs(value) <= 2**53) else toml(value, key)
+    )
+
+
 def _entries(table: Mapping[str, Any], prefix: str) -> list[str]:
     names = {key: str(key) if str(key).isidentifier() and str(key).isascii() else json.dumps(str(key)) for key in table}
     return [f"{names[key]} = {toml(value, f'{prefix}{key}')}" for key, value in table.items()]
@@ -59,7 +74,7 @@ class Recipe:
     """A checked recipe with its resolved tables. It never changes."""
 
     def __init__(self, native: _native.Recipe) -> None:
-        described = json.loads(native.describe())
+        described = native.describe()
         self.native = native
         self.name: str = described["name"]
         self.tables: dict[str, Any] = described["tables"]
@@ -79,7 +94,7 @@ class Recipe:
     @cached_property
     def defaults(self) -> dict[str, Any]:
         """The settings of a parameter that neither a group nor a `[[group]]` has a value for."""
-        return dict(json.loads(self.native.defaults([])))
+        return self.native.defaults([])
 
     @classmethod
     def load(cls, source: Source, keywords: Mapping[str, Any], steps: Any) -> "Recipe":
@@ -91,7 +106,7 @@ class Recipe:
             native = _native.Recipe.load(source)
         else:
             raise RecipeError(f"a recipe is a path, a library name or a dict, not {source!r}")
-        changes: Settings = []
+        changes: list[tuple[str, str]] = []
         for key, value in keywords.items():
             if key not in TABLES:
                 changes.append((f"optimizer.{key}", toml(value, key)))
@@ -103,11 +118,6 @@ class Recipe:
 
     def changed(self, key: str, value: Any) -> "Recipe":
         return Recipe(self.native.amend([(key, toml(value, key))], None))
-
-    def clamp_scale(self, scale: float | None) -> float:
-        """The nearest scale that the recipe allows, or its first."""
-        scaler = self.tables["scaler"] or {"init": 1, "floor": 1, "cap": 1}
-        return float(min(max(scaler["floor"], scaler["init"] if scale is None else scale), scaler["cap"]))
 
 
 def _replaces_rule(key: str, table: Mapping[str, Any]) -> bool:

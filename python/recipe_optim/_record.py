@@ -1,22 +1,17 @@
 """The JSON that a state dict has in each group: all of a run that is not a parameter's state."""
 
 import json
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from . import _native
 from ._core import Core
 from ._groups import KEY
 from ._recipe import DTYPES
 from ._roster import Group
-from ._run import TENSOR_NAMES
 from .errors import ParameterError
 
 FORMAT = 1
-
-_COUNTS = ["applied", "calls", "growth_count", "overflow_streak", "settled", "skip_streak", "skipped_total", "stalls"]
-_COUNTS += ["step"]
 
 
 @dataclass(frozen=True)
@@ -53,27 +48,8 @@ def merge(texts: list[str], parameters: int) -> str:
 
 
 def count(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 2**53 or value % 1 != 0:
-        raise ParameterError(f"the state dict's `{name}` is {value!r}, which is no count")
+    _native.check_variable("step", name, value)
     return float(value)
-
-
-def scale(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**128:
-        raise ParameterError(f"the state dict's `scale` is {value!r}, which is no loss scale")
-    return float(value)
-
-
-def _check_run(run: Mapping[str, Any]) -> None:
-    scale(run["scale"])
-    for name in _COUNTS:
-        count(name, run[name])
-    for name, value in run.items():
-        is_number = isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**128)
-        if not (is_number or (name in TENSOR_NAMES and isinstance(value, str | None))):
-            raise ParameterError(f"the state dict's `{name}` is {value!r}, which is no number")
-        if name in (*TENSOR_NAMES, "skipped", "reset") and is_number and not math.isfinite(value):
-            raise ParameterError(f"the state dict's `{name}` is {value!r}")
 
 
 def read(groups: list[Group]) -> Record | None:
@@ -85,7 +61,7 @@ def read(groups: list[Group]) -> Record | None:
         found = json.loads(text)
         if found["format"] != FORMAT:
             raise ParameterError(f"the state dict has format {found['format']!r}, and this version reads {FORMAT}")
-        _check_run(found["run"])
+        _native.check_variables(found["run"])
         return Record(
             recipe=dict(found["recipe"].items()),
             run=found["run"],

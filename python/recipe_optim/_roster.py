@@ -259,7 +259,7 @@ class Roster:
         known = self._others if self._model is not None else set()
         return [] if self.is_whole else [name for name in self._strangers(model) if name not in known]
 
-    def watch(self, watch: _native.Watch) -> None:
+    def watch(self, watch: _native.ChangeDetector) -> None:
         for module in self.model.modules() if self.model is not None else ():
             for members in (module._parameters, module._modules):
                 if members and isinstance(members, dict):

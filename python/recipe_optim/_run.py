@@ -1,6 +1,5 @@
 """The run's variables: the scaler, the clock, the statistics and the rules' run-level state."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +9,7 @@ from torch.utils.dlpack import from_dlpack
 from . import _native
 from ._changes import Changes, outside_inference
 from ._native import HISTORY
-
-#: The variables that name a tensor.
-TENSOR_NAMES = ("offender", "stall_offender", "diverged")
+from ._recipe import Recipe
 
 
 def alias(view: Tensor) -> Tensor:
@@ -49,29 +46,35 @@ class Run:
     def view(self, name: str) -> Tensor:
         return self.block[self.names.index(name)]
 
-    def label(self, code: float) -> str | None:
-        return self.labels[int(code) - 1] if 1 <= code <= len(self.labels) else None
+    @property
+    def native(self) -> _native.VariableNames:
+        """It knows what the values mean."""
+        return _native.VariableNames(self.names, self.labels)
+
+    def row(self) -> list[float]:
+        return self.block[: len(self.names)].tolist()
 
     def read(self) -> dict[str, float]:
-        return dict(zip(self.names, self.block[: len(self.names)].tolist(), strict=True))
+        return dict(zip(self.names, self.row(), strict=True))
 
-    def history(self) -> list[dict[str, float]]:
-        rows = [dict(zip(self.names, row, strict=True)) for row in self.block.view(-1, len(self.names)).tolist()]
-        oldest = max(0, rows[0]["calls"] - HISTORY)
-        return sorted((row for row in rows if row["calls"] > oldest), key=lambda row: row["calls"])
+    def history(self) -> list[list[float]]:
+        return self.native.history(self.block.tolist())
 
     def export(self) -> dict[str, float | str | None]:
         """The variables, with tensors by name."""
-        return {name: self.label(value) if name in TENSOR_NAMES else value for name, value in self.read().items()}
+        return self.native.export(self.row())
 
-    def write(self, changes: Changes, values: Mapping[str, Any], arrangement: Arrangement | None = None) -> None:
+    def write(
+        self,
+        changes: Changes,
+        values: dict[str, Any],
+        arrangement: Arrangement | None = None,
+        resumed_under: Recipe | None = None,
+    ) -> None:
         """Takes what `export` gave, and forgets the history. What it lacks is 0, or for a rule's state its start."""
         names, labels, device = arrangement or (self.names, self.labels, self.block.device)
-        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        numbers |= {name: labels.index(values[name]) + 1 for name in TENSOR_NAMES if values.get(name) in labels}
-        restarted = zip(names, _native.restarted(names), strict=True)
-        numbers |= {name: 1 for name, state in restarted if state is not None and state not in values}
-        row = torch.tensor([numbers.get(name, 0) for name in names], dtype=torch.float64, device="cpu")
+        numbers = _native.VariableNames(names, labels).values(values, resumed_under.native if resumed_under else None)
+        row = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         block = self.block if (len(names), device) == (len(self.names), self.block.device) else _zeros(names, device)
         changes.add(block.zero_)
         changes.add(block[: len(row)].copy_, row)

@@ -12,7 +12,7 @@ from ._masters import Remainder
 from ._ranks import like
 from ._recipe import DTYPE_NAMES, DTYPES, Recipe
 from ._record import Record
-from ._state import REMAINDER
+from ._state import REMAINDER, SCALE
 from ._survey import COUNT, THRESHOLD, Slot, Survey
 from .errors import ParameterError
 
@@ -37,7 +37,7 @@ def copied(value: Any, param: Tensor | None) -> Any:
 def check_names(slot: Slot, values: dict[str, Any], record: Record | None) -> None:
     names = {part.name for part in slot.parts or ()} | {COUNT, THRESHOLD, REMAINDER}
     why = "it was made with another rule or other blocks"
-    if stray := [name for name in values if str(name).removesuffix(".scale") not in names]:
+    if stray := [name for name in values if str(name).removesuffix(SCALE) not in names]:
         raise ParameterError(f"the state dict's `{stray[0]}` for `{slot.label}` has no place here: {why}")
     needed = [part.name for part in slot.parts or () if part.resets and part.per != "group"]
     if values and (missing := [name for name in needed + [COUNT] * bool(record) if name not in values]):
@@ -68,7 +68,7 @@ def check_codes(found: Survey, given: list[dict[str, Any]], recipe: Recipe, reco
     for slot, then, values in zip(found.own, slots, given, strict=True):
         was_coded = any(part.per == "group" for part in then.parts or ())
         has_elements = any(part.per == "element" and part.resets for part in slot.parts or ())
-        if values and has_elements and was_coded != any(str(name).endswith(".scale") for name in values):
+        if values and has_elements and was_coded != any(str(name).endswith(SCALE) for name in values):
             raise ParameterError(
                 f"the state of `{slot.label}` was saved {'as' if was_coded else 'without'} 8-bit codes, and has been "
                 "cast on its way here. torch.distributed.checkpoint does that, and writes it into this optimizer's own "

@@ -1,7 +1,8 @@
 """`opt.state`: torch tensors that the step works in, whatever the user has put there."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,13 +10,32 @@ from torch import Tensor
 from . import _native
 from ._changes import Changes
 from ._ranks import is_dtensor, like, local
-from ._recipe import DTYPE_NAMES
+from ._recipe import ENTRY_NAMES
 from ._survey import COUNT, THRESHOLD, Part, Slot, Survey, has_memory, is_freed, span
 from .errors import ParameterError
 
 State: TypeAlias = dict[str, Any]
 
-REMAINDER = "param.remainder"
+SCALE = _native.SCALE_SUFFIX
+REMAINDER = "param" + _native.REMAINDER_SUFFIX
+
+
+class GroupedFormat(NamedTuple):
+    """Codes with a scale for each group of elements in a row."""
+
+    scale_dtype: torch.dtype
+    group: int
+
+    def scales_shape(self, shape: Sequence[int]) -> tuple[int, int]:
+        return shape[0], -(-math.prod(shape[1:]) // self.group)
+
+
+_ENTRY_TYPES = {name: dtype for dtype, name in ENTRY_NAMES.items()}
+#: By the type of their codes.
+GROUPED = {
+    _ENTRY_TYPES[each["codes"]]: GroupedFormat(_ENTRY_TYPES[each["scales"]], each["group"])
+    for each in _native.GROUPED_FORMATS
+}
 
 
 def holders(states: Mapping[Any, Any]) -> list[Tensor]:
@@ -25,19 +45,15 @@ def holders(states: Mapping[Any, Any]) -> list[Tensor]:
 
 def _convert(encode: bool, main: Tensor, extra: Tensor, values: Tensor) -> None:
     """All three are contiguous and on the CPU, and `extra` has been checked against `main`."""
-    types = [DTYPE_NAMES.get(part.dtype, str(part.dtype).removeprefix("torch.")) for part in (main, extra)]
+    types = [ENTRY_NAMES.get(part.dtype, str(part.dtype)) for part in (main, extra)]
     rows = main.shape[0] if main.ndim > 1 else 1
     _native.convert(encode, types, [main.data_ptr(), extra.data_ptr()], values.data_ptr(), [main.numel(), rows])
 
 
-def _scales_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    return shape[0], -(-torch.Size(shape[1:]).numel() // 32)
-
-
 def decode(what: str, main: Tensor, extra: Tensor) -> Tensor:
     """The fp32 values of 8-bit codes and their scales, or of weights and their remainders."""
-    is_coded = not main.is_floating_point()
-    if (is_coded and main.ndim < 2) or extra.shape != (_scales_shape(main.shape) if is_coded else main.shape):
+    grouped = GROUPED.get(main.dtype)
+    if (grouped and main.ndim < 2) or extra.shape != (grouped.scales_shape(main.shape) if grouped else main.shape):
         raise ParameterError(f"the two parts of {what} do not fit: {tuple(main.shape)} and {tuple(extra.shape)}")
     values = torch.empty(main.shape, dtype=torch.float32, device="cpu")
     _convert(False, main.detach().cpu().contiguous(), extra.cpu().contiguous(), values)
@@ -46,7 +62,7 @@ def decode(what: str, main: Tensor, extra: Tensor) -> Tensor:
 
 def _encode(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     codes = torch.empty(values.shape, dtype=dtype, device="cpu")
-    scales = torch.empty(_scales_shape(values.shape), dtype=torch.bfloat16, device="cpu")
+    scales = torch.empty(GROUPED[dtype].scales_shape(values.shape), dtype=GROUPED[dtype].scale_dtype, device="cpu")
     _convert(True, codes, scales, values.to("cpu", torch.float32).contiguous())
     return codes, scales
 
@@ -84,17 +100,17 @@ def values_of(slot: Slot, state: Mapping[str, Any]) -> dict[str, Tensor]:
     for part in slot.parts or ():
         if part.per == "group" or state.get(part.name) is None:
             continue
-        shape, scale = _whole_shape(slot, part), f"{part.name}.scale"
+        shape, scale = _whole_shape(slot, part), part.name + SCALE
         value = own(slot, part.name, state[part.name], shape, part.per == "element")
         if part.name == REMAINDER:
             # One of another format means nothing here, and is less than half of a weight's last place.
             if value.dtype == part.dtype or (value.dtype, part.dtype) == (torch.int32, torch.int16):
                 values[part.name] = value
             continue
-        if value.dtype in (torch.int8, torch.uint8):
+        if grouped := GROUPED.get(value.dtype):
             if len(shape) < 2 or state.get(scale) is None:
                 raise ParameterError(f"the state `{part.name}` of `{slot.label}` is 8-bit codes without `{scale}`")
-            scales = own(slot, scale, state[scale], _scales_shape(shape), True).to(torch.bfloat16)
+            scales = own(slot, scale, state[scale], grouped.scales_shape(shape), True).to(grouped.scale_dtype)
             if value.dtype == part.dtype:
                 values[part.name], values[scale] = value, scales
                 continue
@@ -104,9 +120,9 @@ def values_of(slot: Slot, state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _stored(part: Part, value: Tensor) -> dict[str, Tensor]:
-    if part.dtype.is_floating_point:
+    if part.dtype not in GROUPED:
         return {part.name: value}
-    return dict(zip([part.name, f"{part.name}.scale"], _encode(value.detach(), part.dtype), strict=True))
+    return dict(zip([part.name, part.name + SCALE], _encode(value.detach(), part.dtype), strict=True))
 
 
 def is_resized(slot: Slot, state: Any) -> bool:
@@ -226,7 +242,7 @@ def conform(
     shared = _shared(found, homes)
     for n, (slot, state) in enumerate(zip(slots, current, strict=True)):
         new = {name: number if given is None else number.detach().clone() for name, number in numbers[n].items()}
-        for name in [name for name in state if str(name).endswith((".scale", ".remainder"))]:
+        for name in [name for name in state if str(name).endswith((SCALE, REMAINDER))]:
             if all(part.name != name for part in slot.parts or ()):
                 changes.drop(state, name)
         for part in slot.parts or ():
@@ -272,10 +288,10 @@ def reset(slot: Slot, state: State, changes: Changes) -> None:
 
 def plain(slot: Slot, state: State, name: str) -> Tensor:
     """A conforming state's tensor as fp32 values of its own."""
-    if f"{name}.scale" not in state:
+    if name + SCALE not in state:
         copy: Tensor = state[name].to(torch.float32, copy=True)
         return copy
-    values = decode(f"`{name}`", local(state[name]), local(state[f"{name}.scale"]))
+    values = decode(f"`{name}`", local(state[name]), local(state[name + SCALE]))
     return like(slot.param, values, slot.param.shape)
 
 

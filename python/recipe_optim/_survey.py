@@ -1,10 +1,9 @@
 """Checks the tensors that an optimizer holds, and works out the state that they need."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,7 +51,7 @@ class Slot:
     #: Whether the step can work in the parameter's own memory.
     in_place: bool = True
     #: For the rule's state that does not start at 0: a number, "param" or "computed".
-    starts: dict[str, str] = field(default_factory=dict)
+    starts: dict[str, float | str] = field(default_factory=dict)
     #: The variables that restart its rule's run-level state.
     restarts: list[str] = field(default_factory=list)
 
@@ -94,8 +93,8 @@ class Survey:
     explanation: str = ""
 
     @property
-    def specs(self) -> str:
-        return json.dumps([slot.spec for slot in self.slots])
+    def specs(self) -> list[Spec]:
+        return [slot.spec for slot in self.slots]
 
     @property
     def arrangement(self) -> Arrangement:
@@ -184,7 +183,7 @@ def describe(groups: list[list[Entry]], held: Iterable[Tensor], seen: Mapping[in
     for entry, group in sorted(listed, key=lambda pair: pair[0].position):
         param, label = entry.param, entry.label
         check_kind(f"`{label}`", param)
-        spec: Spec = {"label": label, "names": entry.names, "shape": list(param.shape), "group": group}
+        spec: Spec = {"label": label, "names": list(entry.names), "shape": list(param.shape), "group": group}
         spec |= {"dtype": DTYPE_NAMES[param.dtype], "grad_dtype": DTYPE_NAMES[_grad_dtype(entry, seen)]}
         spec |= {"shard": None, "copies": len(mesh or [0])}
         if is_dtensor(param):
@@ -261,7 +260,7 @@ def survey(
 def _lay_out(recipe: Recipe, found: Survey, head_dim: int | None) -> Survey:
     if not found.slots:
         raise ParameterError("there is no trainable parameter: none of those given has requires_grad=True")
-    layout: dict[str, Any] = json.loads(recipe.native.layout(found.groups, found.specs, head_dim))
+    layout = recipe.native.layout(found.groups, found.specs, head_dim)
     found.variables, found.searches = layout["variables"], layout["searches"]
     found.warnings, found.explanation = layout["warnings"], layout["explanation"]
     for tensor in layout["tensors"]:

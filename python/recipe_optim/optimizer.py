@@ -236,7 +236,7 @@ class RecipeOptimizer(Optimizer, Joinable):
             for group, values in zip(zero.param_groups, updates, strict=False):
                 changes.add(_groups.update, group, values)
         if bool(core.recipe.tables["scaler"]) != bool(recipe.tables["scaler"]):
-            changes.add(core.run.view("scale").fill_, recipe.clamp_scale(None))
+            changes.add(core.run.view("scale").fill_, recipe.native.clamp_scale(None))
         if table == "scaler":
             changes.add(core.publish_scaler)
         changes.add(core.group_guard.forget)
@@ -253,9 +253,9 @@ class RecipeOptimizer(Optimizer, Joinable):
         In a single process it raises `StalledError` for a stall that no step has reported yet.
         """
         core = self._core
-        values = core.run.read()
+        values = core.run.row()
         if core.engine is not None and core.engine.device.type == "cuda" and core.is_bound(self):
-            core.report(core.engine.native.flag_warnings(list(values.values())))
+            core.report(core.engine.native.flag_warnings(values))
             if not _ranks.several():
                 core.engine.native.check_stall()
         return _history(core, [values])[0]

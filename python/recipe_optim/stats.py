@@ -1,13 +1,11 @@
 """What an optimizer tells of its run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from ._core import Core
 from ._run import Run, alias
-
-_REPORT = "report."
 
 
 @dataclass(frozen=True)
@@ -38,29 +36,15 @@ class Stats:
     diverged: str | None = None
 
 
-def _history(core: Core, rows: list[dict[str, float]]) -> list[Stats]:
+def _history(core: Core, rows: list[list[float]]) -> list[Stats]:
     """The statistics of consecutive calls, up to the last."""
-    scales = [row["scale"] for row in rows]
-    if core.is_scaled_outside and rows:
-        scaler = core.grad_scaler and core.grad_scaler()
-        scales = [row["used_scale"] for row in rows[1:]] + [scaler.get_scale() if scaler else rows[-1]["used_scale"]]
-    return [_stats(core.run, row, scale) for row, scale in zip(rows, scales, strict=True)]
-
-
-def _stats(run: Run, values: dict[str, float], scale: float) -> Stats:
-    return Stats(
-        step=int(values["step"]),
-        applied=int(values["applied"]),
-        skipped=bool(values["skipped"]),
-        skipped_total=int(values["skipped_total"]),
-        scale=scale,
-        grad_norm=values["grad_norm"],
-        lr=values["lr"],
-        reset=bool(values["reset"]),
-        offender=run.label(values["offender"]),
-        reports={name.removeprefix(_REPORT): value for name, value in values.items() if name.startswith(_REPORT)},
-        diverged=run.label(values.get("diverged", 0)),
-    )
+    native = core.run.native
+    stats = [Stats(**native.stats(row)) for row in rows]
+    if not (core.is_scaled_outside and rows):
+        return stats
+    scaler, used = core.grad_scaler and core.grad_scaler(), [row[core.run.names.index("used_scale")] for row in rows]
+    scales = [*used[1:], scaler.get_scale() if scaler else used[-1]]
+    return [replace(own, scale=scale) for own, scale in zip(stats, scales, strict=True)]
 
 
 class Live:

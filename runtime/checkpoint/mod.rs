@@ -4,6 +4,7 @@
 //! `metadata` strings, and a `sha256` of those and of every tensor's name, type, shape and bytes.
 
 pub(super) mod reconcile;
+pub(super) mod variables;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;

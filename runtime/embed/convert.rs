@@ -1,10 +1,29 @@
 //! Converts a framework's state between storage formats.
 
+use serde::Serialize;
+
 use crate::Result;
-use crate::compiler::ir::{EntryType, Format};
+use crate::compiler::ir::{EntryType, Format, GROUP};
 use crate::error::bail;
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::cpu;
+
+/// A format of codes, with a scale for each group of them in a row.
+#[derive(Serialize)]
+pub struct GroupedFormat {
+    /// The types of its two parts.
+    codes: &'static str,
+    scales: &'static str,
+    /// Elements in a group.
+    group: usize,
+}
+
+/// All of them.
+pub fn grouped_formats() -> Vec<GroupedFormat> {
+    let pairs = EntryType::ALL.into_iter().flat_map(|main| EntryType::ALL.map(|extra| (main, extra)));
+    let grouped = pairs.filter(|(main, extra)| Format::of_parts(main.0, extra.0).is_some_and(Format::is_grouped));
+    grouped.map(|(main, extra)| GroupedFormat { codes: main.1, scales: extra.1, group: GROUP }).collect()
+}
 
 /// The format whose main and extra part have these types.
 fn format(types: [&str; 2]) -> Result<Format> {

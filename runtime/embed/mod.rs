@@ -3,29 +3,47 @@
 //! The framework can therefore drop it and build another at any time, and lose nothing.
 
 mod convert;
+mod layout;
 mod queries;
 
-use serde_json::{Value, json};
+use serde::Serialize;
 
-pub use self::convert::convert;
+pub use self::convert::{convert, grouped_formats};
+pub use self::layout::layout;
 pub use self::queries::*;
+pub use super::checkpoint::variables::{
+    SavedValue, SavedVariables, VariableNames, check_variable, check_variables, clamp_scale,
+};
 pub use super::device::allocator::{Allocation, ExternalAllocator};
 pub use super::device::memory::ask_for_huge_pages;
 use super::layout::parts::Part;
 use super::optimizer::builder::OptimizerBuilder;
 use super::optimizer::param::RawParam;
+use super::optimizer::stats::Stats;
+pub use super::optimizer::stats::history;
 use super::optimizer::{Optimizer, stats};
 use crate::Result;
+pub use crate::compiler::front::HostValue;
 use crate::compiler::front::{Fixed, HostGroup, ParamSpec, Precedence, Recipe, Settings};
 pub use crate::compiler::ir::HISTORY;
-use crate::compiler::ir::{DType, Flag, TensorField};
+use crate::compiler::ir::{Flag, TensorField};
 use crate::error::bail;
 
-fn dtype(name: &str) -> Result<DType> {
-    match [DType::F32, DType::BF16, DType::F16].into_iter().find(|dtype| dtype.to_string() == name) {
-        Some(dtype) => Ok(dtype),
-        None => bail!(Parameter, "`{name}` is not fp32, bf16 or fp16"),
-    }
+/// The statistics in one row of the variables.
+pub fn stats(values: &[f64], names: &VariableNames) -> Stats {
+    Stats::new(values, names)
+}
+
+/// Where things lie in [`Allocation::Tables`], in bytes.
+#[derive(Serialize)]
+pub struct Offsets {
+    /// The group, place and length of each row of settings.
+    rows: Vec<[usize; 3]>,
+    counts: usize,
+    norms: usize,
+    thresholds: usize,
+    /// The outside scaler's scale and verdict.
+    outside_scaler: usize,
 }
 
 /// The optimizer.
@@ -49,22 +67,22 @@ impl EmbeddedOptimizer {
         Ok(Self(optimizer))
     }
 
-    /// Where the fields and the outside scaler's two settings lie in [`Allocation::Tables`], and the group, place and
-    /// length of each row of settings.
-    pub fn offsets(&self) -> Value {
+    /// Where the framework finds what it reads and writes.
+    pub fn offsets(&self) -> Offsets {
         let workspace = &self.0.compiled.workspace;
         let field = |field: TensorField| workspace.offset(workspace.field(field));
         let settings = workspace.offset(workspace.frame.settings);
         let choices = &self.0.binding.choices;
         let rows = choices.iter().zip(Settings::new(self.0.recipe.config(), choices).rows);
-        let rows = rows.map(|(choice, row)| json!([choice.group, settings + 8 * row, 1 + choice.bound.settings.len()]));
-        json!({
-            "rows": rows.collect::<Value>(),
-            "counts": field(TensorField::Count),
-            "norms": field(TensorField::Norm),
-            "thresholds": field(TensorField::Threshold),
-            "outside_scaler": settings + 8 * Fixed::OutsideScale as usize,
-        })
+        Offsets {
+            rows: rows
+                .map(|(choice, row)| [choice.group, settings + 8 * row, 1 + choice.bound.settings.len()])
+                .collect(),
+            counts: field(TensorField::Count),
+            norms: field(TensorField::Norm),
+            thresholds: field(TensorField::Threshold),
+            outside_scaler: settings + 8 * Fixed::OutsideScale as usize,
+        }
     }
 
     /// Where a group's hyperparameter lies there, for a framework that has its value on the device.
@@ -77,7 +95,7 @@ impl EmbeddedOptimizer {
         entries.map(|entry| workspace.offset(workspace.frame.settings) + 8 * entry).collect()
     }
 
-    /// Gives the addresses of the n-th trained tensor's state, in the order of [`layout`].
+    /// Gives the addresses of the n-th trained tensor's state, in the order of [`layout()`].
     pub fn point(&mut self, n: usize, addresses: &[u64]) -> Result<()> {
         let workspace = &mut self.0.compiled.workspace;
         if workspace.parts.get(n).map(Vec::len) != Some(addresses.len()) {
@@ -91,7 +109,7 @@ impl EmbeddedOptimizer {
     }
 
     /// Takes on new settings for one group, or says that they need other code.
-    pub fn set_group(&mut self, group: usize, settings: &[(String, String)]) -> Result<bool> {
+    pub fn set_group(&mut self, group: usize, settings: &[(String, HostValue)]) -> Result<bool> {
         let (Optimizer { recipe, binding, settings_changed, .. }, new) = (&mut self.0, HostGroup::new(settings)?);
         for choice in binding.choices.iter_mut().filter(|choice| choice.group == group) {
             let changed = choice.with(&new, recipe.config().steps())?;

@@ -247,20 +247,15 @@ impl Optimizer {
         if self.compiled.ranks.is_none() {
             self.report_stall(&variables)?;
         }
-        Ok(Stats::new(&variables, &self.compiled.plan.variables, &self.binding.tensors))
+        Ok(Stats::new(&variables, &self.variable_names()))
     }
 
     /// The statistics after each of the last 1,024 calls, oldest first, for one wait. Calls before a
     /// [`restore`](Self::restore) are left out, but for the last.
     pub fn history(&self) -> Result<Vec<Stats>> {
-        let names = &self.compiled.plan.variables;
-        let values = self.compiled.workspace.variables.read::<f64>(0, names.len() * (1 + HISTORY))?;
-        let (calls, mut rows) =
-            (|row: &[f64]| row[Var::Calls as usize], values.chunks(names.len()).collect::<Vec<_>>());
-        let oldest = (calls(&values) - HISTORY as f64).max(0.0);
-        rows.retain(|row| calls(row) > oldest);
-        rows.sort_by(|a, b| calls(a).total_cmp(&calls(b)));
-        Ok(rows.into_iter().map(|row| Stats::new(row, names, &self.binding.tensors)).collect())
+        let names = self.variable_names();
+        let values = self.compiled.workspace.variables.read::<f64>(0, names.variables.len() * (1 + HISTORY))?;
+        Ok(stats::history(&values, &names).into_iter().map(|row| Stats::new(row, &names)).collect())
     }
 
     /// The address, on the device, of the f64 scale for the next backward pass. A kernel that reads

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Optimizer;
-use super::stats::tensor_name;
 use crate::Result;
 use crate::compiler::front::{ParamSpec, lower};
 use crate::compiler::ir::{Flag, HISTORY, Program, TensorField, Var};
 use crate::error::bail;
 use crate::runtime::checkpoint::reconcile::{edited_rules, reconcile};
+use crate::runtime::checkpoint::variables::{SavedValue, VariableNames, check_count, check_variable};
 use crate::runtime::checkpoint::{Checkpoint, StoredTensor};
 use crate::runtime::layout::parts::Part;
 
@@ -78,7 +78,7 @@ impl Optimizer {
         self.check_parameters(&saved)?;
         let locations = self.locations();
         let entries = self.entries(checkpoint, &locations)?;
-        check_counts(&entries)?;
+        check_numbers(&entries)?;
         let (adopted, differences) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
 
         self.warnings
@@ -93,26 +93,18 @@ impl Optimizer {
             let memory = if location.is_variable { &mut workspace.variables } else { &mut workspace.memory };
             memory.write(location.bytes.start, &entry.bytes, self.stream)?;
         }
-        let mut values = self.variables()?;
-        let scale = &mut values[Var::Scale as usize];
-        *scale = self.recipe.config().scaler.as_ref().map_or(1.0, |scaler| scale.max(scaler.floor).min(scaler.cap));
+        let (names, mut values) = (self.variable_names(), self.variables()?);
         // An offender is stored as its position, and the parameters may have been put in another order.
-        let code = |name: Option<&String>| {
-            let position = self.binding.tensors.iter().position(|tensor| Some(&tensor.name) == name);
-            position.map_or(0.0, |n| n as f64 + 1.0)
-        };
-        for var in [Var::Offender, Var::StallOffender] {
-            let parameter = (values[var as usize] as usize).checked_sub(1).and_then(|n| saved.parameters.get(n));
-            values[var as usize] = code(parameter.map(|(name, _)| name));
-        }
-        let names = &self.compiled.plan.variables;
-        for (name, value) in names.iter().zip(&mut values) {
-            if let Some(state) = Program::restarted(names, name) {
+        let tensors = saved.parameters.iter().map(|(name, _)| name.clone()).collect();
+        let saved_names = VariableNames { tensors, ..names.clone() };
+        for (name, value) in names.variables.iter().zip(&mut values) {
+            if let Some(state) = Program::restarted(&names.variables, name) {
                 *value = saved.restarts.iter().any(|restart| restart == state).into();
             }
         }
-        values[Flag::Diverged.index(names.len())] = code(saved.diverged.as_ref());
-        (values[Flag::Ended.index(names.len())], self.warned) = (0.0, 0);
+        let mut by_name = saved_names.export(&values);
+        by_name[Flag::Diverged.index(values.len())].1 = SavedValue::Tensor(saved.diverged);
+        (values, self.warned) = (names.resume(&by_name, &self.recipe), 0);
         (self.calls, self.stalls) = (values[Var::Step as usize] as u64, values[Var::Stalls as usize] as u64);
         values.resize(values.len() * (1 + HISTORY), 0.0);
         self.compiled.workspace.variables.write(0, &values, self.stream)?;
@@ -128,6 +120,11 @@ impl Optimizer {
         }
     }
 
+    pub(super) fn variable_names(&self) -> VariableNames {
+        let tensors = self.binding.tensors.iter().map(|tensor| tensor.name.clone()).collect();
+        VariableNames { variables: self.compiled.plan.variables.clone(), tensors }
+    }
+
     fn description(&self) -> Result<Description> {
         let (names, values) = (&self.compiled.plan.variables, self.variables()?);
         let pending = names.iter().zip(&values).filter(|(_, value)| **value != 0.0);
@@ -136,7 +133,7 @@ impl Optimizer {
             parameters: self.parameters(),
             rules: self.recipe.config().rule_texts(),
             restarts: pending.filter_map(|(name, _)| Some(Program::restarted(names, name)?.to_owned())).collect(),
-            diverged: tensor_name(values[Flag::Diverged.index(names.len())], &self.binding.tensors),
+            diverged: self.variable_names().tensor(values[Flag::Diverged.index(names.len())]),
         })
     }
 
@@ -232,19 +229,12 @@ impl Optimizer {
 }
 
 /// A checksum shows that a file is as it was written, but another program may have written it.
-fn check_counts(entries: &[(&StateLocation, &StoredTensor)]) -> Result<()> {
-    use Var::{Applied, Calls, Growth, Overflows, Settled, Skipped, Stalls, Step, Streak};
-    let counts = [Applied, Calls, Growth, Overflows, Settled, Skipped, Stalls, Step, Streak];
-    for (location, entry) in entries {
-        let value: f64 = match location.dtype {
-            Dtype::I64 => bytemuck::pod_read_unaligned::<i64>(&entry.bytes) as f64,
-            _ if location.is_variable && counts.iter().any(|&var| location.bytes.start == 8 * var as usize) => {
-                bytemuck::pod_read_unaligned(&entry.bytes)
-            }
-            _ => continue,
-        };
-        if value.fract() != 0.0 || !(0.0..=2_f64.powi(53)).contains(&value) {
-            bail!(Checkpoint, "the checkpoint's `{}` is {value:?}, which is no count", location.name);
+fn check_numbers(entries: &[(&StateLocation, &StoredTensor)]) -> Result<()> {
+    for (StateLocation { name, dtype, .. }, entry) in entries {
+        if let Some(variable) = name.strip_prefix(&format!("{KEY}/run/")) {
+            check_variable(variable, name, &SavedValue::Number(bytemuck::pod_read_unaligned(&entry.bytes)))?;
+        } else if *dtype == Dtype::I64 {
+            check_count(name, &SavedValue::Number(bytemuck::pod_read_unaligned::<i64>(&entry.bytes) as f64))?;
         }
     }
     Ok(())

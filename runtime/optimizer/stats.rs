@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::compiler::front::{Recipe, Tensor};
-use crate::compiler::ir::{Flag, Outcome, Program, Var};
+use crate::compiler::ir::{Flag, HISTORY, Outcome, Program, Var};
+use crate::runtime::checkpoint::variables::VariableNames;
 use crate::{Error, ErrorKind};
 
 pub const IDLE_CAUSES: &str = "Likely causes: no backward pass ran, the gradients were cleared before the step, \
@@ -40,12 +41,21 @@ pub struct Stats {
     pub reports: BTreeMap<String, f64>,
 }
 
-pub(crate) fn tensor_name(code: f64, tensors: &[Tensor]) -> Option<String> {
+fn tensor_name(code: f64, tensors: &[Tensor]) -> Option<String> {
     Some(tensors.get((code as usize).checked_sub(1)?)?.name.clone())
 }
 
+/// Of the variables and the copies that follow them, the rows of the last [`HISTORY`] calls, oldest first.
+pub fn history<'a>(values: &'a [f64], names: &VariableNames) -> Vec<&'a [f64]> {
+    let calls = |row: &[f64]| row[Var::Calls as usize];
+    let oldest = (calls(values) - HISTORY as f64).max(0.0);
+    let mut rows: Vec<_> = values.chunks(names.variables.len()).filter(|row| calls(row) > oldest).collect();
+    rows.sort_by(|a, b| calls(a).total_cmp(&calls(b)));
+    rows
+}
+
 impl Stats {
-    pub(crate) fn new(values: &[f64], names: &[String], tensors: &[Tensor]) -> Self {
+    pub(crate) fn new(values: &[f64], names: &VariableNames) -> Self {
         let get = |var: Var| values[var as usize];
         let report = |(name, &value): (&String, &f64)| Some((name.strip_prefix(Program::REPORT)?.to_owned(), value));
         Self {
@@ -57,9 +67,9 @@ impl Stats {
             grad_norm: get(Var::Norm),
             lr: get(Var::Lr),
             reset: get(Var::Reset) != 0.0,
-            offender: tensor_name(get(Var::Offender), tensors),
-            diverged: tensor_name(values[Flag::Diverged.index(names.len())], tensors),
-            reports: names.iter().zip(values).filter_map(report).collect(),
+            offender: names.tensor(get(Var::Offender)),
+            diverged: names.tensor(values[Flag::Diverged.index(names.variables.len())]),
+            reports: names.variables.iter().zip(values).filter_map(report).collect(),
         }
     }
 }

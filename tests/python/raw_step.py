@@ -45,8 +45,8 @@ def main():
     call("cuCtxPushCurrent_v2", context)
     recipe = _native.Recipe.parse(RECIPE)
     spec = {"label": "w", "names": ["w"], "shape": [ELEMENTS], "dtype": "fp32", "grad_dtype": "fp16"}
-    specs = json.dumps([spec | {"group": 0, "shard": None, "copies": 1}])
-    names = json.loads(recipe.layout([[]], specs, None))["variables"]
+    specs = [spec | {"group": 0, "shard": None, "copies": 1}]
+    names = recipe.layout([[]], specs, None)["variables"]
     variables = upload("d", [SCALE * (name == "scale") for name in names] + [0] * len(names) * _native.HISTORY)
 
     def lend(is_variables, size):
@@ -67,7 +67,7 @@ def main():
 
 def without_gradient(recipe, spec, variables, weight, momentum):
     """The sizes that a rank borrows in a step that needs zeros for its gradient, and the allocations of its own."""
-    specs, lent = json.dumps([spec | {"group": 0, "shard": [0, ELEMENTS], "copies": 1}]), []
+    specs, lent = [spec | {"group": 0, "shard": [0, ELEMENTS], "copies": 1}], []
 
     def lend(is_variables, size):
         if not is_variables:

@@ -122,6 +122,15 @@ impl Table {
         self.set_path(&path, item)
     }
 
+    /// Sets a key of this table to a number. The text is only for errors to show.
+    pub fn set_number(&mut self, key: &str, value: f64) {
+        let line = Span::file("an override", &format!("{key}={value:?}"));
+        let item = Item { value: Value::Number(value), span: line.slice(key.len() + 1..usize::MAX / 2) };
+        let new = KeyValue { key: spelling::key(key), span: line.slice(0..key.len()), item };
+        self.0.retain(|old| old.key != new.key);
+        self.0.push(new);
+    }
+
     fn set_path(&mut self, path: &[Span], item: Item) -> Result<()> {
         let [span, rest @ ..] = path else { return Ok(()) };
         let key = spelling::key(span.text());

@@ -43,6 +43,14 @@ impl Precedence {
     }
 }
 
+/// A value in a host's group.
+#[derive(Clone, Debug)]
+pub enum HostValue {
+    Number(f64),
+    /// Anything else, as `--set` would be given it.
+    Text(String),
+}
+
 /// The settings of one group. A rule ignores those that it does not declare.
 #[derive(Clone, Debug, Default)]
 pub struct HostGroup {
@@ -53,10 +61,15 @@ pub struct HostGroup {
 }
 
 impl HostGroup {
-    /// Reads keys and values, as `--set` would.
-    pub fn new(settings: &[(String, String)]) -> Result<Self> {
+    /// Reads keys and values.
+    pub fn new(settings: &[(String, HostValue)]) -> Result<Self> {
         let mut table = Table::default();
-        settings.iter().try_for_each(|(key, value)| table.set(Precedence::of(key).1, value))?;
+        for (key, value) in settings {
+            match (Precedence::of(key).1, value) {
+                (key, HostValue::Number(value)) => table.set_number(key, *value),
+                (key, HostValue::Text(text)) => table.set(key, text)?,
+            }
+        }
         let hypers = || table.0.iter().filter(|entry| entry.key != LR_SCALE);
         let precedence = |name: &str| {
             let last = settings.iter().map(|(key, _)| Precedence::of(key)).rfind(|(_, known)| *known == name);

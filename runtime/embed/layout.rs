@@ -1,0 +1,107 @@
+//! The state that a framework must allocate for a model. Working it out needs no device.
+
+use serde::Serialize;
+
+use crate::Result;
+use crate::compiler::front::{self, Binding, ParamSpec, Recipe, Start, lower};
+use crate::compiler::ir::{Fusion, Input, Level, Op, Place, Program, Role};
+use crate::compiler::plan::{Layout, Plan};
+use crate::runtime::layout::parts::{Part, parts};
+
+/// What a recipe makes of a model.
+#[derive(Serialize)]
+pub struct ModelLayout {
+    /// The trained ones.
+    tensors: Vec<TensorLayout>,
+    variables: Vec<String>,
+    /// Whether a reset searches for a threshold, which each tensor then keeps.
+    searches: bool,
+    /// See [`is_coupled`].
+    coupled: bool,
+    warnings: Vec<String>,
+    explanation: String,
+}
+
+#[derive(Serialize)]
+struct TensorLayout {
+    /// Among all parameters.
+    position: usize,
+    parts: Vec<PartLayout>,
+    /// Whether the step needs each row's elements together.
+    by_row: bool,
+    /// The variables that restart its rule's run-level state.
+    restarts: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct PartLayout {
+    name: String,
+    dtype: safetensors::Dtype,
+    shape: Vec<usize>,
+    /// A level, or `group` for the scales of a grouped format.
+    per: &'static str,
+    /// Whether a reset clears it.
+    resets: bool,
+    /// None for a start at 0.
+    start: Option<StartValue>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum StartValue {
+    Number(f64),
+    Word(&'static str),
+}
+
+/// Lays out a model for a recipe from [`host`](super::host).
+pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> Result<ModelLayout> {
+    let binding = Binding::new(recipe.config(), specs, head_dim)?;
+    let program = lower::step(recipe.config(), &binding.classes, Fusion::Fused)?;
+    let is_sharded = specs.iter().any(|spec| spec.shard.is_some());
+    let plan = Plan::for_ranks(&program, is_sharded.then_some(1));
+    Ok(ModelLayout {
+        tensors: binding.tensors.iter().map(|tensor| lay_out(tensor, &binding.choices[tensor.choice], &plan)).collect(),
+        searches: lower::threshold_search(recipe.config(), &program).is_some(),
+        coupled: is_coupled(&program),
+        explanation: format!("{plan}\n{}", binding.explain(specs)),
+        variables: plan.variables,
+        warnings: binding.warnings,
+    })
+}
+
+fn lay_out(tensor: &front::Tensor, choice: &front::Choice, plan: &Plan) -> TensorLayout {
+    let Layout { arrays, uses, .. } = &plan.layouts[tensor.variant];
+    let part = |Part { array, index, name, dtype, shape, .. }| {
+        let array = &arrays[array];
+        let per = if index == 1 && array.format.is_grouped() { "group" } else { array.level.noun() };
+        let start = choice.start(&name).filter(|&start| start != Start::Number(0.0)).map(|start| match start {
+            Start::Number(value) => StartValue::Number(value),
+            Start::Param => StartValue::Word("param"),
+            Start::Computed => StartValue::Word("computed"),
+        });
+        PartLayout { name, dtype, shape, per, resets: array.role == Role::OptimizerState, start }
+    };
+    let rule = &choice.bound.rule;
+    let restart = |state| format!("{}{}.{state}", Program::RESTART, rule.name.text());
+    TensorLayout {
+        position: tensor.position,
+        parts: parts(tensor, arrays, |_| 0..0).into_iter().map(part).collect(),
+        by_row: uses[Level::Row as usize] || uses[Level::Block as usize],
+        restarts: rule.run_states().map(restart).filter(|name| plan.variables.contains(name)).collect(),
+    }
+}
+
+/// Whether a tensor's settings, count or state above element level reach a value of the whole run. A rank must then
+/// know those of the tensors that it holds no part of.
+fn is_coupled(Program { graph, .. }: &Program) -> bool {
+    let mut depends = Vec::new();
+    graph.ids().any(|id| {
+        let node = &graph[id];
+        depends.push(match node.op {
+            Op::Input(Input::Hyper(_)) | Op::Read(Place::TensorField(_)) => true,
+            Op::Read(Place::Array(_)) => node.level != Level::Element,
+            ref op => op.operands().iter().any(|operand| depends[operand.index()]),
+        });
+        node.level == Level::Run && depends[id.index()]
+    })
+}
