@@ -1,4 +1,4 @@
-//! Calls into `recipe_optim._runner`, for a command that runs inside a Python process.
+//! Calls into `recipe_optim._train`, for a command that runs inside a Python process.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use recipe::internal::{PythonHost, main_in_python};
 
-/// `recipe_optim._runner.Runner.answer`.
+/// `recipe_optim._train.runner.Runner.answer`.
 struct Answer(Py<PyAny>);
 
 impl PythonHost for Answer {

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ._native import VERSION as __version__
+from ._old_pickles import register_old_modules as _register_old_modules
 from .errors import DeviceError, ParameterError, RecipeError, RecipeWarning, StalledError
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ __all__ = [
     "Stats",
     "__version__",
 ]
+
+_register_old_modules()
 
 # These import torch, which takes seconds that most commands do not need.
 _LAZY = {"RecipeOptimizer": ".optimizer", "Live": ".stats", "Stats": ".stats"}

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from . import _native
-from ._runner import Runner
+from ._train.runner import Runner
 
 #: The exit code for a signal is this plus its number.
 _SIGNALLED = 128

@@ -1,11 +1,8 @@
 """All or nothing: a call first works out its writes, and then makes them where Ctrl-C cannot come between."""
 
 from collections.abc import Callable, MutableMapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
-
-import torch
 
 from . import _native
 
@@ -28,8 +25,3 @@ class Changes:
 
     def commit(self) -> None:
         _native.finish(self.actions)
-
-
-def outside_inference() -> AbstractContextManager[Any]:
-    """For making tensors that last. It leaves autograd's modes alone if it can, since an interrupt could strand one."""
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()

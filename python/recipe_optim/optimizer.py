@@ -14,12 +14,27 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook, _JoinConfig
 from torch.optim import Optimizer
 
-from . import _callers, _groups, _join, _loading, _membership, _ranks, _recipe, _roster, _saving, _scaler, _state, _zero
-from ._changes import Changes, outside_inference
-from ._core import Core
-from ._recipe import Recipe, Source
-from ._roster import Entry
-from ._survey import COUNT, Slot
+from ._checkpoint.grad_scaler import export_scaler
+from ._checkpoint.loading import load_any_state_dict
+from ._checkpoint.saving import complete_state_dict, detached_state, prepare_to_save
+from ._checkpoint.torch_optim import export_to_torch
+from ._config.hypers import RECIPE_KEY, default_values
+from ._config.recipe import Recipe, RecipeLike, read_count
+from ._edits.membership import GroupsDraft, add_group, read_groups, rebind_to_model, warn_if_renumbered
+from ._edits.settings import set_recipe_key
+from ._edits.state import plan_swap, reset_rule_state
+from ._params.ranks import share_failure
+from ._state.access import master_weight
+from ._step.controller import StepController
+from ._step.foreign_scale import watch_other_optimizers
+from ._step.join_checker import find_ddp
+from ._step.shared_scaler import join_scaler
+from ._torch.callers import GradScaleAttribute, calling_zero
+from ._torch.distributed import has_several_ranks, mesh_group
+from ._torch.memory import outside_inference
+from ._torch.modules import find_head_dim, module_behind
+from ._wrappers.join import CatchUpHook
+from ._wrappers.zero import attach_to_zero
 from .errors import ParameterError, RecipeError
 from .stats import Live, Stats, _history
 
@@ -40,7 +55,7 @@ def _in_turn(method: _Method) -> _Method:
 
     @wraps(cast(Callable[..., Any], method))
     def locked(self: "RecipeOptimizer", *arguments: Any, **keywords: Any) -> Any:
-        with self._core.lock:
+        with self._controller.lock:
             return cast(Callable[..., Any], method)(self, *arguments, **keywords)
 
     return cast(_Method, locked)
@@ -62,13 +77,13 @@ class RecipeOptimizer(Optimizer, Joinable):
 
     # GradScaler then leaves unscaling and skipping to the step.
     _step_supports_amp_scaling = True
-    grad_scale = _callers.GradScale()
+    grad_scale = GradScaleAttribute()
     _join_config = _JoinConfig.construct_disabled_join_config()
 
     def __init__(
         self,
         params: Params,
-        recipe: Source,
+        recipe: RecipeLike,
         *,
         steps: int | None = None,
         head_dim: int | None = None,
@@ -80,41 +95,41 @@ class RecipeOptimizer(Optimizer, Joinable):
             raise ParameterError(f"`process_group` is {process_group!r}, not a process group that this rank is in")
         if not isinstance(keep_groups, bool):
             raise RecipeError(f"`keep_groups` is {keep_groups!r}, and must be True or False")
-        if (zero := _callers.zero_redundancy_optimizer()) is not None:
+        if (zero := calling_zero()) is not None:
             process_group, keep_groups = zero.process_group, True
         model = params if isinstance(params, nn.Module) else None
-        origin = _roster.module_behind(params)
-        given = _membership.read(params, [])
+        origin = module_behind(params)
+        given = read_groups(params, [])
         try:
             loaded = Recipe.load(recipe, keywords, steps)
-            head_dim = _recipe.count("head_dim", head_dim) or (None if model is None else _roster.head_dim(model))
-            core = Core(loaded, head_dim, process_group, keep_groups)
-            draft = _membership.Draft(core, [], core.roster)
+            head_dim = read_count("head_dim", head_dim) or (None if model is None else find_head_dim(model))
+            controller = StepController(loaded, head_dim, process_group, keep_groups)
+            draft = GroupsDraft(controller, [], controller.registry)
             for group in given:
                 draft.add(group, {key: value for key, value in keywords.items() if isinstance(value, Tensor)})
         except (RecipeError, ParameterError) as error:
             tensors = (entry.param for group in given for entry in group.entries)
-            if (ranks := process_group or _ranks.group_of(tensors)) is not None:
-                _ranks.share_failure(ranks, error)
+            if (ranks := process_group or mesh_group(tensors)) is not None:
+                share_failure(ranks, error)
             raise
-        self._core = core
-        super().__init__([{"params": [], _groups.KEY: None}], _groups.defaults(loaded, {}))
+        self._controller = controller
+        super().__init__([{"params": [], RECIPE_KEY: None}], default_values(loaded, {}))
         if origin is not None:
-            draft.roster.made_for(origin)
+            draft.registry.made_for(origin)
         if model is not None:
-            draft.roster.attach(model)
+            draft.registry.attach(model)
         draft.commit(self, {})
         if zero is not None:
-            core.zero = weakref.ref(zero)
-            _zero.attach(zero)
-        _membership.warn_if_renumbered(core, given)
+            controller.zero = weakref.ref(zero)
+            attach_to_zero(zero)
+        warn_if_renumbered(controller, given)
 
     @_in_turn
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, as several groups if the recipe's `[[group]]`s split them. Sharded ranks all call it."""
         # The base class's constructor insists on a group.
-        if self.param_groups or param_group != {"params": [], _groups.KEY: None}:
-            _membership.add_group(self, self._core, param_group)
+        if self.param_groups or param_group != {"params": [], RECIPE_KEY: None}:
+            add_group(self, self._controller, param_group)
 
     def share_scaler(self, other: "RecipeOptimizer") -> None:
         """From now on uses the other's loss scale and `[scaler]`, so that both can step on one backward pass.
@@ -123,25 +138,26 @@ class RecipeOptimizer(Optimizer, Joinable):
         """
         if not isinstance(other, RecipeOptimizer):
             raise RecipeError(f"share_scaler takes another RecipeOptimizer, not {type(other).__name__}")
-        _scaler.share(self._core, other._core)
+        join_scaler(self._controller, other._controller)
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the loss scale, for the backward pass. Without a scaler it is the loss itself."""
         if not isinstance(loss, Tensor):
             raise ParameterError(f"the loss must be a tensor, not {type(loss).__name__}")
-        return self._scale(loss) if self._core.has_scaler else loss
+        return self._scale(loss) if self._controller.has_scaler else loss
 
     @_uncompiled
     @_in_turn
     def _scale(self, loss: Tensor) -> Tensor:
-        core = self._core
+        controller = self._controller
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        if core.scaler is None:
-            scaled = wide * core.run.view("scale").to(loss.device, wide.dtype, copy=True)
-            core.guard.is_scaled = True
+        if controller.scaler is None:
+            scaled = wide * controller.variables.view("scale").to(loss.device, wide.dtype, copy=True)
+            controller.misuse.is_scaled = True
         else:
-            scaled = core.scaler.scale_loss(core, wide)
-        core.guard.scaled(core, loss, scaled, self.param_groups)
+            scaled = controller.scaler.scale_loss(controller, wide)
+        controller.misuse.scaled(controller.recipe, loss, scaled, self.param_groups)
+        watch_other_optimizers(controller, loss, scaled)
         return scaled
 
     @overload
@@ -155,15 +171,15 @@ class RecipeOptimizer(Optimizer, Joinable):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        core = self._core
+        controller = self._controller
         try:
-            with core.lock:
+            with controller.lock:
                 if self._join_config.enable:
                     Join.notify_join_context(self)
                 else:
-                    core.join_guard.check(core)
+                    controller.join_checker.check(controller.registry, controller.is_sharded, controller.misuse)
                 outside = (getattr(self, "grad_scale", None), self.found_inf) if hasattr(self, "found_inf") else None
-                core.step(self, outside)
+                controller.step(self, outside)
         except BaseException:
             # GradScaler would leave these behind.
             for name in ("grad_scale", "found_inf"):
@@ -174,7 +190,7 @@ class RecipeOptimizer(Optimizer, Joinable):
     @_in_turn
     def init_state(self) -> None:
         """Makes the state of all trainable parameters now, instead of at the first step."""
-        self._core.with_state(self)
+        self._controller.with_state(self)
 
     @_in_turn
     def reset_state(self, params: Iterable[Tensor | str] | Tensor | str | None = None) -> None:
@@ -182,26 +198,7 @@ class RecipeOptimizer(Optimizer, Joinable):
 
         Their rules' run-level state starts again too. Weights, the scaler, the clock and the clip rule's state stay.
         """
-        core, changes = self._core, Changes()
-        core.roster.follow(self.param_groups)
-        wanted = {id(entry.param) for entry in (core.roster.entries if params is None else self._entries(params))}
-        for slot in core.with_state(self).own if self.state else ():
-            if id(slot.param) in wanted:
-                _state.reset(slot, self.state[slot.param], changes)
-                core.run.restart(changes, slot.restarts)
-        changes.commit()
-
-    def _entries(self, params: Any) -> list[Entry]:
-        known: dict[int | str, Entry] = {}
-        for entry in self._core.roster.entries:
-            known |= dict.fromkeys([id(entry.param), entry.label, *entry.names], entry)
-        entries = []
-        for param in [params] if isinstance(params, Tensor | str) else params:
-            if (found := known.get(_roster.plain_name(param) if isinstance(param, str) else id(param))) is None:
-                shown = f"`{param}`" if isinstance(param, str) else f"this {type(param).__name__}"
-                raise ParameterError(f"{shown} is no parameter of the optimizer")
-            entries.append(found)
-        return entries
+        reset_rule_state(self, self._controller, params)
 
     @_in_turn
     def rebind(self, model: nn.Module) -> None:
@@ -210,41 +207,12 @@ class RecipeOptimizer(Optimizer, Joinable):
         One with a new shape starts its state afresh. If the optimizer was made from a module or its `parameters()`
         or `named_parameters()`, trainable parameters that are new become new groups.
         """
-        _membership.rebind(self, self._core, model)
+        rebind_to_model(self, self._controller, model)
 
     @_in_turn
     def set(self, key: str, value: Any) -> None:
         """Changes a key of the recipe from the next step on: `opt.set("clip.max_norm", 0.5)`."""
-        core, (table, _, name) = self._core, str(key).partition(".")
-        core.roster.follow(self.param_groups)
-        recipe, held = core.recipe.changed(key, value), _state.holders(self.state)
-        if core.scaler is not None and not recipe.tables["scaler"]:
-            raise RecipeError("the scaler is shared with another optimizer, and cannot be turned off")
-        hyper = name if table == "optimizer" else None
-        updates = _groups.changes(core.recipe, recipe, core.roster, hyper, core.keeps_groups)
-        groups = [group | values for group, values in zip(self.param_groups, updates, strict=True)]
-        before, after = core.survey_with(held, core.recipe, self.param_groups), core.survey_with(held, recipe, groups)
-        if [s.parts for s in before.slots] != [s.parts for s in after.slots] or before.variables != after.variables:
-            raise RecipeError(f"this change to `{key}` needs other state; make a new optimizer with it")
-        changes = Changes()
-        changes.add(core.invalidate)
-        changes.set(core, recipe=recipe)
-        for group, values in zip(self.param_groups, updates, strict=True):
-            changes.add(_groups.update, group, values)
-        if core.zero is not None and (zero := core.zero()) is not None:
-            # It copies its own groups over these before each step.
-            for group, values in zip(zero.param_groups, updates, strict=False):
-                changes.add(_groups.update, group, values)
-        if bool(core.recipe.tables["scaler"]) != bool(recipe.tables["scaler"]):
-            changes.add(core.run.view("scale").fill_, recipe.native.clamp_scale(None))
-        if table == "scaler":
-            changes.add(core.publish_scaler)
-        changes.add(core.group_guard.forget)
-        changes.add(core.expect_values, self)
-        changes.commit()
-        if core.engine is not None:
-            # At once, for the replays of a CUDA graph.
-            core.ready(self, core.engine.scales)
+        set_recipe_key(self, self._controller, key, value)
 
     @_in_turn
     def stats(self) -> Stats:
@@ -252,41 +220,41 @@ class RecipeOptimizer(Optimizer, Joinable):
 
         In a single process it raises `StalledError` for a stall that no step has reported yet.
         """
-        core = self._core
-        values = core.run.row()
-        if core.engine is not None and core.engine.device.type == "cuda" and core.is_bound(self):
-            core.report(core.engine.native.flag_warnings(values))
-            if not _ranks.several():
-                core.engine.native.check_stall()
-        return _history(core, [values])[0]
+        controller = self._controller
+        values = controller.variables.row()
+        if controller.bound is not None and controller.bound.device.type == "cuda" and controller.is_bound(self):
+            controller.report(controller.bound.native.flag_warnings(values))
+            if not has_several_ranks():
+                controller.bound.native.check_stall()
+        return _history(controller, [values])[0]
 
     @_in_turn
     def history(self) -> list[Stats]:
         """The statistics after each of the last 1,024 calls, oldest first, for one wait."""
-        return _history(self._core, self._core.run.history())
+        return _history(self._controller, self._controller.variables.history())
 
     @_in_turn
     def grad_norms(self) -> dict[str, float]:
         """The norm of each trained parameter's unscaled gradient in the last call, by name."""
-        engine = self._core.engine
-        return {} if engine is None else dict(zip(engine.labels, engine.norms.tolist(), strict=True))
+        bound = self._controller.bound
+        return {} if bound is None else dict(zip(bound.labels, bound.norms.tolist(), strict=True))
 
     @property
     def live(self) -> Live:
         """The last call's norm, skip flag and scale as device tensors, without a sync."""
-        return Live(self._core.run)
+        return Live(self._controller.variables)
 
     @property
     def recipe(self) -> dict[str, Any]:
         """A copy of the recipe's tables, with their defaults filled in. A table that is off is `False`."""
-        return copy.deepcopy(self._core.recipe.tables)
+        return copy.deepcopy(self._controller.recipe.tables)
 
     @_in_turn
     def master_weights(self) -> dict[str, Tensor]:
         """A float32 copy of each trained parameter at master precision, by name."""
-        self._core.add_remainders(False)
-        found = self._core.with_state(self) if self.state else self._core.survey(self)
-        return {slot.label: _state.master(slot, self.state.get(slot.param, {})) for slot in found.own}
+        self._controller.add_remainders(False)
+        model_layout = self._controller.with_state(self) if self.state else self._controller.lay_out(self)
+        return {layout.label: master_weight(layout, self.state.get(layout.param, {})) for layout in model_layout.own}
 
     @contextmanager
     def swapped(self, name: str) -> Iterator[None]:
@@ -294,22 +262,8 @@ class RecipeOptimizer(Optimizer, Joinable):
 
         One that has not been updated yet stays as it is. Afterwards each has its own bits back.
         """
-        core, swap, back = self._core, Changes(), Changes()
-        with core.lock:
-            slots = [
-                slot
-                for slot in core.with_state(self).own
-                if (name, "element") in [(part.name, part.per) for part in slot.parts or () if part.resets]
-            ]
-            if not slots:
-                raise ParameterError(f"no parameter has state called `{name}` with a value for each element")
-            for slot in slots:
-                back.add(slot.param.detach().copy_, slot.param.detach().clone())
-                if (state := self.state[slot.param])[COUNT] > 0:
-                    swap.add(_put_state, slot, state, name)
-            for changes, is_swapped in [(swap, True), (back, core.is_swapped)]:
-                changes.set(core, is_swapped=is_swapped)
-                changes.add(torch.clear_autocast_cache)
+        with self._controller.lock:
+            swap, back = plan_swap(self, self._controller, name)
         try:
             swap.commit()
             yield
@@ -319,13 +273,13 @@ class RecipeOptimizer(Optimizer, Joinable):
     @_in_turn
     def explain(self) -> str:
         """For people: the plan, and the rule, block and settings that each parameter got."""
-        found = self._core.survey(self, is_early=True)
-        return f"{self._core.recipe.name} on {found.device}\n{found.explanation}"
+        model_layout = self._controller.lay_out(self, is_early=True)
+        return f"{self._controller.recipe.name} on {model_layout.device}\n{model_layout.explanation}"
 
     @_in_turn
     def state_dict(self) -> dict[str, Any]:
         """The state, with the scaler, the clock and the clip rule's. It loads with `weights_only=True`."""
-        _saving.prepare(self, self._core)
+        prepare_to_save(self, self._controller)
         # First among the hooks, so that the user's see all of it.
         with self.register_state_dict_post_hook(_complete, True):
             return super().state_dict()
@@ -338,44 +292,49 @@ class RecipeOptimizer(Optimizer, Joinable):
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
         with outside_inference():
-            _loading.load(self, self._core, state_dict)
-        if self._core.engine is not None and self.state:
+            load_any_state_dict(self, self._controller, state_dict)
+        if self._controller.bound is not None and self.state:
             # At once, for the replays of a CUDA graph.
-            self._core.ready(self, self._core.engine.scales)
+            self._controller.ready(self, self._controller.bound.scales)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     @_in_turn
     def torch_state_dict(self) -> dict[str, Any]:
         """A state dict in float32 for the torch.optim optimizer of the same rule, over the same `param_groups`."""
-        return _saving.export(self, self._core)
+        return export_to_torch(self, self._controller)
 
     @_in_turn
     def scaler_state_dict(self) -> dict[str, Any]:
         """A state dict for a GradScaler."""
-        return _saving.export_scaler(self._core)
+        return export_scaler(self._controller)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """For `with Join([model, opt]):`. Ranks that ran out of inputs take the last one's state, scale and clock."""
-        return _join.CatchUp(self, self._core, self.join_process_group)
+        return CatchUpHook(self, self._controller, self.join_process_group)
 
     @property
     def join_device(self) -> torch.device:
-        return self._core.run.block.device
+        return self._controller.variables.block.device
 
     @property
     def join_process_group(self) -> Any:
-        ddp = _join.ddp_of(self._core)
+        ddp = find_ddp(self._controller.registry)
         return dist.group.WORLD if ddp is None else ddp.process_group
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1.0 had another name for it.
+        super().__setstate__({"_controller" if name == "_core" else name: value for name, value in state.items()})
+
     def __getstate__(self) -> dict[str, Any]:
-        state = defaultdict(dict, {param: _saving.detached(values) for param, values in self.state.items()})
-        return {"defaults": self.defaults, "state": state, "param_groups": self.param_groups, "_core": self._core}
+        state = defaultdict(dict, {param: detached_state(values) for param, values in self.state.items()})
+        return {
+            "defaults": self.defaults,
+            "state": state,
+            "param_groups": self.param_groups,
+            "_controller": self._controller,
+        }
 
 
 def _complete(opt: Any, packed: dict[str, Any]) -> None:
-    _saving.complete(opt, opt._core, packed)
-
-
-def _put_state(slot: Slot, state: _state.State, name: str) -> None:
-    slot.param.detach().copy_(_state.plain(slot, state, name))
+    complete_state_dict(opt, opt._controller, packed)

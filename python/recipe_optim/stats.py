@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ._core import Core
-from ._run import Run, alias
+from ._state.variables import RunVariables
+from ._step.controller import StepController
+from ._torch.memory import alias
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,16 @@ class Stats:
     diverged: str | None = None
 
 
-def _history(core: Core, rows: list[list[float]]) -> list[Stats]:
+def _history(controller: StepController, rows: list[list[float]]) -> list[Stats]:
     """The statistics of consecutive calls, up to the last."""
-    native = core.run.native
+    native = controller.variables.native
     stats = [Stats(**native.stats(row)) for row in rows]
-    if not (core.is_scaled_outside and rows):
+    if not (controller.is_scaled_outside and rows):
         return stats
-    scaler, used = core.grad_scaler and core.grad_scaler(), [row[core.run.names.index("used_scale")] for row in rows]
+    scaler, used = (
+        controller.grad_scaler and controller.grad_scaler(),
+        [row[controller.variables.names.index("used_scale")] for row in rows],
+    )
     scales = [*used[1:], scaler.get_scale() if scaler else used[-1]]
     return [replace(own, scale=scale) for own, scale in zip(stats, scales, strict=True)]
 
@@ -53,25 +57,25 @@ class Live:
     Each is a view that the next step overwrites: clone one to keep it, and never write to one.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, variables: RunVariables) -> None:
+        self._variables = variables
 
     @property
     def grad_norm(self) -> Tensor:
         """The norm of the gradients, unscaled and before clipping."""
-        return alias(self._run.view("grad_norm"))
+        return alias(self._variables.view("grad_norm"))
 
     @property
     def skipped(self) -> Tensor:
         """1 if the call was skipped, and else 0."""
-        return alias(self._run.view("skipped"))
+        return alias(self._variables.view("skipped"))
 
     @property
     def scale(self) -> Tensor:
         """The scale that the call's gradients had, and that `p.grad` still has."""
-        return alias(self._run.view("used_scale"))
+        return alias(self._variables.view("used_scale"))
 
     @property
     def lr(self) -> Tensor:
         """The first group's learning rate in the last applied step."""
-        return alias(self._run.view("lr"))
+        return alias(self._variables.view("lr"))

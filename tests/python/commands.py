@@ -14,7 +14,7 @@ import torch
 import transformers
 from processes import run_all
 from recipe_optim.__main__ import main
-from recipe_optim._runner import learner
+from recipe_optim._train import learner
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 

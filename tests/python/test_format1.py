@@ -4,6 +4,8 @@ import gzip
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,6 +59,11 @@ def test_the_pickle_continues_and_its_state_does_not_start_again(reloads: bool) 
         opt.zero_grad()
     later = {name: value.flatten()[0].item() for name, value in opt.master_weights().items()}
     assert (later, opt.stats().scale) == ({"b": 0.9682381749153137, "w": 0.9633375406265259}, 16)
+
+
+def test_the_pickle_loads_in_a_fresh_process() -> None:
+    code = "import gzip, pickle, sys; print(pickle.load(gzip.open(sys.argv[1]))[1].stats().step)"
+    assert subprocess.check_output([sys.executable, "-c", code, FOLDER / "optimizer.pickle.gz"], text=True) == "3\n"
 
 
 def test_the_lora_run_resumes(desk: Desk) -> None:

@@ -32,7 +32,7 @@ SHARING = {
     "the parameter": lambda opt, p: share([p]),
     "a state dict": lambda opt, p: share(opt.state_dict()["state"][0].values()),
     "the optimizer": lambda opt, p: ForkingPickler.dumps(opt),
-    "the run's variables": lambda opt, p: share([opt._core.run.block]),
+    "the run's variables": lambda opt, p: share([opt._controller.variables.block]),
 }
 
 
@@ -43,7 +43,9 @@ def test_sharing_moves_a_tensor_and_the_step_follows(what):
     step(opt, {p: 4})
     SHARING[what](opt, p)
     # These take the place of any memory that has been freed.
-    others = [torch.full((size,), 7.0, dtype=torch.float64) for size in (1, 64, 256, len(opt._core.run.block)) * 8]
+    others = [
+        torch.full((size,), 7.0, dtype=torch.float64) for size in (1, 64, 256, len(opt._controller.variables.block)) * 8
+    ]
     for _ in range(5):
         step(opt, {p: opt.stats().scale})
     assert (p.item(), opt.state[p]["step"].item(), opt.stats().scale) == (approx(0.4), 6, 32)

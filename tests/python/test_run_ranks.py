@@ -72,14 +72,14 @@ def test_what_fails_on_every_rank_is_told_once(desk):
 
 def fail_in_the_third_attempt(rank):
     from recipe_optim import RecipeOptimizer
-    from recipe_optim._runner import team
+    from recipe_optim._train import launch
 
     def scale(opt, loss, inner=RecipeOptimizer.scale):
         if os.environ["RANK"] == str(rank) and opt.stats().step == 2:
             raise torch.OutOfMemoryError("out of memory")
         return inner(opt, loss)
 
-    RecipeOptimizer.scale, team._GRACE = scale, timedelta(seconds=0.5)
+    RecipeOptimizer.scale, launch._GRACE = scale, timedelta(seconds=0.5)
 
 
 @pytest.mark.parametrize(("rank", "how"), [(0, ""), (1, "--shard")])

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 from transformers import __version__ as _transformers_version
 
-from .._groups import KEY
-from .._recipe import Recipe, Source
+from .._config.hypers import RECIPE_KEY
+from .._config.recipe import Recipe, RecipeLike
 from ..errors import RecipeError
 from ..optimizer import RecipeOptimizer
 from ._rates import group_rates
@@ -46,7 +46,7 @@ _METHODS = (
 )
 
 
-def use_recipe(trainer: Trainer, recipe: Source, **keywords: Any) -> None:
+def use_recipe(trainer: Trainer, recipe: RecipeLike, **keywords: Any) -> None:
     """Makes the trainer train with a `RecipeOptimizer`, which takes over its loss scaling and clipping.
 
     Each `trainer.train()` makes a new optimizer, which is then `trainer.optimizer.optimizer`.
@@ -89,7 +89,7 @@ def _refuse_fields(args: TrainingArguments, advice: dict[str, str]) -> None:
 class _Hooks:
     """The replacements for the trainer's methods, under their names."""
 
-    def __init__(self, trainer: Trainer, recipe: Source, keywords: dict[str, Any]) -> None:
+    def __init__(self, trainer: Trainer, recipe: RecipeLike, keywords: dict[str, Any]) -> None:
         self._trainer, self._recipe, self._keywords = trainer, recipe, keywords
         self._own_log, self._own_create_scheduler = trainer.log, trainer.create_scheduler
         # The run's length is not known yet, and any will do to check the recipe.
@@ -173,7 +173,7 @@ class _Schedule:
 def _name_parameters(trainer: Trainer, model: nn.Module, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
     """Trainer's own optimizer saves no names, and lists the parameters with weight decay before the others."""
     groups = saved.get("param_groups", ())
-    if len(groups) != 2 or any(KEY in group or "param_names" in group for group in groups):
+    if len(groups) != 2 or any(RECIPE_KEY in group or "param_names" in group for group in groups):
         return None
     decayed = set(trainer.get_decay_parameter_names(model))
     trained = [name for name, param in model.named_parameters() if param.requires_grad]

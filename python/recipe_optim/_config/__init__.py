@@ -1,0 +1,1 @@
+"""Recipes and hyperparameters, between Python's values and the native module's."""

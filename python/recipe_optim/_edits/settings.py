@@ -1,0 +1,49 @@
+"""`opt.set`: changes a key of the recipe."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from .._changes import Changes
+from .._config.hypers import update_group
+from .._params.groups import changed_values
+from .._state.access import params_with_state
+from .._step.controller import StepController
+from ..errors import RecipeError
+
+
+def set_recipe_key(opt: Optimizer, controller: StepController, key: str, value: Any) -> None:
+    """Changes the recipe, and the values in `param_groups` that follow from it."""
+    table, _, name = str(key).partition(".")
+    controller.registry.follow(opt.param_groups)
+    recipe, held = controller.recipe.changed(key, value), params_with_state(opt.state)
+    if controller.scaler is not None and not recipe.tables["scaler"]:
+        raise RecipeError("the scaler is shared with another optimizer, and cannot be turned off")
+    hyper = name if table == "optimizer" else None
+    updates = changed_values(controller.recipe, recipe, controller.registry, hyper, controller.keeps_groups)
+    groups = [group | values for group, values in zip(opt.param_groups, updates, strict=True)]
+    before, after = (
+        controller.lay_out_with(held, controller.recipe, opt.param_groups),
+        controller.lay_out_with(held, recipe, groups),
+    )
+    if [s.parts for s in before.params] != [s.parts for s in after.params] or before.variables != after.variables:
+        raise RecipeError(f"this change to `{key}` needs other state; make a new optimizer with it")
+    changes = Changes()
+    changes.add(controller.invalidate)
+    changes.set(controller, recipe=recipe)
+    for group, values in zip(opt.param_groups, updates, strict=True):
+        changes.add(update_group, group, values)
+    if controller.zero is not None and (zero := controller.zero()) is not None:
+        # It copies its own groups over these before each step.
+        for group, values in zip(zero.param_groups, updates, strict=False):
+            changes.add(update_group, group, values)
+    if bool(controller.recipe.tables["scaler"]) != bool(recipe.tables["scaler"]):
+        changes.add(controller.variables.view("scale").fill_, recipe.native.clamp_scale(None))
+    if table == "scaler":
+        changes.add(controller.publish_scaler)
+    changes.add(controller.group_checker.forget)
+    changes.add(controller.expect_values, opt)
+    changes.commit()
+    if controller.bound is not None:
+        # At once, for the replays of a CUDA graph.
+        controller.ready(opt, controller.bound.scales)

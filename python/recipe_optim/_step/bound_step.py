@@ -1,0 +1,230 @@
+"""The native step, bound to torch's memory. It holds nothing that lasts, and can be built again at any time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._changes import Changes
+from .._config.recipe import Recipe
+from .._config.values import Settings
+from .._params.layout import COUNT, THRESHOLD, ModelLayout, ParamLayout
+from .._state.access import State
+from .._state.conform import allocate_part
+from .._state.variables import RunVariables
+from .._torch.distributed import is_dtensor, local
+from .._torch.dtypes import DTYPE_NAMES
+from .._torch.memory import alias, check_kind, is_freed, outside_inference
+from ..errors import ParameterError
+from .mirror import Mirror
+
+
+class _Blocks:
+    """What the native step borrows. It keeps this alive, and must not be reachable from here."""
+
+    def __init__(self, variables: Tensor) -> None:
+        self.variables = variables
+        #: The tables, and then any other zeroed memory.
+        self.zeroed: list[Tensor] = []
+        self._lent: list[tuple[Tensor, int]] = []
+
+    def lend(self, is_variables: bool, size: int) -> int:
+        block = self.variables
+        if is_variables:
+            assert size == block.nbytes
+        else:
+            with outside_inference():
+                self.zeroed.append(block := torch.zeros(-(-size // 8), dtype=torch.float64, device=block.device))
+            if block.is_cuda:
+                # The step may use it on another stream.
+                torch.cuda.synchronize(block.device)
+        self._lent.append((block, block.data_ptr()))
+        return block.data_ptr()
+
+    @property
+    def have_moved(self) -> bool:
+        return any(block.data_ptr() != address for block, address in self._lent)
+
+    def at(self, offset: int, count: int) -> Tensor:
+        return self.zeroed[0][offset // 8 : offset // 8 + count]
+
+
+class BoundStep:
+    def __init__(
+        self, recipe: Recipe, scales: bool, model_layout: ModelLayout, head_dim: int | None, variables: RunVariables
+    ) -> None:
+        self.device, self.scales, self.specs = model_layout.device, scales, model_layout.specs
+        self._gpu = model_layout.device.index if model_layout.device.type == "cuda" else None
+        self._blocks = blocks = _Blocks(variables.block)
+        self._ranks, self._first_group = model_layout.ranks, model_layout.first_group
+        ranks = (
+            (model_layout.ranks.lane, model_layout.ranks.lanes, model_layout.ranks.group, blocks.zeroed)
+            if model_layout.ranks
+            else None
+        )
+        self.native = _native.Step(
+            recipe.native, model_layout.groups, scales, self.specs, head_dim, self._gpu, blocks.lend, ranks
+        )
+        offsets, count = self.native.offsets(), len(model_layout.trained)
+        self._columns = {COUNT: blocks.at(offsets["counts"], count).view(torch.int64)}
+        if model_layout.searches:
+            self._columns[THRESHOLD] = blocks.at(offsets["thresholds"], count)
+        #: What `opt.state` has views of. Sharing one of those moves them all, and leaves the column where it is.
+        self._shown: dict[str, Tensor] = {}
+        self.labels = [layout.spec["label"] for layout in model_layout.trained]
+        self.norms = blocks.at(offsets["norms"], count)
+        self._outside = blocks.at(offsets["outside_scaler"], 2).unbind()
+        self._slots: list[ParamLayout] = []
+        self._tensors = _native.Tensors(0, ())
+        #: By position: dense copies of strided parameters and of gradients, and other ranks' tensors' state.
+        self._values: dict[int, Tensor] = {}
+        self._grads: dict[int, Tensor] = {}
+        self._foreign: dict[int, list[Tensor]] = {}
+        #: Tensors that the step cannot work in, each with the one that stands in for it.
+        self._staged: list[tuple[Tensor, Tensor]] = []
+        #: What completes a step.
+        self._after: list[Callable[[], object]] = []
+        #: Hyperparameters that the user keeps on the GPU, and their entries in the settings table.
+        self._on_device: list[tuple[Tensor, Tensor]] = []
+        self._mirror: Mirror | None = None
+
+    def serves(self, model_layout: ModelLayout, scales: bool, variables: RunVariables) -> bool:
+        same_memory = self._blocks.variables is variables.block and not self._blocks.have_moved
+        return (
+            same_memory
+            and self._ranks is model_layout.ranks
+            and (self.specs, self.scales) == (model_layout.specs, scales)
+        )
+
+    def watch(self, watch: _native.ChangeDetector) -> None:
+        for tensor in [self._blocks.variables, self._blocks.zeroed[0]]:
+            watch.tensor(tensor)
+
+    def bind(self, model_layout: ModelLayout, states: dict[Tensor, State], variables: RunVariables) -> None:
+        """Points the step at the parameters, and at their conforming state."""
+        self._slots, self._tensors = (
+            model_layout.params,
+            _native.Tensors(len(model_layout.params), (Tensor, nn.Parameter)),
+        )
+        self._values, self._grads, self._staged = {}, {}, []
+        kinds = {name: torch.empty(0, dtype=dtype, device="cpu") for dtype, name in DTYPE_NAMES.items()}
+        trained = [
+            (position, layout) for position, layout in enumerate(model_layout.params) if layout.parts is not None
+        ]
+        changes, coarse = Changes(), []
+        for name, column in self._columns.items():
+            if name not in self._shown or self._shown[name].data_ptr() != column.data_ptr():
+                self._shown[name] = alias(column)
+        for n, (position, layout) in enumerate(trained):
+            parts = layout.parts or []
+            if layout.entry is not None:
+                state = states[layout.param]
+                arrays = [local(state[part.name]) for part in parts]
+                self._bind_numbers(n, state, changes)
+                self._bind_param(position, layout, kinds[layout.spec["grad_dtype"]])
+            elif (arrays := self._foreign.get(position, [])) == []:
+                arrays = self._foreign[position] = [allocate_part(layout, part, self.device) for part in parts]
+            self.native.point(n, [array.data_ptr() for array in arrays])
+            if model_layout.is_mirrored:
+                whole = [array for array, part in zip(arrays, parts, strict=True) if not part.is_spread]
+                whole += [column[n] for column in self._columns.values()]
+                coarse += [(tensor, layout.entry is not None) for tensor in whole]
+        changes.commit()
+        self._mirror = self._mirror_of(model_layout, coarse, variables) if model_layout.is_mirrored else None
+        self._after = [partial(own.copy_, stand_in) for own, stand_in in self._staged]
+        self._after.append(
+            partial(torch.autograd.graph.increment_version, [layout.param for layout in model_layout.own])
+        )
+        self._after.append(torch.clear_autocast_cache)
+
+    def _bind_numbers(self, n: int, state: State, changes: Changes) -> None:
+        for name, column in self._columns.items():
+            number, entry = state[name], column[n]
+            if number.device == entry.device and number.data_ptr() == entry.data_ptr():
+                continue
+            if number.is_cpu and number.is_shared():
+                # Other processes count in it too.
+                self._staged.append((number, entry))
+            else:
+                # It may be a view of another entry, so all are read before any is written.
+                changes.add(entry.copy_, number.detach().clone())
+                changes.add(state.__setitem__, name, self._shown[name][n])
+
+    def _bind_param(self, position: int, layout: ParamLayout, kind: Tensor) -> None:
+        param: Any = layout.param
+        value = local(param)
+        if not layout.in_place:
+            self._values[position] = torch.empty(value.shape, dtype=value.dtype, device=self.device)
+            self._staged.append((value.detach(), value := self._values[position]))
+        if value.numel():
+            self._tensors.follow(position, param, value, kind, param.placements if is_dtensor(param) else None)
+
+    def _mirror_of(
+        self, model_layout: ModelLayout, coarse: list[tuple[Tensor, bool]], variables: RunVariables
+    ) -> Mirror:
+        assert model_layout.ranks is not None
+        own = range(model_layout.first_group, len(model_layout.groups) - len(model_layout.ranks.later_groups))
+        rows = self.native.offsets()["rows"]
+        settings = [(self._blocks.at(offset, length), group in own) for group, offset, length in rows]
+        restarts = sorted({name for layout in model_layout.trained for name in layout.restarts})
+        return Mirror(model_layout.ranks, coarse + settings, [variables.view(name) for name in restarts])
+
+    def set_group(self, group: int, settings: Settings) -> bool:
+        return self.native.set_group(self._first_group + group, settings)
+
+    def follow_on_device(self, values: list[tuple[int, str, Tensor]]) -> None:
+        """From now on each step copies these values of groups into the settings, without a sync."""
+        self._on_device = [
+            (self._blocks.at(offset, 1), value)
+            for group, key, value in values
+            for offset in self.native.setting_offsets(self._first_group + group, key)
+        ]
+
+    def lend_gradients(self) -> bool:
+        """Gets ready for a step, or says that a gradient has another type than the step was built for."""
+        for own, stand_in in self._staged:
+            stand_in.copy_(own)
+        return all(self._stage(position) for position in self._tensors.collect())
+
+    def _stage(self, position: int) -> bool:
+        layout = self._slots[position]
+        param: Any = layout.param
+        what, grad = f"the gradient of `{layout.label}`", param.grad
+        check_kind(what, grad)
+        if grad.shape != param.shape or grad.device != param.device or is_dtensor(grad) != is_dtensor(param):
+            raise ParameterError(f"{what} is {tuple(grad.shape)} on {grad.device}, which does not fit the parameter")
+        if DTYPE_NAMES[grad.dtype] != layout.spec["grad_dtype"]:
+            return False
+        if is_dtensor(grad):
+            grad = local(grad.redistribute(param.device_mesh, param.placements))
+        if is_freed(grad):
+            raise ParameterError(f"the memory of {what} has been freed")
+        if position not in self._grads:
+            with outside_inference():
+                copy = torch.empty_strided(grad.shape, layout.strides, dtype=grad.dtype, device=self.device)
+            self._grads[position] = copy
+        staged = self._grads[position].copy_(grad.detach())
+        self._tensors.lend(position, self._values.get(position, local(param)).data_ptr(), staged.data_ptr())
+        return True
+
+    def stream(self) -> int:
+        return 0 if self._gpu is None else int(torch._C._cuda_getCurrentRawStream(self._gpu))
+
+    def run(self, outside: tuple[Any, Any] | None, then: list[Callable[[], object]]) -> list[str]:
+        """Takes the step and `then` as one, and gives new warnings. `outside` is a scaler's scale and `found_inf`."""
+        stream = self.stream()
+        if outside is not None or self._on_device or self._mirror:
+            self.native.flush(stream)
+            for entry, value in self._on_device:
+                entry.copy_(value.detach())
+            for entry, value in zip(self._outside, outside or (), strict=False):
+                if isinstance(value, Tensor):
+                    entry.copy_(local(value).reshape(()))
+                else:
+                    entry.fill_(1 if value is None else value)
+            if self._mirror:
+                self._mirror.refresh()
+        return self.native.run(self._tensors, stream, torch.get_num_threads(), self._after + then)

@@ -1,0 +1,88 @@
+"""The model that a run starts from, and its tokenizer."""
+
+import hashlib
+import sys
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..errors import _warn
+from .failures import RunError
+
+#: Characters in a piece of text for the tokenizer, whose memory grows with the piece, and pieces in a call.
+_PIECE, _PIECES = 1 << 16, 64
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """A tensor's bytes."""
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+class BaseModel:
+    def __init__(self, name: str, dtype: torch.dtype, is_quiet: bool) -> None:
+        if is_quiet:
+            transformers.logging.set_verbosity_error()
+        if is_quiet or not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
+        path = Path(name)
+        if (path.exists() or path.is_absolute() or name.startswith(".")) and not (path / "config.json").is_file():
+            why = "is no folder with a config.json" if path.exists() else "does not exist"
+            raise RunError(f"{name} {why}; give --model a folder that `save_pretrained` wrote, or a name on the hub")
+        self.name = name
+        self.model: Any = self._load("model", transformers.AutoModelForCausalLM, dtype=dtype)
+        self.tokenizer: Any = self._load("tokenizer", transformers.AutoTokenizer)
+        if getattr(self.model, "is_quantized", False):
+            raise RunError(f"{name} is quantized, so its weights cannot be trained or merged into")
+        # A folder without a tokenizer's files still gives one, which knows only its special tokens.
+        if len(self.tokenizer) <= len(set(self.tokenizer.all_special_tokens)):
+            raise RunError(f"{name} has no tokenizer; save one there with `tokenizer.save_pretrained`")
+
+    def _load(self, what: str, kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(self.name, trust_remote_code=False, **options)
+        except Exception as error:
+            # After its first paragraph a message may list every architecture there is.
+            cause = str(error).strip().partition("\nModel type should be")[0]
+            raise RunError(f"cannot load the {what} {self.name}: {cause}") from error
+
+    def describe(self) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.model.state_dict().items()):
+            digest.update(name.encode())
+            digest.update(raw(tensor))
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return {
+            "parameters": sum(param.numel() for param in self.model.parameters()),
+            "max_context": limit if isinstance(limit, int) and 0 < limit < 2**32 else None,
+            "sha256": digest.hexdigest(),
+        }
+
+    def tokenize(self, data: bytes) -> bytes:
+        """The text's tokens as 32-bit integers."""
+        try:
+            text = data.decode()
+        except UnicodeDecodeError as error:
+            _warn(f"the text is not UTF-8 at byte {error.start}; every such byte is read as U+FFFD")
+            text = data.decode(errors="replace")
+        pieces, tokens = list(_pieces(text)), array("I")
+        for start in range(0, len(pieces), _PIECES):
+            for ids in self.tokenizer(pieces[start:][:_PIECES], add_special_tokens=False, verbose=False)["input_ids"]:
+                tokens.extend(ids)
+        if (top := max(tokens, default=0)) >= (known := self.model.get_input_embeddings().weight.shape[0]):
+            raise RunError(f"the tokenizer of {self.name} gives the token {top}, and its model knows only {known}")
+        return tokens.tobytes()
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut after a line's end, where there is one."""
+    start = 0
+    while start < len(text):
+        limit = start + _PIECE
+        end = (text.rfind("\n", start, limit) + 1 or limit) if limit < len(text) else limit
+        yield text[start:end]
+        start = end

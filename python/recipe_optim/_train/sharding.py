@@ -1,0 +1,77 @@
+"""A model over several ranks, and its tensors as wholes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._torch.distributed import is_dtensor, local, shard_of, sharded_like
+from .launch import Team
+
+
+class _WithSpare(nn.Module):
+    """A model and a parameter that is never used. DDP warns if it looks for unused ones and finds none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.spare = model, nn.Parameter(next(model.parameters()).new_zeros(1))
+
+    def forward(self, **inputs: Any) -> Any:
+        return self.model(**inputs)
+
+
+def distribute(model: nn.Module, team: Team, shard: bool) -> nn.Module:
+    """Moves the model to the device, and gives the module to call in training."""
+    if not shard:
+        model.to(team.device)
+        # An expert that no token chose has no gradient. Looking for such also keeps DDP from rearranging its
+        # buckets after the first step, which would make a resumed run add gradients up in another order.
+        return DistributedDataParallel(_WithSpare(model), find_unused_parameters=True) if team.is_joined else model
+
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(team.device.type, (team.size,))
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    # Inner blocks first. Each moves to the device as it is cut, so the whole model never has to fit there.
+    for block in [block for stack in reversed(stacks) for block in stack if type(block).__name__ in kinds]:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
+
+
+@contextmanager
+def accumulating(module: nn.Module, is_last: bool) -> Iterator[None]:
+    """DDP averages gradients after a step's last batch only. FSDP2 does so after each, to keep them sharded."""
+    with module.no_sync() if isinstance(module, DistributedDataParallel) and not is_last else nullcontext():
+        yield
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. Every rank must ask."""
+    found: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+    return found
+
+
+def own_part(param: Tensor, value: Tensor) -> Tensor:
+    """This rank's rows of a whole value for a parameter."""
+    if not is_dtensor(param):
+        return value
+    rows, _ = shard_of("a parameter", param)
+    return value[rows.start : rows.stop]
+
+
+def cut_like(param: Tensor, value: Tensor) -> Tensor:
+    """A whole value, of which only this rank's part is kept if the parameter is sharded and has its shape."""
+    if not is_dtensor(param) or value.shape != param.shape:
+        return value
+    return sharded_like(param, own_part(param, value).to(param.device, copy=True), param.shape)
+
+
+@torch.no_grad()
+def assign(param: Tensor, value: Tensor) -> None:
+    local(param).copy_(own_part(param, value))

@@ -1,0 +1,1 @@
+"""Inside torch's distributed wrappers."""
