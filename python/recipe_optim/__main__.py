@@ -12,6 +12,7 @@ _SIGNALLED = 128
 
 
 def main() -> int:
+    """Runs the command in `sys.argv`, and gives its exit code."""
     # Python's own handler would wait for the native code to return.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Here no thread reads the environment yet. cuBLAS needs the first to repeat its results. The built-in model is

@@ -14,6 +14,7 @@ _KEYS = {"growth_factor": "growth", "backoff_factor": "backoff", "growth_interva
 
 
 def export_scaler(controller: StepController) -> dict[str, Any]:
+    """What `GradScaler.state_dict` would give. Without a `[scaler]` it is empty, as a disabled one's is."""
     if not (scaler := controller.recipe.tables["scaler"]):
         return {}
     run, factors = controller.variables.read(), {theirs: scaler[ours] for theirs, ours in _KEYS.items()}
@@ -21,6 +22,7 @@ def export_scaler(controller: StepController) -> dict[str, Any]:
 
 
 def load_scaler(controller: StepController, saved: Mapping[str, Any]) -> list[str]:
+    """Takes over a GradScaler's scale, growth count and factors, and gives the warnings."""
     if not (scaler := controller.recipe.tables["scaler"]):
         raise ParameterError(f"this is a GradScaler's state, and `{controller.recipe.name}` has no [scaler] to take it")
     for theirs, ours in (("scale", "scale"), ("_growth_tracker", "growth_count")):

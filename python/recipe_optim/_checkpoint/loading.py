@@ -21,6 +21,7 @@ from .saved_state import check_codes, check_names, copy_extra, separate_extras, 
 
 
 def load_any_state_dict(opt: Optimizer, controller: StepController, saved: Any) -> None:
+    """Tells from its keys whose state dict this is, and loads it."""
     if isinstance(saved, Mapping) and not saved:
         return  # A disabled GradScaler's.
     controller.invalidate()
@@ -97,8 +98,8 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
     run = _own_run(record) if record else _torch_run(controller, given)
     if record is None and any(isinstance(n := own.get(COUNT), Tensor) and n.dtype == torch.int64 for own in given):
         warnings.append(
-            f"the state dict's groups have lost their `{RECIPE_KEY}` entry, so the loss scale and the rules' run-level state "
-            "are not restored, and the clock is set to the largest update count"
+            f"the state dict's groups have lost their `{RECIPE_KEY}` entry, so the loss scale and the rules' "
+            "run-level state are not restored, and the clock is set to the largest update count"
         )
     controller.adopt(model_layout, changes, (run, recipe))
     return warnings

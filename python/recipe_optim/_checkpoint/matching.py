@@ -23,6 +23,7 @@ class Place(NamedTuple):
 
 
 def reconcile_recipe(recipe: Recipe, tables: Any) -> tuple[Recipe, list[str]]:
+    """The recipe with the numbers of a checkpoint's tables, and a warning for each difference."""
     native, differences = recipe.native.reconcile(json.dumps(tables, default=str))
 
     def is_in_groups(key: str, is_adopted: bool) -> bool:
@@ -70,7 +71,7 @@ def check_order(layouts: list[ParamLayout], given: list[dict[str, Any]], saved: 
         if is_resized(layout, values):
             shape = next((tuple(v.shape) for v in values.values() if isinstance(v, Tensor) and v.ndim), ())
             raise ParameterError(
-                f"the state that falls to `{layout.label}` has the shape {shape}, not {tuple(layout.param.shape)}. Without "
-                "names on both sides, parameters are matched by their order, group by group. Give RecipeOptimizer the "
+                f"the state that falls to `{layout.label}` has the shape {shape}, not {tuple(layout.param.shape)}. "
+                "Without names on both sides, parameters are matched by their order. Give RecipeOptimizer the "
                 "same parameter groups as torch's optimizer had, or add `param_names` to the state dict's groups"
             )

@@ -15,6 +15,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Record:
+    """What a state dict has beside torch's own keys, once it has been checked."""
+
     recipe: dict[str, Any]
     run: dict[str, Any]
     #: For each listed parameter, its place in the order that the user gave.
@@ -30,6 +32,7 @@ class Record:
 
 
 def write_record(controller: StepController, extras: list[str], master_dtypes: list[str]) -> str:
+    """The JSON that `read_record` reads."""
     order = [entry.position for group in controller.registry.groups for entry in group]
     required = {
         "format": FORMAT,

@@ -43,6 +43,8 @@ _TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable", "maximize", "
 
 
 class GroupLoader:
+    """Works out `param_groups` after a load, such that each parameter goes on with the values that it trained with."""
+
     def __init__(
         self, recipe: Recipe, saved: list[Group], places: dict[ParamEntry, Place], record: Record | None
     ) -> None:

@@ -36,6 +36,7 @@ def copy_extra(value: Any, param: Tensor | None) -> Any:
 
 
 def check_names(layout: ParamLayout, values: dict[str, Any], record: Record | None) -> None:
+    """Refuses a state with other names than the rule's. It fills in the count that torch's SGD lacks."""
     names = {part.name for part in layout.parts or ()} | {COUNT, THRESHOLD, REMAINDER}
     why = "it was made with another rule or other blocks"
     if stray := [name for name in values if str(name).removesuffix(SCALE) not in names]:

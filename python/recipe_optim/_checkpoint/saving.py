@@ -18,6 +18,7 @@ from .record import write_record
 
 
 def prepare_to_save(opt: Optimizer, controller: StepController) -> None:
+    """Comes before `Optimizer.state_dict`."""
     controller.add_remainders(False)
     if is_distributed_checkpoint():
         # It loads into a state dict, and so only what that has. While there are gradients it makes no state itself.

@@ -65,6 +65,7 @@ def in_group_spelling(group: Group, flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_filled_in(recipe: Recipe, given: dict[str, Any], key: str, value: Any) -> bool:
+    """Whether a group's value is just the recipe's, which the user has neither given nor changed."""
     return key not in given and isinstance(value, int | float | str) and value == recipe.defaults.get(key)
 
 
@@ -83,6 +84,7 @@ def update_group(group: Group, values: dict[str, Any]) -> None:
 
 
 def same_value(a: Any, b: Any, key: str) -> bool:
+    """Compares by value, so a tensor equals its number and a list its tuple."""
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(same_value(x, y, key) for x, y in zip(a, b, strict=True))
     return to_toml(a, key) == to_toml(b, key) or bool(a == b)

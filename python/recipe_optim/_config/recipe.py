@@ -52,6 +52,7 @@ class Recipe:
 
     @classmethod
     def load(cls, source: RecipeLike, keywords: Mapping[str, Any], steps: Any) -> "Recipe":
+        """Reads a recipe, and applies the keywords of `RecipeOptimizer` to it."""
         if isinstance(source, _native.Recipe):
             native = source
         elif isinstance(source, Mapping):

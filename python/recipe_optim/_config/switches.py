@@ -36,5 +36,6 @@ def ignored_keys(recipe: Recipe, groups: list[Group]) -> list[str]:
 
 
 def refuse_switches(recipe: Recipe, rule: Any, group: Group) -> None:
+    """Raises where `ignored_switch` finds one."""
     if problem := ignored_switch(recipe, rule, group):
         raise RecipeError(f"a parameter group {problem}")

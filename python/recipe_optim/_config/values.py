@@ -51,5 +51,6 @@ def to_setting(value: Any, key: str) -> float | str:
 
 
 def toml_entries(table: Mapping[str, Any], prefix: str) -> list[str]:
+    """A `key = value` for each entry. `prefix` goes before the keys in errors."""
     names = {key: str(key) if str(key).isidentifier() and str(key).isascii() else json.dumps(str(key)) for key in table}
     return [f"{names[key]} = {to_toml(value, f'{prefix}{key}')}" for key, value in table.items()]

@@ -124,6 +124,7 @@ def _wrappers_keys(opt: Optimizer, controller: StepController) -> dict[str, Any]
 
 
 def add_group(opt: Optimizer, controller: StepController, group: Any) -> None:
+    """`opt.add_param_group`."""
     if not isinstance(group, Mapping) or "params" not in group:
         raise ParameterError("a parameter group must be a dict with the key `params`")
     controller.registry.follow(opt.param_groups)
@@ -134,6 +135,7 @@ def add_group(opt: Optimizer, controller: StepController, group: Any) -> None:
 
 
 def rebind_to_model(opt: Optimizer, controller: StepController, model: nn.Module) -> None:
+    """`opt.rebind`."""
     if not isinstance(model, nn.Module):
         raise ParameterError(f"rebind takes a module, not {type(model).__name__}")
     controller.registry.follow(opt.param_groups)

@@ -27,7 +27,10 @@ def _grad_dtype(entry: ParamEntry, seen: Mapping[int, torch.dtype]) -> torch.dty
 def describe_params(
     groups: list[list[ParamEntry]], held: Iterable[Tensor], seen: Mapping[int, torch.dtype]
 ) -> list[ParamLayout]:
-    """This rank's parameters that are trainable, have a gradient or are in `held`. `seen` has earlier gradients' types."""
+    """This rank's parameters that are trainable, have a gradient or are in `held`.
+
+    `seen` has the types of earlier gradients, by position.
+    """
     keep = {id(param) for param in held} | {id(e.param) for group in groups for e in group if e.param.grad is not None}
     listed = [(e, n) for n, group in enumerate(groups) for e in group if e.param.requires_grad or id(e.param) in keep]
     mesh = mesh_ranks(entry.param for entry, _ in listed)
@@ -55,7 +58,8 @@ def device_of(layouts: list[ParamLayout]) -> torch.device:
             raise ParameterError(f"`{layout.label}` is on the device {own.device}; only cpu and cuda work")
         if own.device != (first := local(layouts[0].param).device):
             raise ParameterError(
-                f"`{layouts[0].label}` is on {first} and `{layout.label}` on {own.device}; an optimizer serves one device"
+                f"`{layouts[0].label}` is on {first} and `{layout.label}` on {own.device}; "
+                "an optimizer serves one device"
             )
         if not has_memory(own):
             raise ParameterError(f"`{layout.label}` is a {type(own).__name__} without plain memory of its own")

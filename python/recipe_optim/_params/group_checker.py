@@ -15,6 +15,8 @@ _Values = dict[int, dict[str, float | str]]
 
 
 class GroupChecker:
+    """Compares the groups' values with earlier ones, and gives each kind of warning once."""
+
     def __init__(self) -> None:
         #: The groups' values as the optimizer left them, and at the last check.
         self._expected: _Values = {}
@@ -47,6 +49,7 @@ class GroupChecker:
         settings: list[Settings],
         is_kept: bool,
     ) -> None:
+        """Comes before a step whenever `param_groups` has been written to."""
         self.expect(entries, settings)
         last, now = self._last, _by_position(entries, settings)
         self._last = now

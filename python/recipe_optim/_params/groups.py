@@ -12,6 +12,7 @@ from .registry import ParamEntry, ParamRegistry
 
 
 def assemble_group(entries: list[ParamEntry], values: dict[str, Any]) -> Group:
+    """A dict for `param_groups`. As in torch, it has `param_names` if all parameters have names."""
     group: Group = {"params": [entry.param for entry in entries], **values}
     if entries and all(entry.names for entry in entries):
         group["param_names"] = [entry.label for entry in entries]

@@ -41,7 +41,7 @@ class StatePart(NamedTuple):
 
 @dataclass(eq=False)
 class ParamLayout:
-    """A parameter that the native step is told about. Another rank's has no entry."""
+    """One parameter and the tensors of its state. One that another rank holds has no entry."""
 
     spec: Spec
     entry: ParamEntry | None
@@ -87,6 +87,8 @@ class VariableLayout(NamedTuple):
 
 @dataclass
 class ModelLayout:
+    """What a recipe makes of an optimizer's parameters: all that is needed to allocate state and build the step."""
+
     device: torch.device
     params: list[ParamLayout]
     ranks: Ranks | None
@@ -151,6 +153,7 @@ def lay_out_model(
     ranks: Ranks | None,
     head_dim: int | None,
 ) -> ModelLayout:
+    """Lays out this rank's parameters, together with those of ranks that hold others."""
     if ranks is None:
         return _ask_for_layout(recipe, ModelLayout(device, own, None, groups), head_dim)
     if ranks.earlier_groups or ranks.later_groups:

@@ -33,13 +33,13 @@ class Ranks:
     #: What all ranks call this rank's own.
     labels: list[str]
     #: The most ranks that share a tensor.
-    lanes: int
+    largest_mesh: int
     #: The groups of the ranks that hold other tensors, as they were when the ranks agreed.
     earlier_groups: list[Settings]
     later_groups: list[Settings]
 
     @property
-    def lane(self) -> int:
+    def mesh_rank(self) -> int:
         return self.mesh.index(dist.get_rank())
 
     def add(self, values: Tensor) -> None:

@@ -67,7 +67,7 @@ def read_entries(items: Any, known: list[ParamEntry]) -> list[ParamEntry]:
 
 
 class ParamRegistry:
-    """The entries of each of `param_groups`, as they were last seen."""
+    """The optimizer's parameters with their names, group by group, as `param_groups` last had them."""
 
     def __init__(self) -> None:
         self.groups: list[list[ParamEntry]] = []
@@ -122,12 +122,14 @@ class ParamRegistry:
         return origin if any(module is origin for module in model.modules()) else None
 
     def attach(self, model: nn.Module) -> None:
+        """Watches this model from now on, for parameters that it replaces or gains."""
         present = {id(param) for param in model.parameters()}
         self._model = weakref.ref(model)
         self._in_model = {entry.position for entry in self.entries if id(entry.param) in present}
         self._others = set(self._unregistered_names(model))
 
     def _unregistered_names(self, model: nn.Module) -> list[str]:
+        """Names of the model's trainable parameters that this optimizer does not hold."""
         ours = {id(entry.param) for entry in self.entries}
         return [plain_name(name) for name, p in model.named_parameters() if p.requires_grad and id(p) not in ours]
 
@@ -152,6 +154,7 @@ class ParamRegistry:
         self.groups = followed
 
     def check_model(self) -> None:
+        """Raises if the model has replaced one of the parameters, and warns if it has gained one."""
         if (model := self.model) is None:
             return
         current = {plain_name(name): param for name, param in named_parameters(model)}

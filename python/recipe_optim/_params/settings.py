@@ -13,7 +13,7 @@ from .registry import ParamEntry
 
 
 def _without_derived(recipe: Recipe, group: Group, given: dict[str, Any], first: dict[str, Any]) -> Group:
-    """Leaves out the defaults that follow other values and are as they were `first` filled in, so that they do follow."""
+    """Leaves out defaults that derive from other values and are still as `first` had them, so that they follow."""
     given, first = flatten_betas(given), flatten_betas(first)
     follows = {key for key in recipe.derived if key in first and key not in given}
     return {

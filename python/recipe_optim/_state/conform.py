@@ -18,6 +18,7 @@ from .reading import is_resized, read_numbers, read_tensors, start_missing, whol
 
 
 def allocate_part(layout: ParamLayout, part: StatePart, device: torch.device) -> Tensor:
+    """Zeros for one tensor of a state, laid out in memory as the parameter is."""
     if part.per == "element" and layout.entry is not None:
         tensor = torch.empty_strided(local(layout.param).shape, layout.strides, dtype=part.dtype, device=device)
     else:

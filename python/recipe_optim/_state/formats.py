@@ -59,6 +59,7 @@ def _encode(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def in_format(part: StatePart, value: Tensor) -> dict[str, Tensor]:
+    """A state's values as the step stores them, by name: as they are, or as codes and scales."""
     if part.dtype not in GROUPED:
         return {part.name: value}
     return dict(zip([part.name, part.name + SCALE], _encode(value.detach(), part.dtype), strict=True))

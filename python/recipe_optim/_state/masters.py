@@ -12,7 +12,7 @@ from .formats import decode
 
 @dataclass
 class Remainder:
-    """What a parameter's master had beyond its 16 bits. It waits for the next step, as the model may be loaded later."""
+    """A master weight's bits beyond the first 16. They wait for the next step, as the model may be loaded later."""
 
     label: str
     param: Tensor

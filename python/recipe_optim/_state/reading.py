@@ -15,6 +15,7 @@ from .formats import GROUPED, REMAINDER, SCALE, decode, in_format
 
 
 def whole_shape(layout: ParamLayout, part: StatePart) -> tuple[int, ...]:
+    """A state tensor's shape over all ranks."""
     if part.per == "element":
         return tuple(layout.param.shape)
     return (layout.param.shape[0], part.shape[1]) if part.per == "group" else part.shape

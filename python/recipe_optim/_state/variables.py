@@ -14,7 +14,7 @@ from .._torch.memory import outside_inference
 
 
 class RunVariables:
-    """They lie in one tensor, followed by their history, and it outlasts any compiled step."""
+    """The variables in one f64 tensor, followed by their history. It outlasts any compiled step."""
 
     def __init__(self, names: list[str], scale: float) -> None:
         self.names = names

@@ -32,6 +32,7 @@ class _Blocks:
         self._lent: list[tuple[Tensor, int]] = []
 
     def lend(self, is_variables: bool, size: int) -> int:
+        """The address of the run's variables, or of `size` new bytes of zeros."""
         block = self.variables
         if is_variables:
             assert size == block.nbytes
@@ -53,6 +54,8 @@ class _Blocks:
 
 
 class BoundStep:
+    """A compiled step with the addresses of the parameters and their state. It copies what it cannot use in place."""
+
     def __init__(
         self, recipe: Recipe, scales: bool, model_layout: ModelLayout, head_dim: int | None, variables: RunVariables
     ) -> None:
@@ -60,13 +63,10 @@ class BoundStep:
         self._gpu = model_layout.device.index if model_layout.device.type == "cuda" else None
         self._blocks = blocks = _Blocks(variables.block)
         self._ranks, self._first_group = model_layout.ranks, model_layout.first_group
-        ranks = (
-            (model_layout.ranks.lane, model_layout.ranks.lanes, model_layout.ranks.group, blocks.zeroed)
-            if model_layout.ranks
-            else None
-        )
+        ranks = self._ranks
+        sharding = (ranks.mesh_rank, ranks.largest_mesh, ranks.group, blocks.zeroed) if ranks else None
         self.native = _native.Step(
-            recipe.native, model_layout.groups, scales, self.specs, head_dim, self._gpu, blocks.lend, ranks
+            recipe.native, model_layout.groups, scales, self.specs, head_dim, self._gpu, blocks.lend, sharding
         )
         offsets, count = self.native.offsets(), len(model_layout.trained)
         self._columns = {COUNT: blocks.at(offsets["counts"], count).view(torch.int64)}
@@ -77,7 +77,7 @@ class BoundStep:
         self.labels = [layout.spec["label"] for layout in model_layout.trained]
         self.norms = blocks.at(offsets["norms"], count)
         self._outside = blocks.at(offsets["outside_scaler"], 2).unbind()
-        self._slots: list[ParamLayout] = []
+        self._layouts: list[ParamLayout] = []
         self._tensors = _native.Tensors(0, ())
         #: By position: dense copies of strided parameters and of gradients, and other ranks' tensors' state.
         self._values: dict[int, Tensor] = {}
@@ -92,6 +92,7 @@ class BoundStep:
         self._mirror: Mirror | None = None
 
     def serves(self, model_layout: ModelLayout, scales: bool, variables: RunVariables) -> bool:
+        """Whether it can be bound to this layout without being compiled again."""
         same_memory = self._blocks.variables is variables.block and not self._blocks.have_moved
         return (
             same_memory
@@ -105,7 +106,7 @@ class BoundStep:
 
     def bind(self, model_layout: ModelLayout, states: dict[Tensor, State], variables: RunVariables) -> None:
         """Points the step at the parameters, and at their conforming state."""
-        self._slots, self._tensors = (
+        self._layouts, self._tensors = (
             model_layout.params,
             _native.Tensors(len(model_layout.params), (Tensor, nn.Parameter)),
         )
@@ -190,7 +191,7 @@ class BoundStep:
         return all(self._stage(position) for position in self._tensors.collect())
 
     def _stage(self, position: int) -> bool:
-        layout = self._slots[position]
+        layout = self._layouts[position]
         param: Any = layout.param
         what, grad = f"the gradient of `{layout.label}`", param.grad
         check_kind(what, grad)

@@ -51,9 +51,10 @@ _RENAMED = {"roster": "registry", "guard": "misuse", "run": "variables"}
 
 
 class StepController:
-    """The optimizer's own attributes. Wrappers that copy or absorb those of the optimizer share this.
+    """All that a `RecipeOptimizer` has beside torch's `state` and `param_groups`, and the logic of its step.
 
-    It does not refer to the optimizer, which is therefore freed as soon as it is dropped.
+    Wrappers that copy the optimizer's attributes therefore share it. It does not refer to the optimizer, so that is
+    freed as soon as it is dropped.
     """
 
     def __init__(
@@ -127,10 +128,11 @@ class StepController:
         return self._agreement.ranks is not None or self.process_group is not None
 
     def is_bound(self, opt: Optimizer) -> bool:
-        """Whether the bound knows of all that has been loaded or set, and every address that it has is still good."""
+        """Whether the step knows of all that has been loaded or set, and every address that it has is still good."""
         return self._tensors is not None and self._tensors.is_intact(opt)
 
     def invalidate(self) -> None:
+        """Makes the next call check all tensors and bind the step again."""
         self._tensors = None
 
     def settings(self, recipe: Recipe, groups: list[Group], registry: ParamRegistry) -> list[Settings]:
@@ -140,7 +142,12 @@ class StepController:
         return [kept_group_settings(recipe, *pair) for pair in zip(groups, registry.given, strict=True)]
 
     def lay_out(self, opt: Optimizer, *, together: bool = False, is_early: bool = False) -> ModelLayout:
-        """Checks the optimizer's tensors. `together`: every rank is making this call. `is_early`: they may still move."""
+        """Checks the optimizer's tensors, and works out the state that they need.
+
+        Args:
+            together: Every rank is making this call, so they may exchange messages.
+            is_early: The parameters may still be on the meta device.
+        """
         self.registry.follow(opt.param_groups)
         self.registry.check_model()
         model_layout = self.lay_out_with(
@@ -152,7 +159,7 @@ class StepController:
     def adopt(
         self, model_layout: ModelLayout, changes: Changes, loaded: tuple[dict[str, Any], Recipe] | None = None
     ) -> None:
-        """Commits the changes that a survey was made for. `loaded` has saved variables, and the recipe to go on with."""
+        """Commits `changes`, and arranges the variables for a layout. `loaded` is saved ones, and their recipe."""
         if loaded is None:
             self.variables.arrange(changes, model_layout.variable_layout)
         else:
@@ -177,7 +184,7 @@ class StepController:
         is_early: bool = False,
         registry: ParamRegistry | None = None,
     ) -> ModelLayout:
-        """The same for other groups of a registry's entries, of which those in `held` have state. It changes none."""
+        """`lay_out` for a recipe or groups that are not in force yet. The parameters in `held` have state."""
         registry = (registry or self.registry).regrouped(groups)
         params = [entry.param for entry in registry.entries]
         is_first = self._agreement.ranks is None and (self.process_group is not None or any(map(is_dtensor, params)))
@@ -200,7 +207,7 @@ class StepController:
         return model_layout
 
     def with_state(self, opt: Optimizer) -> ModelLayout:
-        """The survey, once every trained parameter has conforming state."""
+        """The layout, after giving every trained parameter the state that the step needs."""
         if self.model_layout is None or not self.is_bound(opt):
             self.invalidate()
             model_layout, changes = self.lay_out(opt), Changes()
@@ -240,6 +247,7 @@ class StepController:
             )
 
     def _build(self, opt: Optimizer, scales: bool) -> BoundStep:
+        """Binds the step to the present tensors, and compiles it again if its code would differ."""
         self._refuse_capture("the optimizer's tensors or settings have changed")
         self.invalidate()
         model_layout = self.with_state(opt)
@@ -303,7 +311,7 @@ class StepController:
         return bound if values.is_intact() or self._update_values(opt, bound, values) else self._build(opt, scales)
 
     def step(self, opt: Optimizer, outside: tuple[Any, Any] | None) -> None:
-        """`outside` is a GradScaler's `grad_scale` and `found_inf`."""
+        """Takes a step. `outside` is a GradScaler's `grad_scale` and `found_inf`."""
         if self.is_swapped:
             raise ParameterError("a step inside `with opt.swapped(...)` would train the swapped weights")
         if not opt.state and outside is None and self._only_allocates(opt):
@@ -328,6 +336,7 @@ class StepController:
         self.report(bound.run(outside, then))
 
     def _share_clock(self) -> None:
+        """After ranks have loaded torch's state dicts, each has only its own parameters' counts to go by."""
         changes, views = Changes(), [self.variables.view(name) for name in ("step", "applied", "calls", "settled")]
         dist.all_reduce(latest := torch.stack(views), dist.ReduceOp.MAX, self.process_group)
         for view, value in zip(views, latest, strict=True):
@@ -337,6 +346,7 @@ class StepController:
         changes.commit()
 
     def report(self, warnings: list[str]) -> None:
+        """Gives the native step's warnings, each once."""
         for warning in warnings:
             if warning not in self.reported:
                 self.reported.add(warning)

@@ -30,6 +30,7 @@ class JoinChecker:
         self._ddp: weakref.ref[Any] | None = None
 
     def check(self, registry: ParamRegistry, is_sharded: bool, misuse: MisuseChecker) -> None:
+        """Comes before each step. Only the first call looks for the DDP wrapper."""
         if not self._has_looked:
             ddp = find_ddp(registry) if has_several_ranks() and not is_sharded else None
             self._ddp, self._has_looked = None if ddp is None else weakref.ref(ddp), True

@@ -33,6 +33,7 @@ class GradientMark(NamedTuple):
 
 
 def mark_gradients(params: list[Tensor]) -> list[GradientMark]:
+    """A mark for each gradient that these have, from which a later change to it shows."""
     grads = (param.grad for param in params)
     return [
         GradientMark(weakref.ref(grad), grad._version) for grad in grads if grad is not None and not grad.is_inference()
@@ -40,6 +41,8 @@ def mark_gradients(params: list[Tensor]) -> list[GradientMark]:
 
 
 class MisuseChecker:
+    """Warns of a forgotten `scale()` or a leftover clip, and refuses two scalers or two schedules."""
+
     def __init__(self) -> None:
         self._said: set[str] = set()
         #: Whether a loss has been scaled since the last step.
@@ -82,7 +85,7 @@ class MisuseChecker:
             scaled.register_hook(lambda _: after_backward(lambda: setattr(self, "_versions", _versions(groups))))
 
     def stepping(self, recipe: Recipe, groups: list[Group], has_grad_scaler: bool) -> Callable[[], object]:
-        """Gives what must follow the step."""
+        """Checks the loop before a step, and gives what must follow that step."""
         is_scaled = self.is_scaled
         self._steps += 1
         if recipe.tables["schedule"] and any("initial_lr" in group for group in groups):
@@ -116,6 +119,7 @@ class MisuseChecker:
 
 
 def after_backward(action: Callable[[], None]) -> None:
+    """From a hook in a backward pass: calls `action` once that pass has finished all gradients."""
     queue: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
     # Queued by a callback, it runs after those with which DDP and FSDP finish the gradients.
     queue(lambda: queue(action))

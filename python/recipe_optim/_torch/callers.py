@@ -36,6 +36,7 @@ def is_making_state() -> bool:
 
 
 def is_distributed_checkpoint() -> bool:
+    """Whether torch.distributed.checkpoint is making this call."""
     return _frame(_DISTRIBUTED_CHECKPOINT, "_get_optim_state_dict", "_load_optim_state_dict") is not None
 
 

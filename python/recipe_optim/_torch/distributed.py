@@ -15,6 +15,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_dtensor(tensor: object) -> bool:
+    """`isinstance(tensor, DTensor)`, without importing that."""
     if type(tensor) in _PLAIN:
         return False
     # The module is slow to import, and whoever has a DTensor has done so.
@@ -38,6 +39,7 @@ def sharded_like(param: Any, shard: Tensor, shape: Iterable[int]) -> Tensor:
 
 
 def has_several_ranks() -> bool:
+    """Whether torch.distributed is running with more than one rank."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
@@ -58,10 +60,12 @@ def shard_of(label: str, param: Any) -> tuple[range, int]:
 
 
 def is_fsdp1(params: Iterable[Tensor]) -> bool:
+    """Whether FullyShardedDataParallel has flattened any of these."""
     return any(getattr(param, "_fsdp_flattened", False) for param in params)
 
 
 def refuse_fsdp1(model: nn.Module | None, params: Iterable[Tensor]) -> None:
+    """For an optimizer without a `process_group`, which sharded FSDP1 needs."""
     module = sys.modules.get("torch.distributed.fsdp")
     if module is None or not has_several_ranks():
         return

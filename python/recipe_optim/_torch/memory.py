@@ -28,6 +28,7 @@ def extent(tensor: Tensor) -> int:
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two of its elements may have one address, as after `expand`."""
     reach = 1
     for stride, length in () if tensor.is_contiguous() else _axes(tensor):
         if stride < reach:
@@ -59,6 +60,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def check_kind(what: str, tensor: Tensor) -> None:
+    """Refuses a layout or a type that the step does not take. `what` is the tensor's name in the error."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ParameterError(f"{what} is sparse or nested; only dense tensors work (for nn.Embedding, sparse=False)")
     if tensor.dtype not in DTYPE_NAMES:

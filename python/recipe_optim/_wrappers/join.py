@@ -10,6 +10,8 @@ from ..errors import ParameterError
 
 
 class CatchUpHook(JoinHook):
+    """Does nothing while ranks are still training, and broadcasts the state when all have finished."""
+
     def __init__(self, opt: Optimizer, controller: StepController, group: dist.ProcessGroup) -> None:
         if controller.is_sharded:
             raise ParameterError("only replicas can be in a Join: ranks that hold shards must all take every step")

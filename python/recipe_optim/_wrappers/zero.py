@@ -9,6 +9,7 @@ from .._params.registry import ParamEntry, read_entries
 
 
 def attach_to_zero(zero: Any) -> None:
+    """Hooks into the wrapper's step, save and load."""
     zero.register_step_pre_hook(_follow_freezing)
     zero.register_state_dict_post_hook(_add_run, prepend=True)
     zero.register_load_state_dict_pre_hook(_load)

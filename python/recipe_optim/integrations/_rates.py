@@ -11,7 +11,7 @@ from ..optimizer import RecipeOptimizer
 
 
 def group_rates(optimizer: RecipeOptimizer) -> list[float]:
-    """Each group's rate, with its `lr_scale` and what the recipe sets for all of its parameters. It waits for the device.
+    """Each group's rate, with its `lr_scale` and what the recipe sets for all of its parameters. It syncs.
 
     Under a [schedule] they are those of the last applied step, and otherwise those of the next.
     """
