@@ -74,37 +74,6 @@ fn inspect<T>(tensor: &Bound<'_, PyAny>, look: impl FnOnce(u64, [i64; 2], &[i64]
     Some(look(call(intern!(py, "data_ptr"))?.extract().ok()?, [dtype, device], &shape, &strides))
 }
 
-/// A method of `torch.Tensor` that takes no arguments. Looking it up and binding it would take longer than the call.
-pub struct TensorMethod {
-    name: &'static str,
-    function: PyOnceLock<Option<ffi::PyCFunction>>,
-}
-
-pub static DATA_PTR: TensorMethod = TensorMethod { name: "data_ptr", function: PyOnceLock::new() };
-static IS_NEG: TensorMethod = TensorMethod { name: "is_neg", function: PyOnceLock::new() };
-
-impl TensorMethod {
-    /// Calls it.
-    ///
-    /// # Safety
-    ///
-    /// `tensor` must be a `torch.Tensor`.
-    pub unsafe fn call<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let function = self.function.get_or_init(tensor.py(), || {
-            let method = tensor.getattr(self.name).ok()?.cast_into::<PyCFunction>().ok()?;
-            // SAFETY: it is a built-in function.
-            unsafe {
-                let is_plain_method = ffi::PyCFunction_GetFlags(method.as_ptr()) == ffi::METH_NOARGS
-                    && ffi::PyCFunction_GetSelf(method.as_ptr()) == tensor.as_ptr();
-                ffi::PyCFunction_GetFunction(method.as_ptr()).filter(|_| is_plain_method)
-            }
-        });
-        let Some(call) = function else { return tensor.call_method0(self.name) };
-        // SAFETY: it takes a tensor and no arguments, and gives a new reference or an error.
-        unsafe { Bound::from_owned_ptr_or_err(tensor.py(), call(tensor.as_ptr(), std::ptr::null_mut())) }
-    }
-}
-
 /// All that decides which bytes are a tensor's elements, but for its address.
 pub struct Layout {
     keys: [i64; 2],
@@ -172,10 +141,30 @@ impl GradSource {
         };
         plain.iter_borrowed().any(|kind| kind.as_ptr() == local.get_type_ptr().cast()).then_some(())?;
         // A negated view has the address and the layout of what it negates.
-        // SAFETY: the plain types are tensors.
-        (!unsafe { IS_NEG.call(&local) }.ok()?.is_truthy().ok()?).then_some(())?;
+        (!is_negated(&local)?).then_some(())?;
         self.layout.address(&local).filter(|&address| address != self.value && !may_be_freed(&local, address))
     }
+}
+
+/// `is_neg()` of a plain tensor. Looking the method up and binding it would take longer than the call.
+fn is_negated(tensor: &Bound<'_, PyAny>) -> Option<bool> {
+    static FUNCTION: PyOnceLock<Option<ffi::PyCFunction>> = PyOnceLock::new();
+    let (py, name) = (tensor.py(), intern!(tensor.py(), "is_neg"));
+    let function = FUNCTION.get_or_init(py, || {
+        let method = tensor.getattr(name).ok()?.cast_into::<PyCFunction>().ok()?;
+        // SAFETY: it is a built-in function.
+        unsafe {
+            let is_plain_method = ffi::PyCFunction_GetFlags(method.as_ptr()) == ffi::METH_NOARGS
+                && ffi::PyCFunction_GetSelf(method.as_ptr()) == tensor.as_ptr();
+            ffi::PyCFunction_GetFunction(method.as_ptr()).filter(|_| is_plain_method)
+        }
+    });
+    let answer = match function {
+        // SAFETY: it is a method of every tensor, takes no arguments, and gives a new reference or an error.
+        Some(call) => unsafe { Bound::from_owned_ptr_or_err(py, call(tensor.as_ptr(), std::ptr::null_mut())) },
+        None => tensor.call_method0(name),
+    };
+    answer.ok()?.is_truthy().ok()
 }
 
 /// Once a storage is freed, a tensor's address is just its offset there. No storage holds a terabyte.

@@ -1,11 +1,10 @@
 //! Notices, at each step and in little time, that the user has changed something that was checked before.
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyString};
-use pyo3::{PyTraverseError, PyVisit, ffi, intern};
+use pyo3::{PyTraverseError, PyVisit, ffi};
 
-use crate::tensors::{DATA_PTR, Layout};
+use crate::tensors::Layout;
 
 /// What was seen in an object. Objects are held, so that no other can take their identity.
 enum Seen {
@@ -17,11 +16,7 @@ enum Seen {
 
 #[pyclass(module = "recipe_optim._native")]
 #[derive(Default)]
-pub struct ChangeDetector {
-    objects: Vec<(Py<PyAny>, Seen)>,
-    /// Tensors, and their addresses.
-    addresses: Vec<(Py<PyAny>, u64)>,
-}
+pub struct ChangeDetector(Vec<(Py<PyAny>, Seen)>);
 
 /// Whether a list or a dict holds these very objects.
 fn holds(container: &Bound<'_, PyAny>, seen: &[Py<PyAny>]) -> bool {
@@ -39,22 +34,6 @@ fn holds(container: &Bound<'_, PyAny>, seen: &[Py<PyAny>]) -> bool {
     pairs.next().is_none()
 }
 
-impl ChangeDetector {
-    fn has_same_addresses(&self, py: Python<'_>) -> PyResult<bool> {
-        // Under a mode such as `torch.set_default_device`, each call would go through Python code.
-        static DISABLE_MODES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let guard = DISABLE_MODES.import(py, "torch._C", "DisableTorchFunction")?.call0()?;
-        guard.call_method0(intern!(py, "__enter__"))?;
-        let is_same = self.addresses.iter().all(|(tensor, address)| {
-            // SAFETY: `address` takes only tensors.
-            let found = unsafe { DATA_PTR.call(tensor.bind(py)) };
-            found.and_then(|found| found.extract::<u64>()).is_ok_and(|found| found == *address)
-        });
-        guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
-        Ok(is_same)
-    }
-}
-
 #[pymethods]
 impl ChangeDetector {
     #[new]
@@ -68,7 +47,7 @@ impl ChangeDetector {
             Ok(list) => list.iter().map(Bound::unbind).collect(),
             Err(_) => container.cast::<PyDict>()?.iter().flat_map(<[_; 2]>::from).map(Bound::unbind).collect(),
         };
-        self.objects.push((container.unbind(), Seen::Contents(seen)));
+        self.0.push((container.unbind(), Seen::Contents(seen)));
         Ok(())
     }
 
@@ -76,38 +55,28 @@ impl ChangeDetector {
     fn attribute(&mut self, object: Bound<'_, PyAny>, name: &str) -> PyResult<()> {
         let name = PyString::intern(object.py(), name);
         let value = object.getattr(&name)?;
-        self.objects.push((object.unbind(), Seen::Attribute(name.unbind(), value.unbind())));
+        self.0.push((object.unbind(), Seen::Attribute(name.unbind(), value.unbind())));
         Ok(())
     }
 
     /// Watches a tensor's address, type, device, shape and strides.
     fn tensor(&mut self, tensor: Bound<'_, PyAny>) -> PyResult<()> {
         let (layout, address) = Layout::of(&tensor)?;
-        self.objects.push((tensor.unbind(), Seen::Tensor(layout, address)));
-        Ok(())
-    }
-
-    /// Watches only a tensor's address, which is quicker. That is enough for a view of the step's own memory.
-    fn address(&mut self, tensor: Bound<'_, PyAny>) -> PyResult<()> {
-        // Only a tensor has a layout.
-        let (_, address) = Layout::of(&tensor)?;
-        self.addresses.push((tensor.unbind(), address));
+        self.0.push((tensor.unbind(), Seen::Tensor(layout, address)));
         Ok(())
     }
 
     /// Whether all of it is as it was.
-    fn intact(&self, py: Python<'_>) -> PyResult<bool> {
-        let is_intact = self.objects.iter().all(|(object, seen)| match seen {
+    fn intact(&self, py: Python<'_>) -> bool {
+        self.0.iter().all(|(object, seen)| match seen {
             Seen::Contents(seen) => holds(object.bind(py), seen),
             Seen::Attribute(name, seen) => object.bind(py).getattr(name).is_ok_and(|value| value.is(seen)),
             Seen::Tensor(layout, address) => layout.address(object.bind(py)) == Some(*address),
-        });
-        Ok(is_intact && (self.addresses.is_empty() || self.has_same_addresses(py)?))
+        })
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        self.addresses.iter().try_for_each(|(tensor, _)| visit.call(tensor))?;
-        for (object, seen) in &self.objects {
+        for (object, seen) in &self.0 {
             visit.call(object)?;
             match seen {
                 Seen::Contents(objects) => objects.iter().try_for_each(|object| visit.call(object))?,
@@ -119,6 +88,6 @@ impl ChangeDetector {
     }
 
     fn __clear__(&mut self) {
-        *self = Self::default();
+        self.0.clear();
     }
 }

@@ -33,7 +33,7 @@ class TensorWatch:
             state = opt.state[layout.param]
             watch.contents(state)
             for name in model_layout.numbers:
-                watch.address(state[name])
+                watch.tensor(state[name])
             for tensor in [layout.param, *(state[part.name] for part in layout.parts or ())]:
                 if is_dtensor(tensor):
                     watch.attribute(tensor, "_local_tensor")
