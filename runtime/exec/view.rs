@@ -29,7 +29,6 @@ impl<'a> View<'a> {
         unsafe { std::slice::from_raw_parts(address as *const T, count) }
     }
 
-    #[inline]
     pub fn records(&self) -> &'a [Record] {
         Self::table(self.frame.records, self.grads.len())
     }
@@ -46,12 +45,10 @@ impl<'a> View<'a> {
         }
     }
 
-    #[inline]
     pub fn is_active(&self, tensor: usize) -> bool {
         self.grads[tensor] != 0
     }
 
-    #[inline]
     pub fn input(&self, tensor: usize, input: Input) -> f64 {
         let record = &self.records()[tensor];
         let setting = |index: usize| Self::table(self.frame.settings, index + 1)[index];
@@ -69,7 +66,6 @@ impl<'a> View<'a> {
     }
 
     /// A cell of a tensor's `index`-th item. Those of the following items come after it.
-    #[inline]
     pub fn cell(&self, level: Level, cell: usize, tensor: usize, index: usize) -> *mut f64 {
         let at = level as usize;
         let item = self.records()[tensor].first[at] as usize + index;
@@ -84,7 +80,6 @@ impl<'a> View<'a> {
     }
 
     /// A source's value for a tensor's `index`-th item of a level.
-    #[inline]
     pub fn get(&self, source: ScalarOperand, level: Level, tensor: usize, index: usize) -> f64 {
         match source {
             ScalarOperand::Const(value) => value,
@@ -98,7 +93,6 @@ impl<'a> View<'a> {
         }
     }
 
-    #[inline]
     fn locate(&self, place: Place, tensor: usize, index: usize) -> u64 {
         match place {
             Place::Variable(variable) => self.frame.variables + 8 * variable as u64,
@@ -112,7 +106,6 @@ impl<'a> View<'a> {
     /// # Safety
     ///
     /// The place and the item must exist, and no other thread may be writing them.
-    #[inline]
     pub unsafe fn read(&self, place: Place, tensor: usize, index: usize) -> f64 {
         let address = self.locate(place, tensor, index);
         // SAFETY: the caller's promise.
