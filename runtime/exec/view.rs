@@ -38,6 +38,7 @@ impl<'a> View<'a> {
     }
 
     /// The addresses of an array's two parts.
+    #[inline(always)]
     pub fn parts(&self, tensor: usize, array: usize) -> [u64; 2] {
         match array {
             Array::GRAD => [self.grads[tensor], 0],
@@ -49,6 +50,7 @@ impl<'a> View<'a> {
         self.grads[tensor] != 0
     }
 
+    #[inline(always)]
     pub fn input(&self, tensor: usize, input: Input) -> f64 {
         let record = &self.records()[tensor];
         let setting = |index: usize| Self::table(self.frame.settings, index + 1)[index];
@@ -66,6 +68,7 @@ impl<'a> View<'a> {
     }
 
     /// A cell of a tensor's `index`-th item. Those of the following items come after it.
+    #[inline(always)]
     pub fn cell(&self, level: Level, cell: usize, tensor: usize, index: usize) -> *mut f64 {
         let at = level as usize;
         let item = self.records()[tensor].first[at] as usize + index;
@@ -80,6 +83,7 @@ impl<'a> View<'a> {
     }
 
     /// A source's value for a tensor's `index`-th item of a level.
+    #[inline(always)]
     pub fn get(&self, source: ScalarOperand, level: Level, tensor: usize, index: usize) -> f64 {
         match source {
             ScalarOperand::Const(value) => value,

@@ -1,4 +1,4 @@
-"""The package's imports run one way."""
+"""The package is laid out as docs/architecture.md says, and its imports run one way."""
 
 import ast
 from graphlib import TopologicalSorter
@@ -8,9 +8,10 @@ from pathlib import Path
 import recipe_optim
 
 PACKAGE = Path(recipe_optim.__file__).parent
+PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text(encoding="utf-8")
+TREE = PAGE.partition("```python-tree\n")[2].partition("```")[0]
 #: Each imports only from those before it.
-LAYERS = ["_native", "errors", "_old_pickles", "_changes", "_torch", "_config", "_params", "_state", "_step"]
-LAYERS += ["_checkpoint", "_wrappers", "_edits", "stats", "optimizer", "integrations", "_train", "__init__", "__main__"]
+LAYERS = [*(Path(line.split()[0]).stem for line in TREE.splitlines()), "__init__", "__main__"]
 
 
 def imports() -> dict[str, set[str]]:

@@ -2,7 +2,7 @@
 
 use super::TILING;
 use super::kernels::apply;
-use crate::compiler::ir::{Cover, Level, Reduction};
+use crate::compiler::ir::{Cover, Input, Level, Prim, Reduction};
 use crate::compiler::plan::{Named, Scalar, ScalarOperand};
 use crate::runtime::exec::view::View;
 
@@ -33,6 +33,10 @@ pub unsafe fn run(
     }
 }
 
+fn is_uniform(values: &[f64]) -> bool {
+    values.iter().all(|value| value.to_bits() == values[0].to_bits())
+}
+
 unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items: &[Item], values: &mut [f64]) {
     let batch = items.len();
     for (at, step) in body.iter().enumerate() {
@@ -43,6 +47,7 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
             Scalar::Get(source) => {
                 let varies = match source {
                     ScalarOperand::Const(_) | ScalarOperand::Cell(Level::Run, _) => false,
+                    ScalarOperand::Input(Input::Setting(_)) => false,
                     ScalarOperand::Cell(Level::Block | Level::Row, _) => true,
                     _ => level == Level::Tensor,
                 };
@@ -61,6 +66,7 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                     let range = match from {
                         Level::Tensor => 0..view.records().len(),
                         Level::Element if cover == Cover::Active && !view.is_active(tensor) => 0..0,
+                        _ if level == Level::Tensor => 0..view.records()[tensor].items[from as usize] as usize,
                         _ => view.records()[tensor].children(level, index, from),
                     };
                     // SAFETY: these are cells of the item's children, which an earlier phase wrote.
@@ -68,6 +74,10 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                         unsafe { std::slice::from_raw_parts(view.cell(from, cell, tensor, range.start), range.len()) };
                     *out = children.iter().fold(0.0, |result, &value| kind.step(result, value));
                 }
+            }
+            // Tensors mostly have the same betas and counts, and so the same bias corrections.
+            Scalar::Apply(Prim::Pow, ref operands) if operands.iter().all(|&n| is_uniform(of(n))) => {
+                out.fill(Prim::Pow.f64(of(operands[0])[0], of(operands[1])[0], 0.0));
             }
             Scalar::Apply(prim, ref operands) => {
                 let operands = [0, 1, 2].map(|n| of(*operands.get(n).unwrap_or(&operands[0])));

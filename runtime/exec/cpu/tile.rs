@@ -38,7 +38,8 @@ pub struct Code {
     tile: usize,
     /// Shorter code, for tensors where these values are all 0.
     plain: Option<(Vec<ScalarOperand>, Box<Code>)>,
-    wide: Option<Box<Wide>>,
+    /// Longer code, for pieces in which a factor is wide.
+    wide: Option<Box<Code>>,
     /// What must be set before a tensor's later pieces, and before its first.
     refresh: [Refresh; 2],
     /// The uniforms that are, in turn, the first and the second part of a factor.
@@ -48,28 +49,23 @@ pub struct Code {
 
 /// Some of a program's uniforms and registers.
 struct Refresh {
-    uniforms: Vec<usize>,
+    /// Each with its source, and whether it is a factor.
+    uniforms: Vec<(usize, ScalarOperand, bool)>,
     registers: Vec<usize>,
 }
 
 impl Refresh {
-    fn new(program: &TileProgram, is_first: bool) -> Self {
+    fn new(program: &TileProgram, factors: &[usize], is_first: bool) -> Self {
         let is_new = |&n: &usize| is_first || varies_in_tensor(program.uniforms[n]);
         let changes = |&x: &usize| match &program.registers[x] {
             Register::Value(Location::Array(_)) => true,
             Register::Splat(uniform) => is_new(uniform),
             _ => is_first,
         };
-        let uniforms = (0..program.uniforms.len()).filter(is_new).collect();
-        Self { uniforms, registers: (0..program.registers.len()).filter(changes).collect() }
+        let uniforms =
+            (0..program.uniforms.len()).filter(is_new).map(|n| (n, program.uniforms[n], factors.contains(&n)));
+        Self { uniforms: uniforms.collect(), registers: (0..program.registers.len()).filter(changes).collect() }
     }
-}
-
-/// Longer code, for pieces in which a factor is wide.
-struct Wide {
-    code: Code,
-    /// The factors that hold for a whole tensor, and the others.
-    factors: (Vec<ScalarOperand>, Vec<ScalarOperand>),
 }
 
 /// The tensor, block and row that hold a piece. Finding them takes divisions, so that is done once.
@@ -110,11 +106,7 @@ impl Code {
     pub fn new(code: &Loop, arrays: &[Array], isa: Isa) -> Self {
         let wide = (!code.factors().is_empty()).then(|| {
             let wide = with_split_factors(code);
-            let factors = code.factors().into_iter().map(|n| code.uniforms[n].op);
-            Box::new(Wide {
-                code: Self { split: code.uniforms.len()..wide.uniforms.len(), ..Self::alone(&wide, arrays, isa) },
-                factors: factors.partition(|&source| !varies_in_tensor(source)),
-            })
+            Box::new(Self { split: code.uniforms.len()..wide.uniforms.len(), ..Self::alone(&wide, arrays, isa) })
         });
         let plain = without_choices(code).map(|(zeros, code)| (zeros, Box::new(Self::alone(&code, arrays, isa))));
         Self { plain, wide, ..Self::alone(code, arrays, isa) }
@@ -135,7 +127,7 @@ impl Code {
             tile: if code.puts.is_empty() && code.arrays().len() == 1 { LONG_TILE } else { TILE },
             plain: None,
             wide: None,
-            refresh: [false, true].map(|is_first| Refresh::new(&program, is_first)),
+            refresh: [false, true].map(|is_first| Refresh::new(&program, &code.factors(), is_first)),
             split: 0..0,
             watch: code.watch,
             program,
@@ -145,19 +137,11 @@ impl Code {
     /// The code that a tensor needs, if any.
     fn for_tensor(&self, view: View<'_>, tensor: usize) -> Option<&Self> {
         let is_zero = |&source: &ScalarOperand| view.get(source, Level::Tensor, tensor, 0) == 0.0;
-        let is_wide = |&source: &ScalarOperand| is_wide(view.get(source, Level::Tensor, tensor, 0));
-        match (&self.wide, &self.plain) {
+        match &self.plain {
             _ if is_zero(&self.guard) => None,
-            (Some(wide), _) if wide.factors.0.iter().any(is_wide) => Some(&wide.code),
-            (_, Some((zeros, plain))) if zeros.iter().all(is_zero) => Some(plain),
+            Some((zeros, plain)) if zeros.iter().all(is_zero) => Some(plain),
             _ => Some(self),
         }
-    }
-
-    /// The code that one piece needs in place of its tensor's, if any.
-    fn for_piece(&self, around: Around<'_>) -> Option<&Self> {
-        let is_wide = |&source: &ScalarOperand| is_wide(around.get(source));
-        self.wide.as_ref().filter(|wide| wide.factors.1.iter().any(is_wide)).map(|wide| &wide.code)
     }
 }
 
@@ -212,10 +196,22 @@ impl Scratch {
         grow(&mut self.keys, code.keys.len(), 0);
         grow(&mut self.partials, code.folds.len(), Partial::default());
         code.plain.iter().for_each(|(_, plain)| self.fit(plain));
-        code.wide.iter().for_each(|wide| self.fit(&wide.code));
+        code.wide.iter().for_each(|wide| self.fit(wide));
     }
 
-    /// Gets ready for a piece, and gives its first tile. Values of the whole tensor are only fetched
+    /// Fetches a piece's uniforms, and says whether a factor among them is wide.
+    #[inline(always)]
+    fn fetch_uniforms(&mut self, around: Around<'_>, code: &Code, first: bool) -> bool {
+        let mut any_is_wide = false;
+        for &(n, source, is_factor) in &code.refresh[usize::from(first)].uniforms {
+            let value = around.get(source);
+            self.uniforms[n] = value as f32;
+            any_is_wide |= is_factor & is_wide(value);
+        }
+        any_is_wide
+    }
+
+    /// Gets the rest ready for a piece, and gives its first tile. Values of the whole tensor are only fetched
     /// for the `first` piece.
     fn prepare(&mut self, around: Around<'_>, code: &Code, first: bool, piece: Piece) -> Tile<'_> {
         let (Around { view, tensor, .. }, get) = (around, |source| around.get(source));
@@ -230,7 +226,6 @@ impl Scratch {
             }
         }
         let refresh = &code.refresh[usize::from(first)];
-        refresh.uniforms.iter().for_each(|&n| self.uniforms[n] = get(code.program.uniforms[n]) as f32);
         for n in code.split.clone().step_by(2) {
             self.uniforms[n..n + 2].copy_from_slice(&split_factor(get(code.program.uniforms[n])));
         }
@@ -275,11 +270,16 @@ impl Scratch {
 /// the scratch fitted to the loops.
 pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
     for (forms, usual) in loops.iter().filter_map(|code| Some((code, code.for_tensor(view, tensor)?))) {
-        let mut prepared: *const Code = std::ptr::null();
+        let mut is_prepared = false;
         for index in pieces.clone() {
             let around = Around::new(view, tensor, index);
-            let code = forms.for_piece(around).unwrap_or(usual);
-            let first = !std::ptr::eq(std::mem::replace(&mut prepared, code), code);
+            let (mut code, mut first) = (usual, !std::mem::replace(&mut is_prepared, true));
+            if scratch.fetch_uniforms(around, usual, first)
+                && let Some(wide) = &forms.wide
+            {
+                (code, first, is_prepared) = (wide, true, false);
+                scratch.fetch_uniforms(around, wide, true);
+            }
             let piece = view.records()[tensor].piece(index, TILING.piece);
             let mut tile = scratch.prepare(around, code, first, piece);
             let (end, streams) = (piece.start + piece.length, tile.streams);
