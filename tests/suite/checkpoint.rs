@@ -92,6 +92,17 @@ fn a_count_that_is_none_is_refused() {
 }
 
 #[test]
+fn a_damaged_scale_is_refused() {
+    let mut model = Backend::Cpu.model(&rule("adam", "scaler=true"), &vectors(&[2]));
+    let good = model.checkpoint();
+    for scale in [f64::NAN, -1.0, f64::INFINITY] {
+        let bad = with_number(&good, "optimizer/run/scale", scale);
+        refused(model.optimizer().restore(&bad), ErrorKind::Checkpoint, &["no loss scale"]);
+        assert_eq!(model.checkpoint(), good);
+    }
+}
+
+#[test]
 fn a_missing_file_or_folder_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("absent/state");
