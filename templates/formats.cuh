@@ -84,7 +84,7 @@ template <class T, u32 BYTES> struct Split {
     }
 };
 
-// 8-bit codes of the square root, with a bf16 scale for each group of 32.
+// 8-bit codes of the square root, with a bf16 scale for each GROUP.
 template <bool SIGNED> struct Root {
     static constexpr u32 MAIN = 1, EXTRA = 2;
     static constexpr bool GROUPED = true;
@@ -182,21 +182,21 @@ template <class F, bool STREAMED> struct Stream {
     template <bool WHOLE> FN void load(Packed<F>& x, u32 i, u32 n) const {
         x.main.template load<WHOLE, STREAMED>(main + i * F::MAIN, n);
         x.extra.template load<WHOLE, STREAMED>(extra + i * F::EXTRA, n);
-        if (F::GROUPED) x.extra.words[0] = at<u16>(extra, i / 32);
+        if (F::GROUPED) x.extra.words[0] = at<u16>(extra, i / GROUP);
     }
 
-    // Eight neighbouring lanes hold a group, and all of them must call this, even with no element.
+    // GROUP / 4 neighbouring lanes hold a group, and all of them must call this, even with no element.
     template <bool WHOLE> FN void store(const float (&values)[4], u32 i, u32 n, u32 key, u32 first) const {
         Packed<F> x;
         if constexpr (F::GROUPED) {
             u32 size = 0;
             for (u32 e = 0; e < 4; ++e) size = max(size, e < n ? __float_as_uint(F::size(values[e])) : 0);
-            for (u32 distance = 4; distance > 0; distance /= 2) size = max(size, __shfl_xor_sync(lanes_of(8), size, distance));
+            for (u32 distance = GROUP / 8; distance > 0; distance /= 2) size = max(size, __shfl_xor_sync(lanes_of(GROUP / 4), size, distance));
             const u32 bits = F::scale(size);
             const float per_unit = F::MOST / BF16::widen(bits);
             if (n == 0) return;
             for (u32 e = 0; e < 4; ++e) x.main.set(e, F::encode(values[e], per_unit, noise(key, first + i + e)));
-            if (i % 32 == 0) at<u16>(extra, i / 32) = bits;
+            if (i % GROUP == 0) at<u16>(extra, i / GROUP) = bits;
         } else {
             if (n == 0) return;
             for (u32 e = 0; e < 4; ++e) {

@@ -97,7 +97,7 @@ template <Level L> struct Item {
 struct Piece : Item<ELEMENT> {
     u32 length;
     u64 start;  // its first element
-    u64 group;  // its first group of 32, counting a segment's short last group as one
+    u64 group;  // its first GROUP, counting a segment's short last group as one
     const volatile u32* job;  // its tensor and its job's index, in shared memory
 
     FN Piece(const Frame& frame, const Call& call, const volatile u32* job) : Item(frame, call, Job{job[0], job[1]}), job(job) {}
@@ -109,7 +109,7 @@ struct Piece : Item<ELEMENT> {
         const u64 offset = u64(index - segment * record.pieces_per_segment) * PIECE;
         length = u32(min(record.segment - offset, u64(PIECE)));
         start = segment * record.segment + offset;
-        group = segment * ((record.segment + 31) / 32) + offset / 32;
+        group = segment * ((record.segment + GROUP - 1) / GROUP) + offset / GROUP;
         return true;
     }
 

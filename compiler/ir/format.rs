@@ -18,6 +18,8 @@ pub enum DType {
 }
 
 impl DType {
+    pub(crate) const ALL: [Self; 3] = [Self::F32, Self::BF16, Self::F16];
+
     /// Bytes in one element.
     pub fn size(self) -> usize {
         if self == Self::F32 { 4 } else { 2 }
@@ -26,20 +28,30 @@ impl DType {
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::F32 => "fp32",
-            Self::BF16 => "bf16",
-            Self::F16 => "fp16",
-        })
+        f.pad(EntryType::Float(*self).name())
     }
 }
 
 /// Elements that share one scale in [`Format::Int8`]. A group never crosses the end of a row.
 pub const GROUP: usize = 32;
 
-/// How an array's f32 values are stored: in a main part, and for some formats an extra one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Format {
+/// Declares [`Format`] together with the list of its values, so that the list cannot lack one.
+macro_rules! formats {
+    ($($(#[$doc:meta])* $name:ident $(($dtype:ty))?,)+) => {
+        /// How an array's f32 values are stored: in a main part, and for some formats an extra one.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Format { $($(#[$doc])* $name $(($dtype))?,)+ }
+
+        impl Format {
+            /// Every format. Those that take a type have this one.
+            pub fn all(dtype: DType) -> impl Iterator<Item = Self> {
+                [$(Self::$name $((<$dtype>::from(dtype)))?),+].into_iter()
+            }
+        }
+    };
+}
+
+formats! {
     /// Rounded to nearest.
     Plain(DType),
     /// 16 bits, rounded stochastically.
@@ -65,15 +77,17 @@ pub enum EntryType {
 }
 
 impl EntryType {
-    /// All of them, each with its name.
-    pub const ALL: [(Self, &str); 6] = [
-        (Self::Float(DType::F32), "fp32"),
-        (Self::Float(DType::BF16), "bf16"),
-        (Self::Float(DType::F16), "fp16"),
-        (Self::I16, "int16"),
-        (Self::I8, "int8"),
-        (Self::U8, "uint8"),
-    ];
+    /// What recipes and frameworks call it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Float(DType::F32) => "fp32",
+            Self::Float(DType::BF16) => "bf16",
+            Self::Float(DType::F16) => "fp16",
+            Self::I16 => "int16",
+            Self::I8 => "int8",
+            Self::U8 => "uint8",
+        }
+    }
 
     /// Bytes in one entry.
     pub fn size(self) -> usize {
@@ -134,14 +148,10 @@ impl Format {
         Encoding { main, extra, is_stochastic }
     }
 
-    /// The format that has two parts of these types.
-    pub fn of_parts(main: EntryType, extra: EntryType) -> Option<Self> {
-        let halves = [DType::BF16, DType::F16].into_iter();
-        let all = halves.flat_map(|half| [Self::Split16(half), Self::Split8(half)]).chain([Self::Int8, Self::Root8]);
-        all.into_iter().find(|format| {
-            let encoding = format.encoding();
-            encoding.main == main && encoding.extra.is_some_and(|(_, entry)| entry == extra)
-        })
+    /// The names of its parts' types, if it has two parts.
+    pub fn part_names(self) -> Option<[&'static str; 2]> {
+        let Encoding { main, extra, .. } = self.encoding();
+        extra.map(|(_, entry)| [main.name(), entry.name()])
     }
 
     /// Bytes in one entry of the main part and of the extra part.

@@ -55,6 +55,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("SCALE_SUFFIX", Extra::Scale.suffix())?;
     module.add("REMAINDER_SUFFIX", Extra::Remainder.suffix())?;
     module.add("GROUPED_FORMATS", to_python(module.py(), &embed::grouped_formats())?)?;
+    module.add("REMAINDER_TYPES", embed::remainder_types())?;
     module.add_function(wrap_pyfunction!(finish::finish, module)?)?;
     module.add_function(wrap_pyfunction!(variables::check_variable, module)?)?;
     module.add_function(wrap_pyfunction!(variables::check_variables, module)?)?;

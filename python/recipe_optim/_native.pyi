@@ -16,6 +16,7 @@ CLIP_STARTED: str
 SCALE_SUFFIX: str
 REMAINDER_SUFFIX: str
 GROUPED_FORMATS: list[dict[str, Any]]
+REMAINDER_TYPES: dict[str, str]
 
 class Recipe:
     def __init__(self, json: str) -> None: ...

@@ -43,10 +43,8 @@ def _history(controller: StepController, rows: list[list[float]]) -> list[Stats]
     stats = [Stats(**native.stats(row)) for row in rows]
     if not (controller.is_scaled_outside and rows):
         return stats
-    scaler, used = (
-        controller.grad_scaler and controller.grad_scaler(),
-        [row[controller.variables.names.index("used_scale")] for row in rows],
-    )
+    scaler = controller.grad_scaler and controller.grad_scaler()
+    used = [row[controller.variables.names.index("used_scale")] for row in rows]
     scales = [*used[1:], scaler.get_scale() if scaler else used[-1]]
     return [replace(own, scale=scale) for own, scale in zip(stats, scales, strict=True)]
 

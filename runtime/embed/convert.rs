@@ -1,9 +1,12 @@
 //! Converts a framework's state between storage formats.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use crate::Result;
-use crate::compiler::ir::{EntryType, Format, GROUP};
+use crate::compiler::front::Master;
+use crate::compiler::ir::{DType, Format, GROUP};
 use crate::error::bail;
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::cpu;
@@ -20,15 +23,19 @@ pub struct GroupedFormat {
 
 /// All of them.
 pub fn grouped_formats() -> Vec<GroupedFormat> {
-    let pairs = EntryType::ALL.into_iter().flat_map(|main| EntryType::ALL.map(|extra| (main, extra)));
-    let grouped = pairs.filter(|(main, extra)| Format::of_parts(main.0, extra.0).is_some_and(Format::is_grouped));
-    grouped.map(|(main, extra)| GroupedFormat { codes: main.1, scales: extra.1, group: GROUP }).collect()
+    let grouped = Format::all(DType::F32).filter(|format| format.is_grouped()).filter_map(Format::part_names);
+    grouped.map(|[codes, scales]| GroupedFormat { codes, scales, group: GROUP }).collect()
+}
+
+/// The type of a 16-bit weight's remainder, for each value of `precision.master` that keeps one.
+pub fn remainder_types() -> BTreeMap<&'static str, &'static str> {
+    let remainder = |&(word, master): &(_, Master)| Some((word, master.format(DType::BF16).part_names()?[1]));
+    Master::WORDS.iter().filter_map(remainder).collect()
 }
 
 /// The format whose main and extra part have these types.
 fn format(types: [&str; 2]) -> Result<Format> {
-    let [main, extra] = types.map(|name| EntryType::ALL.into_iter().find(|entry| entry.1 == name));
-    match main.zip(extra).and_then(|(main, extra)| Format::of_parts(main.0, extra.0)) {
+    match [DType::BF16, DType::F16].into_iter().flat_map(Format::all).find(|own| own.part_names() == Some(types)) {
         Some(format) => Ok(format),
         None => bail!(Parameter, "no format is made of {} and {}", types[0], types[1]),
     }

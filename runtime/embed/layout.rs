@@ -36,7 +36,7 @@ struct TensorLayout {
 #[derive(Serialize)]
 struct PartLayout {
     name: String,
-    dtype: safetensors::Dtype,
+    dtype: &'static str,
     shape: Vec<usize>,
     /// A level, or `group` for the scales of a grouped format.
     per: &'static str,
@@ -79,15 +79,13 @@ fn lay_out(tensor: &front::Tensor, choice: &front::Choice, plan: &Plan) -> Tenso
             Start::Param => StartValue::Word("param"),
             Start::Computed => StartValue::Word("computed"),
         });
-        PartLayout { name, dtype, shape, per, resets: array.role == Role::OptimizerState, start }
+        PartLayout { name, dtype: dtype.name(), shape, per, resets: array.role == Role::OptimizerState, start }
     };
-    let rule = &choice.bound.rule;
-    let restart = |state| format!("{}{}.{state}", Program::RESTART, rule.name.text());
     TensorLayout {
         position: tensor.position,
         parts: parts(tensor, arrays, |_| 0..0).into_iter().map(part).collect(),
         by_row: uses[Level::Row as usize] || uses[Level::Block as usize],
-        restarts: rule.run_states().map(restart).filter(|name| plan.variables.contains(name)).collect(),
+        restarts: lower::restarts(&choice.bound.rule).filter(|name| plan.variables.contains(name)).collect(),
     }
 }
 

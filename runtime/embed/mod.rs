@@ -8,7 +8,7 @@ mod queries;
 
 use serde::Serialize;
 
-pub use self::convert::{convert, grouped_formats};
+pub use self::convert::{convert, grouped_formats, remainder_types};
 pub use self::layout::layout;
 pub use self::queries::*;
 pub use super::checkpoint::variables::{
@@ -160,7 +160,8 @@ impl EmbeddedOptimizer {
         if values.len() != self.0.compiled.plan.variables.len() {
             bail!(Usage, "these are not the variables of this step");
         }
-        Ok(Flag::ALL.into_iter().filter_map(|flag| stats::warning(flag, values, &self.0.binding.tensors)).collect())
+        let names = self.0.variable_names();
+        Ok(Flag::ALL.into_iter().filter_map(|flag| stats::warning(flag, values, &names)).collect())
     }
 
     /// For what reads no state: warnings and statistics.

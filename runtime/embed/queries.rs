@@ -29,7 +29,7 @@ pub struct HostParam {
 }
 
 fn dtype(name: &str) -> Result<DType> {
-    match [DType::F32, DType::BF16, DType::F16].into_iter().find(|dtype| dtype.to_string() == name) {
+    match DType::ALL.into_iter().find(|dtype| dtype.to_string() == name) {
         Some(dtype) => Ok(dtype),
         None => bail!(Parameter, "`{name}` is not fp32, bf16 or fp16"),
     }

@@ -16,7 +16,7 @@ pub struct Part {
     pub index: usize,
     /// What checkpoints call it.
     pub name: String,
-    pub dtype: Dtype,
+    pub dtype: EntryType,
     pub shape: Vec<usize>,
     /// Where it lies in the workspace's memory. It is empty if a framework holds it.
     pub bytes: Range<usize>,
@@ -36,7 +36,7 @@ pub fn parts(tensor: &Tensor, arrays: &[Array], mut reserve: impl FnMut(usize) -
                 level => vec![tensor.items(*level)],
             };
             let bytes = reserve(entry.size() * shape.iter().product::<usize>());
-            parts.push(Part { array, index, name: format!("{name}{suffix}"), dtype: stored_type(entry), shape, bytes });
+            parts.push(Part { array, index, name: format!("{name}{suffix}"), dtype: entry, shape, bytes });
         }
     }
     parts

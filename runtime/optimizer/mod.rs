@@ -220,9 +220,10 @@ impl Optimizer {
 
     /// Warns of each raised flag, once.
     fn report_flags(&mut self, variables: &[f64]) {
+        let names = self.variable_names();
         for flag in Flag::ALL {
             if self.warned & flag.bit() == 0
-                && let Some(warning) = stats::warning(flag, variables, &self.binding.tensors)
+                && let Some(warning) = stats::warning(flag, variables, &names)
             {
                 self.warnings.push(warning);
                 self.warned |= flag.bit();
@@ -234,7 +235,7 @@ impl Optimizer {
     fn report_stall(&mut self, variables: &[f64]) -> Result<()> {
         let stalls = variables[Var::Stalls as usize] as u64;
         if std::mem::replace(&mut self.stalls, stalls) < stalls {
-            return Err(stats::stalled(variables, &self.binding.tensors, &self.recipe));
+            return Err(stats::stalled(variables, &self.variable_names(), &self.recipe));
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::error::bail;
 use crate::runtime::checkpoint::reconcile::{edited_rules, reconcile};
 use crate::runtime::checkpoint::variables::{SavedValue, VariableNames, check_count, check_variable};
 use crate::runtime::checkpoint::{Checkpoint, StoredTensor};
-use crate::runtime::layout::parts::Part;
+use crate::runtime::layout::parts::{Part, stored_type};
 
 const KEY: &str = "optimizer";
 
@@ -120,7 +120,7 @@ impl Optimizer {
         }
     }
 
-    pub(super) fn variable_names(&self) -> VariableNames {
+    pub(crate) fn variable_names(&self) -> VariableNames {
         let tensors = self.binding.tensors.iter().map(|tensor| tensor.name.clone()).collect();
         VariableNames { variables: self.compiled.plan.variables.clone(), tensors }
     }
@@ -168,7 +168,8 @@ impl Optimizer {
                 locations.push(number(named(name), dtype, false, workspace.offset(workspace.field(field)) + 8 * n));
             }
             for Part { name, dtype, shape, bytes, .. } in workspace.parts[n].iter().cloned() {
-                locations.push(StateLocation { name: named(&name), dtype, shape, is_variable: false, bytes });
+                let (name, dtype) = (named(&name), stored_type(dtype));
+                locations.push(StateLocation { name, dtype, shape, is_variable: false, bytes });
             }
         }
         locations
@@ -194,7 +195,7 @@ impl Optimizer {
         }
     }
 
-    /// Each slot's entry. Only reports may be left over, and only they and a clip's start may be missing.
+    /// What the checkpoint has for each location. Only reports may be left over, and only they and a clip's start may be missing.
     fn entries<'a>(
         &self,
         checkpoint: &'a Checkpoint,

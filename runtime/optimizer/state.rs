@@ -2,8 +2,8 @@
 
 use super::Optimizer;
 use crate::Result;
-use crate::compiler::front::suggest;
-use crate::compiler::ir::{Array, Level, Program, Role, TensorField};
+use crate::compiler::front::{lower, suggest};
+use crate::compiler::ir::{Array, Level, Role, TensorField};
 use crate::error::bail;
 use crate::runtime::device::Element;
 use crate::runtime::device::isa::Isa;
@@ -69,7 +69,7 @@ impl Optimizer {
             let memory = &mut self.compiled.workspace.memory;
             ranges.into_iter().try_for_each(|bytes| memory.zero(bytes.start, bytes.len(), self.stream))?;
             let rule = &self.binding.classes[self.binding.tensors[tensor].variant].bound.rule;
-            for state in rule.run_states().map(|state| format!("{}{}.{state}", Program::RESTART, rule.name.text())) {
+            for state in lower::restarts(rule) {
                 let variable = self.compiled.plan.variables.iter().position(|name| *name == state);
                 let variables = &mut self.compiled.workspace.variables;
                 variable.into_iter().try_for_each(|n| variables.write(8 * n, &[1.0_f64], self.stream))?;

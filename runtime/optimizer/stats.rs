@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::compiler::front::{Recipe, Tensor};
+use crate::compiler::front::Recipe;
 use crate::compiler::ir::{Flag, HISTORY, Outcome, Program, Var};
 use crate::runtime::checkpoint::variables::VariableNames;
 use crate::{Error, ErrorKind};
@@ -41,10 +41,6 @@ pub struct Stats {
     pub reports: BTreeMap<String, f64>,
 }
 
-fn tensor_name(code: f64, tensors: &[Tensor]) -> Option<String> {
-    Some(tensors.get((code as usize).checked_sub(1)?)?.name.clone())
-}
-
 /// Of the variables and the copies that follow them, the rows of the last [`HISTORY`] calls, oldest first.
 pub fn history<'a>(values: &'a [f64], names: &VariableNames) -> Vec<&'a [f64]> {
     let calls = |row: &[f64]| row[Var::Calls as usize];
@@ -75,10 +71,10 @@ impl Stats {
 }
 
 /// The warning for a flag, if it is raised.
-pub(crate) fn warning(flag: Flag, values: &[f64], tensors: &[Tensor]) -> Option<String> {
+pub(crate) fn warning(flag: Flag, values: &[f64], names: &VariableNames) -> Option<String> {
     let value = values[flag.index(values.len())];
     match flag {
-        Flag::Diverged => tensor_name(value, tensors).map(|name| {
+        Flag::Diverged => names.tensor(value).map(|name| {
             format!(
                 "training has diverged: a step gave `{name}` a weight or a state that is infinite or NaN, though its \
                  gradients were finite. Look for a division by zero, a negative root or too high a learning rate in \
@@ -94,11 +90,11 @@ pub(crate) fn warning(flag: Flag, values: &[f64], tensors: &[Tensor]) -> Option<
 }
 
 /// The error for the latest stall.
-pub(crate) fn stalled(values: &[f64], tensors: &[Tensor], recipe: &Recipe) -> Error {
+pub(crate) fn stalled(values: &[f64], names: &VariableNames, recipe: &Recipe) -> Error {
     let (outcome, scale) = (values[Var::StallOutcome as usize], values[Var::StallScale as usize]);
     let cause = if outcome == Outcome::Idle.code() {
         format!("The last had no gradient at all. {IDLE_CAUSES}")
-    } else if let Some(name) = tensor_name(values[Var::StallOffender as usize], tensors) {
+    } else if let Some(name) = names.tensor(values[Var::StallOffender as usize]) {
         let why = match &recipe.config().scaler {
             _ if recipe.config().host().scales => "The scale is that of the outside scaler",
             Some(scaler) if scale > scaler.floor => {

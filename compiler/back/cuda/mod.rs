@@ -7,6 +7,7 @@
 mod phase;
 mod text;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use minijinja::syntax::SyntaxConfig;
@@ -16,7 +17,7 @@ use serde::Serialize;
 
 use self::phase::PhaseView;
 use super::abi;
-use crate::compiler::ir::{Flag, HISTORY, Level, Var};
+use crate::compiler::ir::{Flag, GROUP, HISTORY, Level, Var};
 use crate::compiler::plan::{Offset, Phase, Plan};
 
 /// The name of the fused kernel. Those of the split form add `_0`, `_1` and so on.
@@ -127,6 +128,9 @@ struct StepView<'a> {
     grads: usize,
     uploaded: bool,
     arrays: usize,
+    group: usize,
+    /// For each format in use: its codec, the sizes of its two parts, and whether it is grouped.
+    formats: BTreeSet<(String, usize, usize, bool)>,
     reductions: usize,
     resident: usize,
     structs: [abi::Description; 4],
@@ -152,6 +156,7 @@ pub fn print(plan: &Plan, form: Form) -> CudaSource {
     let phases: Vec<PhaseView> =
         (0..plan.phases.len()).filter_map(|number| PhaseView::new(plan, number, form.tuning)).collect();
     let exchanges = stages.iter().map(|stage| stage.exchange.clone()).collect();
+    let formats = plan.layouts.iter().flat_map(|layout| &layout.arrays).map(|array| array.format);
     let view = StepView {
         version: env!("CARGO_PKG_VERSION"),
         upload: UPLOAD,
@@ -165,6 +170,8 @@ pub fn print(plan: &Plan, form: Form) -> CudaSource {
         grads: form.grads,
         uploaded: form.uploaded,
         arrays: plan.arrays(),
+        group: GROUP,
+        formats: formats.map(|own| (text::format(own), own.sizes()[0], own.sizes()[1], own.is_grouped())).collect(),
         reductions: phases.iter().map(PhaseView::reductions).max().unwrap_or(0).max(1),
         resident: RESIDENT[0],
         structs: abi::describe(form.grads),

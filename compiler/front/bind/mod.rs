@@ -155,7 +155,7 @@ impl Binding {
         let class = Class {
             bound: bound.clone(),
             block: level(*block),
-            param: recipe.precision.format(spec.dtype),
+            param: recipe.precision.master.format(spec.dtype),
             grad: spec.grad,
             storage: if *storage == Storage::Int8 && !quantises { Storage::F32 } else { *storage },
             resets: recipe.reset.as_ref().is_some_and(|r| r.globs.as_ref().is_none_or(|g| g.matches(&spec.names))),
@@ -244,7 +244,7 @@ pub fn foreseen(recipe: &Config) -> Result<Vec<Class>> {
         for defaults in [vec![]].into_iter().chain(defaults) {
             let Choice { bound, storage, block, .. } =
                 recipe.base.choose(&groups, &defaults, recipe.steps(), &Host::default(), 0)?;
-            let (param, grad) = (recipe.precision.format(recipe.precision.dtype), recipe.precision.dtype);
+            let (param, grad) = (recipe.precision.master.format(recipe.precision.dtype), recipe.precision.dtype);
             let class = Class { bound, block: level(block.0), param, grad, storage, resets: recipe.reset.is_some() };
             class.clone().position_in(&mut classes);
             if storage == Storage::Int8 {

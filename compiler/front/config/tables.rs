@@ -7,7 +7,7 @@ use super::document::{KeyValue, Table};
 use crate::Result;
 use crate::compiler::front::text::globs::Globs;
 use crate::compiler::front::text::span::Span;
-use crate::compiler::ir::{DType, Format};
+use crate::compiler::ir::{DType, EntryType, Format};
 
 /// Declares an enum whose values a recipe spells as words.
 macro_rules! words {
@@ -17,9 +17,12 @@ macro_rules! words {
         pub enum $name { $(#[serde(rename = $word)] $variant),+ }
 
         impl $name {
+            /// Each value with its word.
+            pub const WORDS: &[(&str, Self)] = &[$(($word, Self::$variant)),+];
+
             /// Reads one of its words.
             pub fn read(entry: &KeyValue) -> Result<Self> {
-                entry.word(&[$(($word, Self::$variant)),+])
+                entry.word(Self::WORDS)
             }
         }
     };
@@ -42,6 +45,18 @@ words! {
     Clock { Applied = "applied", Attempted = "attempted" }
 }
 
+impl Master {
+    /// How a parameter of this type is stored.
+    pub fn format(self, dtype: DType) -> Format {
+        match (dtype, self) {
+            (DType::F32, _) | (_, Self::None) => Format::Plain(dtype),
+            (_, Self::Full) => Format::Split16(dtype),
+            (_, Self::Short) => Format::Split8(dtype),
+            (_, Self::Stochastic) => Format::Stochastic(dtype),
+        }
+    }
+}
+
 /// `[precision]`
 #[derive(Clone, Debug)]
 pub struct Precision {
@@ -55,22 +70,12 @@ impl Precision {
 
     pub fn read(table: &Table) -> Result<Self> {
         table.allow("key of [precision]", Self::KEYS)?;
-        let dtypes = [("fp32", DType::F32), ("bf16", DType::BF16), ("fp16", DType::F16)];
+        let dtypes = DType::ALL.map(|dtype| (EntryType::Float(dtype).name(), dtype));
         Ok(Self {
             dtype: table.read("dtype", |entry| entry.word(&dtypes))?.unwrap_or(DType::F32),
             master: table.read("master", Master::read)?.unwrap_or(Master::Full),
             state: table.read("state", Storage::read)?.unwrap_or(Storage::F32),
         })
-    }
-
-    /// How a parameter of this type is stored.
-    pub fn format(&self, dtype: DType) -> Format {
-        match (dtype, self.master) {
-            (DType::F32, _) | (_, Master::None) => Format::Plain(dtype),
-            (_, Master::Full) => Format::Split16(dtype),
-            (_, Master::Short) => Format::Split8(dtype),
-            (_, Master::Stochastic) => Format::Stochastic(dtype),
-        }
     }
 
     pub fn to_json(&self) -> Value {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use self::control::Verdict;
 pub use self::reset::{SEARCH_ROUNDS, threshold_search};
 use self::rule::Lowered;
+pub use self::state::restarts;
 use super::bind::Class;
 use super::bind::settings::{Fixed, Settings};
 use super::config::Config;

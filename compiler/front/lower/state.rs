@@ -40,6 +40,11 @@ struct Held {
     start: Id,
 }
 
+/// The variables that restart an optimizer's run-level states.
+pub fn restarts(rule: &Rule) -> impl Iterator<Item = String> {
+    rule.run_states().map(|state| format!("{}{}.{state}", Program::RESTART, rule.name.text()))
+}
+
 impl Lowering<'_> {
     pub(super) fn declare(&mut self, rule: &Rule, state: &State, scope: &Scope) -> Result<Declared> {
         let (name, zero) = (state.name.text(), self.graph.number(0.0));

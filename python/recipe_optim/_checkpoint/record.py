@@ -7,7 +7,7 @@ from typing import Any
 from .. import _native
 from .._config.hypers import RECIPE_KEY, Group
 from .._step.controller import StepController
-from .._torch.dtypes import DTYPES
+from .._torch.dtypes import DTYPES, HALVES
 from ..errors import ParameterError
 
 FORMAT = 1
@@ -77,7 +77,7 @@ def read_record(groups: list[Group]) -> Record | None:
             keeps_groups=bool(found.get("keeps_groups")),
             shares_scaler=bool(found.get("shares_scaler")),
             extras=[str(name) for name in found.get("extras", ())],
-            master_dtypes=[name for name in found.get("master_dtypes", ()) if DTYPES[name].itemsize == 2],
+            master_dtypes=[name for name in found.get("master_dtypes", ()) if DTYPES[name] in HALVES],
         )
     except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
         raise ParameterError(f"the state dict's `{RECIPE_KEY}` entry is damaged ({error!r})") from None

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._config.recipe import Recipe
 from .._params.layout import COUNT, THRESHOLD, ModelLayout, ParamLayout, lay_out_model
 from .._state.formats import REMAINDER, SCALE
 from .._state.masters import Remainder
 from .._state.reading import local_part
 from .._torch.distributed import sharded_like
-from .._torch.dtypes import DTYPE_NAMES, DTYPES
+from .._torch.dtypes import DTYPES, HALVES
 from ..errors import ParameterError
 from .record import Record
 
-_REMAINDERS = {"fp32": torch.int16, "24bit": torch.int8}
+_REMAINDERS = {master: DTYPES[name] for master, name in _native.REMAINDER_TYPES.items()}
 
 
 def separate_extras(label: str, state: Any, record: Record | None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -106,4 +107,4 @@ def take_remainders(
 
 def _half_dtypes(record: Record) -> list[torch.dtype]:
     """Those that the saved parameters may have had. The first state dicts did not say."""
-    return [DTYPES[name] for name in record.master_dtypes] or [dtype for dtype in DTYPE_NAMES if dtype.itemsize == 2]
+    return [DTYPES[name] for name in record.master_dtypes] or list(HALVES)

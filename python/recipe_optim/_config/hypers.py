@@ -46,7 +46,7 @@ def group_settings(recipe: Recipe, group: Group) -> Settings:
 
 
 def without_precedence(key: str) -> str:
-    """A key of `Settings` without its precedence."""
+    """A key of `Settings` without the `given.` or `default.` that says what may override it."""
     return key.rpartition(".")[2]
 
 

@@ -32,12 +32,16 @@ def read_groups(params: Any, known: list[ParamEntry]) -> list[GivenGroup]:
     """The groups in anything that the constructor takes."""
     zero, known, found = calling_zero(), list(known), []
     for group in _as_groups(params):
-        if not isinstance(group, Mapping) or "params" not in group:
-            raise ParameterError("a parameter group must be a dict with the key `params`")
+        _check_group(group)
         entries, values = _read_group(group, known) if zero is None else read_zero_group(zero, group, known)
         found.append(GivenGroup(entries, values, group))
         known += entries
     return found
+
+
+def _check_group(group: Any) -> None:
+    if not isinstance(group, Mapping) or "params" not in group:
+        raise ParameterError("a parameter group must be a dict with the key `params`")
 
 
 def _as_groups(params: Any) -> list[Any]:
@@ -60,11 +64,8 @@ class GroupsDraft:
     """An optimizer's groups and registry as a call is about to make them. Nothing changes before `commit`."""
 
     def __init__(self, controller: StepController, groups: list[Group], registry: ParamRegistry) -> None:
-        self.controller, self.registry, self.changes = (
-            controller,
-            registry.with_groups(list(registry.groups)),
-            Changes(),
-        )
+        self.controller, self.changes = controller, Changes()
+        self.registry = registry.with_groups(list(registry.groups))
         #: The dicts that `param_groups` is to hold, and what each of them is to hold.
         self._homes, self._groups = list(groups), [dict(group) for group in groups]
 
@@ -99,7 +100,7 @@ class GroupsDraft:
         """Checks it with all ranks. `states` is what `opt.state` is to hold."""
         controller, changes = self.controller, self.changes
         model_layout = controller.lay_out_with(
-            params_with_state(states), controller.recipe, self._groups, True, True, self.registry
+            params_with_state(states), controller.recipe, self._groups, self.registry, together=True, is_early=True
         )
         for layout in model_layout.own if restarts_resized else ():
             if is_resized(layout, states.get(layout.param)):
@@ -125,8 +126,7 @@ def _wrappers_keys(opt: Optimizer, controller: StepController) -> dict[str, Any]
 
 def add_group(opt: Optimizer, controller: StepController, group: Any) -> None:
     """`opt.add_param_group`."""
-    if not isinstance(group, Mapping) or "params" not in group:
-        raise ParameterError("a parameter group must be a dict with the key `params`")
+    _check_group(group)
     controller.registry.follow(opt.param_groups)
     draft = GroupsDraft(controller, opt.param_groups, controller.registry)
     draft.add(read_groups(group, controller.registry.entries)[0], _wrappers_keys(opt, controller))

@@ -22,10 +22,8 @@ def set_recipe_key(opt: Optimizer, controller: StepController, key: str, value: 
     hyper = name if table == "optimizer" else None
     updates = changed_values(controller.recipe, recipe, controller.registry, hyper, controller.keeps_groups)
     groups = [group | values for group, values in zip(opt.param_groups, updates, strict=True)]
-    before, after = (
-        controller.lay_out_with(held, controller.recipe, opt.param_groups),
-        controller.lay_out_with(held, recipe, groups),
-    )
+    before = controller.lay_out_with(held, controller.recipe, opt.param_groups)
+    after = controller.lay_out_with(held, recipe, groups)
     if [s.parts for s in before.params] != [s.parts for s in after.params] or before.variables != after.variables:
         raise RecipeError(f"this change to `{key}` needs other state; make a new optimizer with it")
     changes = Changes()

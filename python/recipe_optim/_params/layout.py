@@ -9,6 +9,7 @@ from torch import Tensor
 from .._config.recipe import Recipe
 from .._config.values import Settings
 from .._torch.distributed import is_fsdp1, local
+from .._torch.dtypes import DTYPES
 from .._torch.memory import extent
 from ..errors import ParameterError
 from .ranks import Ranks, Spec
@@ -16,9 +17,6 @@ from .registry import ParamEntry
 
 #: The numbers that each parameter has, which a built step keeps in columns of its own memory.
 COUNT, THRESHOLD = "step", "reset.threshold"
-
-_STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_STORED |= {"I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 
 
 class StatePart(NamedTuple):
@@ -157,10 +155,8 @@ def lay_out_model(
     if ranks is None:
         return _ask_for_layout(recipe, ModelLayout(device, own, None, groups), head_dim)
     if ranks.earlier_groups or ranks.later_groups:
-        layouts, every = (
-            _with_other_ranks(own, ranks, len(groups), True),
-            ranks.earlier_groups + groups + ranks.later_groups,
-        )
+        layouts = _with_other_ranks(own, ranks, len(groups), True)
+        every = ranks.earlier_groups + groups + ranks.later_groups
         found = _ask_for_layout(
             recipe, ModelLayout(device, layouts, ranks, every, len(ranks.earlier_groups), True), head_dim
         )
@@ -180,7 +176,7 @@ def _ask_for_layout(recipe: Recipe, model_layout: ModelLayout, head_dim: int | N
     for tensor in answer["tensors"]:
         layout = model_layout.params[tensor["position"]]
         layout.parts = [
-            StatePart(p["name"], _STORED[p["dtype"]], tuple(p["shape"]), p["per"], p["resets"]) for p in tensor["parts"]
+            StatePart(p["name"], DTYPES[p["dtype"]], tuple(p["shape"]), p["per"], p["resets"]) for p in tensor["parts"]
         ]
         layout.starts = {part["name"]: part["start"] for part in tensor["parts"] if part["start"] is not None}
         layout.restarts = tensor["restarts"]

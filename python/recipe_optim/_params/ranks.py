@@ -53,7 +53,7 @@ def _gather(group: dist.ProcessGroup, own: Any) -> dict[int, Any]:
 
 
 def share_failure(group: dist.ProcessGroup, error: Exception) -> None:
-    """Joins the others' `agree` with an error, so that they fail too instead of waiting."""
+    """Joins the others' `agree_with_ranks` with an error, so that they fail too instead of waiting."""
     _gather(group, {"error": (isinstance(error, RecipeError), str(error))})
 
 

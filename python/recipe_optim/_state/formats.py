@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _native
 from .._params.layout import StatePart
-from .._torch.dtypes import ENTRY_NAMES
+from .._torch.dtypes import DTYPES, ENTRY_NAMES
 from ..errors import ParameterError
 
 SCALE = _native.SCALE_SUFFIX
@@ -26,11 +26,9 @@ class GroupedFormat(NamedTuple):
         return shape[0], -(-math.prod(shape[1:]) // self.group)
 
 
-_ENTRY_TYPES = {name: dtype for dtype, name in ENTRY_NAMES.items()}
 #: By the type of their codes.
 GROUPED = {
-    _ENTRY_TYPES[each["codes"]]: GroupedFormat(_ENTRY_TYPES[each["scales"]], each["group"])
-    for each in _native.GROUPED_FORMATS
+    DTYPES[each["codes"]]: GroupedFormat(DTYPES[each["scales"]], each["group"]) for each in _native.GROUPED_FORMATS
 }
 
 

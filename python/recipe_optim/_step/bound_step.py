@@ -106,10 +106,8 @@ class BoundStep:
 
     def bind(self, model_layout: ModelLayout, states: dict[Tensor, State], variables: RunVariables) -> None:
         """Points the step at the parameters, and at their conforming state."""
-        self._layouts, self._tensors = (
-            model_layout.params,
-            _native.Tensors(len(model_layout.params), (Tensor, nn.Parameter)),
-        )
+        self._layouts = model_layout.params
+        self._tensors = _native.Tensors(len(self._layouts), (Tensor, nn.Parameter))
         self._values, self._grads, self._staged = {}, {}, []
         kinds = {name: torch.empty(0, dtype=dtype, device="cpu") for dtype, name in DTYPE_NAMES.items()}
         trained = [

@@ -151,7 +151,7 @@ class StepController:
         self.registry.follow(opt.param_groups)
         self.registry.check_model()
         model_layout = self.lay_out_with(
-            params_with_state(opt.state), self.recipe, opt.param_groups, together, is_early
+            params_with_state(opt.state), self.recipe, opt.param_groups, together=together, is_early=is_early
         )
         self.adopt(model_layout, Changes())
         return model_layout
@@ -180,9 +180,10 @@ class StepController:
         held: list[Tensor],
         recipe: Recipe,
         groups: list[Group],
+        registry: ParamRegistry | None = None,
+        *,
         together: bool = False,
         is_early: bool = False,
-        registry: ParamRegistry | None = None,
     ) -> ModelLayout:
         """`lay_out` for a recipe or groups that are not in force yet. The parameters in `held` have state."""
         registry = (registry or self.registry).regrouped(groups)

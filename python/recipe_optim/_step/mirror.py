@@ -16,10 +16,9 @@ class Mirror:
         self._buffer = torch.zeros(sum(map(len, flat)), dtype=torch.float64, device=flat[0].device)
         pairs = list(zip(flat, self._buffer.split(list(map(len, flat))), strict=True))
         sends = [is_own and ranks.mesh_rank == 0 for _, is_own in tensors]
-        self._sent = [pair for pair, is_sent in zip(pairs, sends, strict=False) if is_sent] + pairs[len(sends) :]
-        self._received = [pair for pair, is_sent in zip(pairs, sends, strict=False) if not is_sent] + pairs[
-            len(sends) :
-        ]
+        both_ways = pairs[len(sends) :]
+        self._sent = [pair for pair, is_sent in zip(pairs, sends, strict=False) if is_sent] + both_ways
+        self._received = [pair for pair, is_sent in zip(pairs, sends, strict=False) if not is_sent] + both_ways
 
     def refresh(self) -> None:
         """Every rank must call it."""

@@ -25,7 +25,7 @@ def calling_grad_scaler() -> Any:
 
 
 def calling_zero() -> Any:
-    """The one that is making this optimizer or adding to it, if any."""
+    """The ZeroRedundancyOptimizer that is making this optimizer or adding to it, if any."""
     frame = _frame("torch.distributed.optim.zero_redundancy_optimizer", "_init_local_optimizer", "add_param_group")
     return frame and frame.f_locals["self"]
 

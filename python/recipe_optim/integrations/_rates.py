@@ -17,10 +17,8 @@ def group_rates(optimizer: RecipeOptimizer) -> list[float]:
     """
     controller = optimizer._controller
     controller.registry.follow(optimizer.param_groups)
-    run, groups = (
-        controller.variables.read(),
-        list(zip(optimizer.param_groups, controller.registry.groups, strict=True)),
-    )
+    run = controller.variables.read()
+    groups = list(zip(optimizer.param_groups, controller.registry.groups, strict=True))
     if not controller.recipe.tables["schedule"]:
         return [_base(controller, group, entries, run["step"]) for group, entries in groups]
     bases = [_base(controller, group, entries, run["settled"]) for group, entries in groups]
