@@ -1,6 +1,8 @@
 //! The commands other than `run`, through the binary.
 
 mod cache;
+#[cfg(all(unix, feature = "trainer"))]
+mod docs;
 #[cfg(target_os = "linux")]
 mod limits;
 #[cfg(target_os = "linux")]

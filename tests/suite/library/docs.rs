@@ -13,7 +13,7 @@ const LIBRARY: &str = include_str!("../../../docs/library.md");
 const TUTORIAL: &str = include_str!("../../../docs/tutorial.md");
 
 /// Each fenced block's language and text.
-fn blocks(page: &str) -> Vec<(&str, &str)> {
+pub fn blocks(page: &str) -> Vec<(&str, &str)> {
     page.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap()).collect()
 }
 

@@ -21,7 +21,7 @@ macro_rules! on_each_device {
     };
 }
 
-mod docs;
+pub mod docs;
 mod errors;
 mod formulas;
 mod plans;
