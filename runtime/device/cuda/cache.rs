@@ -19,13 +19,16 @@ fn folder() -> Option<PathBuf> {
 
 /// Compiles a source, unless that has been done before.
 pub fn compile(nvrtc: &Nvrtc, source: &str, arch: u32) -> Result<CompiledModule> {
-    let key = hex(&Sha256::digest(format!("{nvrtc} sm_{arch} {OPTIONS:?}\n{source}")));
-    let Some(folder) = folder() else { return nvrtc.compile(source, arch) };
+    // Under this variable the driver ignores machine code, which takes half of NVRTC's time.
+    let wants_ptx = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|value| value == "1");
+    let target = if wants_ptx { nvrtc.target(arch)?.replace("sm_", "compute_") } else { nvrtc.target(arch)? };
+    let key = hex(&Sha256::digest(format!("{nvrtc} {target} {OPTIONS:?}\n{source}")));
+    let Some(folder) = folder() else { return nvrtc.compile_for(source, &target) };
     let path = folder.join(format!("{key}.kernel"));
     if let Some(compiled) = std::fs::read(&path).ok().and_then(|entry| unpack(&entry)) {
         return Ok(compiled);
     }
-    let compiled = nvrtc.compile(source, arch)?;
+    let compiled = nvrtc.compile_for(source, &target)?;
     if std::fs::create_dir_all(&folder).is_ok() {
         let _ = write_atomic(&path, &pack(&compiled));
     }

@@ -94,9 +94,14 @@ impl Nvrtc {
 
     /// Compiles a source for a GPU's architecture, with the fewest registers that avoid spills.
     pub fn compile(&self, source: &str, arch: u32) -> Result<CompiledModule> {
+        self.compile_for(source, &self.target(arch)?)
+    }
+
+    /// The same for a [target](Self::target).
+    pub(super) fn compile_for(&self, source: &str, target: &str) -> Result<CompiledModule> {
         let mut compiled = CompiledModule::default();
         for resident in RESIDENT {
-            compiled = self.compile_once(source, arch, resident)?;
+            compiled = self.compile_once(source, target, resident)?;
             if compiled.usage().iter().all(|usage| usage.spill_bytes == 0) {
                 break;
             }
@@ -104,8 +109,7 @@ impl Nvrtc {
         Ok(compiled)
     }
 
-    fn compile_once(&self, source: &str, arch: u32, resident: usize) -> Result<CompiledModule> {
-        let target = self.target(arch)?;
+    fn compile_once(&self, source: &str, target: &str, resident: usize) -> Result<CompiledModule> {
         let mut options = vec![format!("--gpu-architecture={target}"), "--ptxas-options=-v".to_owned()];
         options.extend(OPTIONS.map(String::from).into_iter().chain([format!("-DRESIDENT={resident}")]));
         if self.version >= (12, 9) {
