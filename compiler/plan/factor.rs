@@ -85,28 +85,41 @@ struct Splitter<'a> {
 }
 
 impl Splitter<'_> {
-    fn split(&mut self, id: Id) -> Factored {
-        if let Some(parts) = self.known.get(&id) {
-            return parts.clone();
+    /// It keeps a stack of its own, since a chain may be as long as a rule.
+    fn split(&mut self, root: Id) -> Factored {
+        let mut pending = vec![root];
+        while let Some(&id) = pending.last() {
+            match self.split_node(id) {
+                Ok(parts) => {
+                    self.known.insert(id, parts.unwrap_or(Factored::plain(id)));
+                    pending.pop();
+                }
+                Err(operand) => pending.push(operand),
+            }
         }
-        let node = self.graph[id].clone();
-        let parts = match (&node.op, node.op.operands()) {
-            _ if node.level < self.level => None,
-            (Op::Apply(Prim::Mul, _), &[a, b]) if self.graph[b].level < self.level => {
-                Some(self.split(a).times(b, self.graph))
-            }
-            (Op::Apply(Prim::Abs, _), &[a]) => {
-                let parts = self.split(a).outside(self.graph, Reduction::AbsMax);
-                Some(Factored { base: self.graph.apply(Prim::Abs, &[parts.base]), ..parts })
-            }
-            (Op::Apply(Prim::Select, _), &[condition, a, b]) => self.choice(condition, a, b),
-            _ => None,
-        };
-        self.known.entry(id).or_insert(parts.unwrap_or(Factored::plain(id))).clone()
+        self.known[&root].clone()
     }
 
-    fn choice(&mut self, condition: Id, a: Id, b: Id) -> Option<Factored> {
-        let [yes, no] = [a, b].map(|side| self.split(side));
+    /// A node's parts if it has any, or an operand that must be split first.
+    fn split_node(&mut self, id: Id) -> Result<Option<Factored>, Id> {
+        let (node, parts_of) = (self.graph[id].clone(), |operand| self.known.get(&operand).cloned().ok_or(operand));
+        Ok(match (&node.op, node.op.operands()) {
+            _ if node.level < self.level => None,
+            (Op::Apply(Prim::Mul, _), &[a, b]) if self.graph[b].level < self.level => {
+                Some(parts_of(a)?.times(b, self.graph))
+            }
+            (Op::Apply(Prim::Abs, _), &[a]) => {
+                let parts = parts_of(a)?.outside(self.graph, Reduction::AbsMax);
+                Some(Factored { base: self.graph.apply(Prim::Abs, &[parts.base]), ..parts })
+            }
+            (Op::Apply(Prim::Select, _), &[condition, a, b]) => {
+                self.choice(condition, [a, b], [parts_of(a)?, parts_of(b)?])
+            }
+            _ => None,
+        })
+    }
+
+    fn choice(&mut self, condition: Id, [a, b]: [Id; 2], [yes, no]: [Factored; 2]) -> Option<Factored> {
         let (g, is_coarse) = (&mut *self.graph, |g: &Graph| g[condition].level < self.level);
         let zero = g.number(0.0);
         if a != zero && b != zero {
