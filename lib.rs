@@ -47,7 +47,7 @@ pub mod internal {
     #[cfg(feature = "cli")]
     pub use crate::cli::main;
     pub use crate::compiler::{back, front, ir, plan};
-    pub use crate::runtime::{bench, device, embed, exec, files, layout, verify};
+    pub use crate::runtime::{bench, device, embed, exec, files, layout, offload, verify};
     #[cfg(feature = "trainer")]
     pub use crate::{cli::main_in_python, trainer::PythonHost};
 }

@@ -30,7 +30,7 @@ pub fn list(common: &Common) -> Result<()> {
     let (mut json, mut text) = (Map::new(), String::new());
     for (title, files) in sections {
         let _ = writeln!(text, "{title}:");
-        files.iter().for_each(|file| _ = writeln!(text, "  {:<17}{}", file.name, file.summary()));
+        files.iter().for_each(|file| _ = writeln!(text, "  {:<18} {}", file.name, file.summary()));
         json.insert(
             title.to_owned(),
             files.iter().map(|file| json!({ "name": file.name, "summary": file.summary() })).collect(),

@@ -42,7 +42,7 @@ struct Cli {
 enum Command {
     /// Write a recipe's CUDA kernel as source, PTX and cubin
     Build(build::Args),
-    /// Check a recipe, and print it with its defaults and its plan
+    /// Check a recipe, and print it with its defaults, its plan and the memory that it takes
     Check(check::Args),
     /// Train a language model with a recipe: a small built-in one, or one from Hugging Face
     #[cfg(feature = "trainer")]
@@ -78,10 +78,14 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Common {
-    /// Loads a recipe with the changes of `--set`, and prints its warnings.
+    /// Loads a recipe with the changes of `--set`.
+    fn read(&self, name_or_path: &str) -> Result<Recipe> {
+        Recipe::load(name_or_path)?.with_all(self.set.iter().map(|(key, value)| (key.as_str(), value.as_str())))
+    }
+
+    /// The same, and prints its warnings.
     fn load(&self, name_or_path: &str) -> Result<Recipe> {
-        let changes = self.set.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-        let recipe = Recipe::load(name_or_path)?.with_all(changes)?;
+        let recipe = self.read(name_or_path)?;
         recipe.warnings().iter().for_each(|warning| warn(warning));
         Ok(recipe)
     }
@@ -172,7 +176,7 @@ pub fn main_in_python(arguments: &[OsString], host: &dyn crate::trainer::PythonH
     }
 }
 
-fn execute(arguments: &[OsString], #[cfg_attr(not(feature = "trainer"), expect(unused))] process: Process<'_>) -> u8 {
+fn execute(arguments: &[OsString], process: Process<'_>) -> u8 {
     let Cli { command, common } = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(usage) => {
@@ -182,7 +186,7 @@ fn execute(arguments: &[OsString], #[cfg_attr(not(feature = "trainer"), expect(u
     };
     let result = match &command {
         Command::Build(args) => build::run(args, &common),
-        Command::Check(args) => check::run(args, &common),
+        Command::Check(args) => check::run(args, &common, process),
         #[cfg(feature = "trainer")]
         Command::Run(args) => run::run(args, &common, process),
         Command::Bench(args) => bench::run(args, &common),

@@ -1,8 +1,8 @@
 //! Runs plans.
 //!
 //! Each module builds on those before it: `files` writes safely, `device` has the hardware and its memory, `layout`
-//! says where bytes lie, `exec` runs a plan, `checkpoint` is the file format, `optimizer` is the public interface,
-//! `embed` serves frameworks, `verify` checks a step and `bench` times it.
+//! says where bytes lie, `exec` runs a plan, `offload` does so on the host for a device, `checkpoint` is the file format,
+//! `optimizer` is the public interface, `embed` serves frameworks, `verify` checks a step and `bench` times it.
 
 pub mod bench;
 mod checkpoint;
@@ -11,6 +11,7 @@ pub mod embed;
 pub mod exec;
 pub mod files;
 pub mod layout;
+pub mod offload;
 mod optimizer;
 pub mod verify;
 

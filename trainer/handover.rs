@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use crate::error::bail;
 use crate::{Error, Result};
 
-const NEEDED: &str = "a Hugging Face model is trained by the Python package";
+const NEEDED: &str = "a Hugging Face model is loaded by the Python package";
 const INSTALL: &str = "run `pip install '.[models]'` in recipe's source folder";
 
 /// Runs the command line in the active environment's Python, in place of this process. It returns only to fail.

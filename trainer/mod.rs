@@ -10,6 +10,7 @@ mod keeper;
 mod learner;
 mod metrics;
 mod model;
+mod outline;
 mod plot;
 mod pretrained;
 mod python;
@@ -26,6 +27,7 @@ use serde::{Serialize, Serializer};
 
 pub use self::handover::hand_over;
 pub use self::metrics::Line;
+pub use self::outline::Outline;
 pub use self::python::{PythonHost, Runner};
 pub use self::record::{MAX_ACCUMULATE, MAX_BATCH};
 pub use self::report::grouped;

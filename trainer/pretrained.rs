@@ -88,6 +88,7 @@ struct ReportedStats {
     offender: Option<String>,
     diverged: Option<String>,
     reports: BTreeMap<String, Real>,
+    previewed: u64,
 }
 
 fn real(number: Real) -> f64 {
@@ -99,7 +100,21 @@ impl From<ReportedStats> for Stats {
         let ReportedStats { step, applied, skipped, skipped_total, scale, reset, offender, diverged, .. } = stats;
         let (grad_norm, lr) = (real(stats.grad_norm), real(stats.lr));
         let reports = stats.reports.into_iter().map(|(name, value)| (name, real(value))).collect();
-        Self { step, applied, skipped, skipped_total, scale, grad_norm, lr, reset, offender, diverged, reports }
+        let previewed = stats.previewed;
+        Self {
+            step,
+            applied,
+            skipped,
+            skipped_total,
+            scale,
+            grad_norm,
+            lr,
+            reset,
+            offender,
+            diverged,
+            reports,
+            previewed,
+        }
     }
 }
 
@@ -113,6 +128,14 @@ impl<'a> Pretrained<'a> {
         choice: &mut Choice,
         text: Text,
     ) -> Result<Self> {
+        if recipe.config().step.mode.is_per_tensor() && record.accumulate > 1 {
+            bail!(
+                Usage,
+                "`step.release` updates the weights in each backward pass, so it cannot accumulate {} batches\n  \
+                 help: add `--set step.offload=true`, with which the host adds them up",
+                record.accumulate
+            );
+        }
         let (name, seed) = (&choice.name, record.seed);
         let loaded: Loaded = runner.call("load", json!({ "name": name, "dtype": record.dtype, "seed": seed }), &[])?;
         let most = loaded.max_context.unwrap_or(u32::MAX);

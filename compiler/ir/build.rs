@@ -264,18 +264,9 @@ impl Graph {
         self.mul(reduced, repeats)
     }
 
-    /// Reduces one value of each tensor that has a gradient. `values` has one node for each variant.
-    pub fn total(&mut self, kind: Reduction, values: &[Id]) -> Id {
-        let mut operands = Vec::new();
-        for (variant, &value) in values.iter().enumerate() {
-            let active = self.input(variant, Input::Active);
-            operands.push(self.only(active, value));
-        }
-        self.total_of_all(kind, operands)
-    }
-
-    /// The same for every tensor, with or without a gradient.
-    pub fn total_of_all(&mut self, kind: Reduction, values: Vec<Id>) -> Id {
-        self.insert(Op::Total(kind, values), Level::Run, None)
+    /// Reduces one value of each tensor for which `covered` holds. Both lists have one node for each variant.
+    pub fn total(&mut self, kind: Reduction, values: &[Id], covered: &[Id]) -> Id {
+        let operands = covered.iter().zip(values).map(|(&is_covered, &value)| self.only(is_covered, value)).collect();
+        self.insert(Op::Total(kind, operands), Level::Run, None)
     }
 }

@@ -82,6 +82,8 @@ pub enum Input {
     Present,
     /// Planner only: one over the number of ranks that hold the same shard.
     Weight,
+    /// Whether this is the [preview](crate::compiler::plan::Plan::preview) of a step. It is 0 in the step itself.
+    Preview,
     /// The tensor's position in the list of trained tensors.
     Index,
     /// A 32-bit hash of the tensor's name.

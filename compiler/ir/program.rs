@@ -121,11 +121,24 @@ pub enum TensorField {
     Threshold,
     /// The weight of the next digit in the search for that threshold; 0 outside a search.
     Digit,
+    /// One of the values that the first [half](Program::halves) of a step leaves for the second.
+    Carried(usize),
 }
 
 impl TensorField {
-    /// How many there are.
-    pub const COUNT: usize = 4;
+    /// How many every plan has.
+    pub const COUNT: usize = Self::Carried(0).index();
+
+    /// Its position among a tensor's fields.
+    pub const fn index(self) -> usize {
+        match self {
+            Self::Count => 0,
+            Self::Norm => 1,
+            Self::Threshold => 2,
+            Self::Digit => 3,
+            Self::Carried(n) => 4 + n,
+        }
+    }
 }
 
 /// Memory that a tensor has one entry of for each item of a level.
@@ -156,6 +169,8 @@ pub enum Role {
     MasterCopy,
     /// A baseline's intermediate result.
     Temporary,
+    /// The weights that a preview has worked out. It has a main part only.
+    Preview,
 }
 
 impl Array {
@@ -257,6 +272,9 @@ pub struct Program {
     pub variables: Vec<String>,
     /// Whether to fuse. If not, reductions run as early as they can.
     pub fused: bool,
+    /// Under gradient release, the same step in two halves. The first runs once for each tensor, in any order, and
+    /// updates it. The second runs once afterwards, reads no gradient, and does all that needs a total.
+    pub halves: Option<Box<[Self; 2]>>,
 }
 
 impl Program {

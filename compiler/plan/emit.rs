@@ -6,7 +6,8 @@ use super::exchange::Shared;
 use super::schedule::{PhaseNodes, is_job};
 use super::{Arg, Fold, Instr, Layout, Loop, Named, Phase, Plan, Put, Scalar, ScalarOperand};
 use crate::compiler::ir::{
-    Array, Cover, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Role, Store, Turn,
+    Array, Cover, DType, Format, Graph, Id, Input, Level, Op, PerLevel, Place, Prim, Program, Role, Store, TensorField,
+    Turn,
 };
 
 pub fn emit(program: &Program, phases: &[PhaseNodes], ranks: usize) -> Plan {
@@ -48,7 +49,9 @@ pub fn emit(program: &Program, phases: &[PhaseNodes], ranks: usize) -> Plan {
     let mut cells = PerLevel::<usize>::default();
     cells[Level::Tensor as usize] = emitter.totals.len();
     emitter.next_cell.iter().for_each(|(&(level, _), &next)| cells[level as usize] = next.max(cells[level as usize]));
-    Plan { phases, layouts: emitter.layouts, cells, variables: program.variables.clone() }
+    let field = |id: Id| if let Op::Read(Place::TensorField(field)) = graph[id].op { field.index() + 1 } else { 0 };
+    let fields = graph.ids().map(field).fold(TensorField::COUNT, usize::max);
+    Plan { phases, layouts: emitter.layouts, cells, fields, variables: program.variables.clone() }
 }
 
 struct Emitter<'a> {

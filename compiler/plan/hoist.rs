@@ -33,7 +33,7 @@ pub fn hoist(program: &Program, sharded: bool) -> Program {
         ..variant.clone()
     };
     let variants = program.variants.iter().map(variant).collect();
-    Program { graph, variants, variables: program.variables.clone(), fused: program.fused }
+    Program { graph, variants, variables: program.variables.clone(), fused: program.fused, halves: None }
 }
 
 /// Merges a value with that of the other ranks.

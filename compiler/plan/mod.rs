@@ -19,6 +19,7 @@ mod factor;
 mod hoist;
 mod place;
 mod schedule;
+mod staging;
 mod unfuse;
 
 pub use exchange::{Offset, Slots};
@@ -211,6 +212,8 @@ pub struct Plan {
     pub layouts: Vec<Layout>,
     /// How many cells an item of each level has.
     pub cells: PerLevel<usize>,
+    /// How many fields a tensor has.
+    pub fields: usize,
     /// The names of the run's variables.
     pub variables: Vec<String>,
 }

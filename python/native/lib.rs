@@ -45,6 +45,12 @@ fn ask_for_huge_pages(address: usize, bytes: usize) {
     embed::ask_for_huge_pages(address, bytes);
 }
 
+/// Refuses to offload more than the host has room for.
+#[pyfunction]
+fn require_host_memory(bytes: u64) -> PyResult<()> {
+    embed::require_host_memory(bytes).map_err(raise)
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -65,6 +71,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensors::Tensors>()?;
     module.add_class::<watch::ChangeDetector>()?;
     module.add_function(wrap_pyfunction!(training::main, module)?)?;
+    module.add_function(wrap_pyfunction!(require_host_memory, module)?)?;
     module.add_function(wrap_pyfunction!(convert, module)?)?;
     module.add_function(wrap_pyfunction!(ask_for_huge_pages, module)?)
 }

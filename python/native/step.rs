@@ -25,13 +25,19 @@ impl Raised {
     }
 }
 
-/// Adds a stretch of the first of `blocks` over a process group. It runs no Python code, in which a signal could end
+/// This rank, their number, their process group, the device on which that adds, and a list to which `lend` adds its
+/// f64 tensors, the tables first.
+type Ranks = (usize, usize, Py<PyAny>, Py<PyAny>, Py<PyAny>);
+
+/// Adds a stretch of the tables over a process group. It runs no Python code, in which a signal could end
 /// a step halfway.
-fn all_reduce(group: &Bound<'_, PyAny>, blocks: &Bound<'_, PyAny>, partials: &Partials<'_>) -> PyResult<()> {
-    let tables = blocks.get_item(0)?;
+fn all_reduce(py: Python<'_>, (_, _, group, device, blocks): &Ranks, partials: &Partials<'_>) -> PyResult<()> {
+    let tables = blocks.bind(py).get_item(0)?;
     let first = (partials.address() - tables.call_method0("data_ptr")?.extract::<u64>()?) / 8;
     let stretch = tables.call_method1("narrow", (0, first, partials.len()))?;
-    group.call_method1("allreduce", (vec![stretch],))?.call_method0("wait").map(drop)
+    let sums = stretch.call_method1("to", (device,))?;
+    group.bind(py).call_method1("allreduce", (vec![&sums],))?.call_method0("wait")?;
+    if sums.is(&stretch) { Ok(()) } else { stretch.call_method1("copy_", (sums,)).map(drop) }
 }
 
 #[pyclass(module = "recipe_optim._native")]
@@ -40,12 +46,14 @@ pub struct Step {
     raised: Raised,
     /// It holds the lent memory, and so is dropped after the optimizer.
     _allocator: ExternalAllocator,
+    /// Likewise, what keeps the state alive for a commit that is still running.
+    #[pyo3(set)]
+    kept: Vec<Py<PyAny>>,
 }
 
 #[pymethods]
 impl Step {
-    /// `lend(is_variables, bytes)` gives an address. `ranks` is this one, their number, their process group,
-    /// and a list to which `lend` adds its f64 tensors, the tables first.
+    /// `lend(is_variables, bytes)` gives an address.
     #[new]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
@@ -57,7 +65,7 @@ impl Step {
         head_dim: Option<usize>,
         gpu: Option<usize>,
         lend: Py<PyAny>,
-        ranks: Option<(usize, usize, Py<PyAny>, Py<PyAny>)>,
+        ranks: Option<Ranks>,
     ) -> PyResult<Self> {
         let (groups, specs, raised) = (read_groups(groups)?, read_specs(specs)?, Raised::default());
         let (for_lend, for_reduce) = (raised.clone(), raised.clone());
@@ -71,9 +79,9 @@ impl Step {
             if let Some(rows) = head_dim {
                 builder = builder.head_dim(rows);
             }
-            if let Some((rank, count, group, blocks)) = ranks {
-                builder = builder.sharded(rank, count, move |partials: &mut Partials<'_>| {
-                    let called = Python::attach(|py| all_reduce(group.bind(py), blocks.bind(py), partials));
+            if let Some(ranks) = ranks {
+                builder = builder.sharded(ranks.0, ranks.1, move |partials: &mut Partials<'_>| {
+                    let called = Python::attach(|py| all_reduce(py, &ranks, partials));
                     for_reduce.keep(called).ok_or_else(|| "it raised an exception".into())
                 });
             }
@@ -81,7 +89,7 @@ impl Step {
             unsafe { EmbeddedOptimizer::new(builder, allocator.clone(), &specs) }
         };
         let embedded = py.detach(build).map_err(|error| raised.or(error))?;
-        Ok(Self { embedded, raised, _allocator: allocator })
+        Ok(Self { embedded, raised, _allocator: allocator, kept: vec![] })
     }
 
     fn offsets<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
@@ -109,13 +117,14 @@ impl Step {
         self.embedded.resume(clock, stalls);
     }
 
-    fn flush(&mut self, stream: usize) -> PyResult<()> {
+    fn flush(&mut self, py: Python<'_>, stream: usize) -> PyResult<()> {
         // SAFETY: the package passes torch's current stream, and torch never destroys one.
-        unsafe { self.embedded.flush(stream) }.map_err(raise)
+        py.detach(|| unsafe { self.embedded.flush(stream) }).map_err(raise)
     }
 
-    /// Takes a step, [finishes](finish) the actions that complete it, and gives any new warnings.
-    #[pyo3(signature = (tensors, stream, threads, then = vec![]))]
+    /// Takes a step, [finishes](finish) the actions that complete it, and gives any new warnings. With `step.eager`,
+    /// the count of previews that it has used is appended to `previewed`.
+    #[pyo3(signature = (tensors, stream, threads, then = vec![], previewed = None))]
     fn run(
         &mut self,
         py: Python<'_>,
@@ -123,6 +132,7 @@ impl Step {
         stream: usize,
         threads: usize,
         then: Vec<Bound<'_, PyAny>>,
+        previewed: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Vec<String>> {
         // SAFETY: the package has checked the tensors, and `tensors` keeps the gradients alive. On a GPU
         // torch reuses their memory only after what is queued on the stream.
@@ -130,10 +140,68 @@ impl Step {
         tensors.held.clear();
         // A stall is reported after the call's work, and on a GPU that call may have been applied.
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Stalled) {
+            previewed
+                .map(|counts| counts.call_method1("append", (self.embedded.optimizer().previewed(),)))
+                .transpose()?;
             finish(py, then)?;
         }
         result.map_err(|error| self.raised.or(error))?;
         Ok(self.embedded.optimizer().take_warnings())
+    }
+
+    /// Hands over the gradient of the n-th trained tensor, whose position `tensors` has collected, and finishes `then`.
+    #[expect(clippy::too_many_arguments, reason = "it is one call, so that no interrupt can divide it")]
+    fn offer(
+        &mut self,
+        py: Python<'_>,
+        tensors: &mut Tensors,
+        place: [usize; 2],
+        stream: usize,
+        threads: usize,
+        is_last: bool,
+        then: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let [n, position] = place;
+        let param =
+            *tensors.addresses.get(position).ok_or_else(|| crate::ParameterError::new_err("no such position"))?;
+        let result = py.detach(|| {
+            self.embedded.set_threads(threads)?;
+            // SAFETY: as in `run`. The package keeps a gradient alive until it has landed.
+            unsafe { self.embedded.optimizer().offer(n, param, stream, is_last) }
+        });
+        tensors.held.clear();
+        result.map_err(|error| self.raised.or(error))?;
+        finish(py, then)
+    }
+
+    fn land(&mut self, py: Python<'_>, is_end: bool) -> PyResult<usize> {
+        py.detach(|| self.embedded.optimizer().land(is_end)).map_err(raise)
+    }
+
+    fn drop_gradients(&mut self, py: Python<'_>, tensors: Vec<usize>) -> PyResult<()> {
+        py.detach(|| self.embedded.optimizer().drop_gradients(&tensors)).map_err(raise)
+    }
+
+    /// The address of the host's sum of a tensor's released gradients. With `adopt`, the package fills it in.
+    fn held_gradient(&mut self, py: Python<'_>, n: usize, adopt: bool) -> PyResult<Option<u64>> {
+        let held = py.detach(|| self.embedded.optimizer().held_gradient(n, adopt)).map_err(raise)?;
+        Ok(held.map(|span| span.address))
+    }
+
+    /// Waits for the commit. With `may_write`, the next step also notices a write to the state.
+    fn wait(&mut self, py: Python<'_>, may_write: bool) -> PyResult<()> {
+        let optimizer = self.embedded.optimizer();
+        // SAFETY: `kept` holds the state.
+        py.detach(|| if may_write { unsafe { optimizer.expose_state() } } else { optimizer.wait_for_commit() })
+            .map_err(raise)
+    }
+
+    fn is_half_done(&mut self) -> bool {
+        self.embedded.optimizer().is_half_done()
+    }
+
+    fn refuse_half_a_step(&mut self, what: &str) -> PyResult<()> {
+        self.embedded.optimizer().refuse_half_a_step(what).map_err(raise)
     }
 
     fn flag_warnings(&self, values: Vec<f64>) -> PyResult<Vec<String>> {

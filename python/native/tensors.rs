@@ -204,11 +204,20 @@ impl Tensors {
         Ok(())
     }
 
-    /// Lends the gradients that can be read where they lie, and gives the positions of the others.
-    fn collect(&mut self, py: Python<'_>) -> PyResult<Vec<usize>> {
+    /// Lends the gradients that can be read where they lie, and gives the positions of the others. With `only`, it
+    /// looks at the parameter in that position alone.
+    #[pyo3(signature = (only = None))]
+    fn collect(&mut self, py: Python<'_>, only: Option<usize>) -> PyResult<Vec<usize>> {
         let mut others = Vec::new();
         self.held.clear();
-        for source in &self.sources {
+        let sources = match only {
+            None => &self.sources[..],
+            Some(position) => {
+                let found = self.sources.binary_search_by_key(&position, |source| source.position);
+                found.map_or(&[][..], |n| &self.sources[n..=n])
+            }
+        };
+        for source in sources {
             let grad = source.param.bind(py).getattr(intern!(py, "grad"))?;
             let address = if grad.is_none() { Some(0) } else { source.in_place(&grad, self.plain.bind(py)) };
             if address.is_none() {

@@ -25,6 +25,7 @@ from ._edits.settings import set_recipe_key
 from ._edits.state import plan_swap, reset_rule_state
 from ._params.ranks import share_failure
 from ._state.access import master_weight
+from ._step.backward import NO_ACCUMULATION, check_release, start_hooks
 from ._step.controller import StepController
 from ._step.foreign_scale import watch_other_optimizers
 from ._step.join_checker import find_ddp
@@ -51,14 +52,41 @@ def _uncompiled(method: _Method) -> _Method:
 
 
 def _in_turn(method: _Method) -> _Method:
-    """Makes threads take turns at a method."""
+    """Makes threads take turns at a method, which first waits for the commit of an eager step."""
 
     @wraps(cast(Callable[..., Any], method))
     def locked(self: "RecipeOptimizer", *arguments: Any, **keywords: Any) -> Any:
         with self._controller.lock:
+            self._controller.flush(False)
             return cast(Callable[..., Any], method)(self, *arguments, **keywords)
 
     return cast(_Method, locked)
+
+
+def _between_steps(method: _Method) -> _Method:
+    """The same for a method that saves or changes the run, and so cannot come inside a released step."""
+
+    @wraps(function := cast(Callable[..., Any], method))
+    def checked(self: "RecipeOptimizer", *arguments: Any, **keywords: Any) -> Any:
+        self._controller.refuse_half_a_step(f"{function.__name__}()")
+        return function(self, *arguments, **keywords)
+
+    return cast(_Method, _in_turn(checked))
+
+
+class _FlushedState:
+    """The attribute `state`. An eager step goes on writing that after it has returned, so reading it waits."""
+
+    def __get__(self, opt: Any, owner: type | None = None) -> Any:
+        if opt is None:
+            return self
+        if "state" not in opt.__dict__:
+            raise AttributeError("state")
+        opt._controller.flush(True)
+        return opt.__dict__["state"]
+
+    def __set__(self, opt: Any, value: Any) -> None:
+        opt.__dict__["state"] = value
 
 
 class RecipeOptimizer(Optimizer, Joinable):
@@ -78,6 +106,7 @@ class RecipeOptimizer(Optimizer, Joinable):
     # GradScaler then leaves unscaling and skipping to the step.
     _step_supports_amp_scaling = True
     grad_scale = GradScaleAttribute()
+    state: Any = _FlushedState()
     _join_config = _JoinConfig.construct_disabled_join_config()
 
     def __init__(
@@ -107,6 +136,7 @@ class RecipeOptimizer(Optimizer, Joinable):
             draft = GroupsDraft(controller, [], controller.registry)
             for group in given:
                 draft.add(group, {key: value for key, value in keywords.items() if isinstance(value, Tensor)})
+            check_release(controller, draft.registry)
         except (RecipeError, ParameterError) as error:
             tensors = (entry.param for group in given for entry in group.entries)
             if (ranks := process_group or mesh_group(tensors)) is not None:
@@ -118,13 +148,14 @@ class RecipeOptimizer(Optimizer, Joinable):
             draft.registry.made_for(origin)
         if model is not None:
             draft.registry.attach(model)
+        start_hooks(self, controller)
         draft.commit(self, {})
         if zero is not None:
             controller.zero = weakref.ref(zero)
             attach_to_zero(zero)
         warn_if_renumbered(controller, given)
 
-    @_in_turn
+    @_between_steps
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, as several groups if the recipe's `[[group]]`s split them. Sharded ranks all call it."""
         # The base class's constructor insists on a group.
@@ -147,18 +178,43 @@ class RecipeOptimizer(Optimizer, Joinable):
         return self._scale(loss) if self._controller.has_scaler else loss
 
     @_uncompiled
-    @_in_turn
     def _scale(self, loss: Tensor) -> Tensor:
         controller = self._controller
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        if controller.scaler is None:
-            scaled = wide * controller.variables.view("scale").to(loss.device, wide.dtype, copy=True)
-            controller.misuse.is_scaled = True
-        else:
-            scaled = controller.scaler.scale_loss(controller, wide)
-        controller.misuse.scaled(controller.recipe, loss, scaled, self.param_groups)
-        watch_other_optimizers(controller, loss, scaled)
+        with controller.lock:
+            if controller.scaler is None:
+                # A number on the host multiplies a tensor anywhere, and copying it over would wait for the device.
+                scale = controller.variables.view("scale")
+                scaled = wide * scale.to("cpu" if scale.is_cpu else loss.device, wide.dtype, copy=True)
+                controller.misuse.is_scaled = True
+            else:
+                scaled = controller.scaler.scale_loss(controller, wide)
+            controller.misuse.scaled(controller.recipe, loss, scaled, self.param_groups)
+            watch_other_optimizers(controller, loss, scaled)
         return scaled
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """A backward pass inside the block is not the last of its step, so `step.eager` previews nothing for it."""
+        hooks = self._controller.hooks
+        if self._controller.recipe.mode.is_per_tensor:
+            raise RecipeError(NO_ACCUMULATION)
+        before = hooks.is_accumulating
+        try:
+            hooks.is_accumulating = True
+            yield
+        finally:
+            hooks.is_accumulating = before
+
+    def flush(self) -> None:
+        """Waits until an eager step has written its state. Only a state tensor that you have kept needs this."""
+        self._controller.flush(True)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. It also discards the gradients that `step.release` has moved to the host."""
+        if self._controller.recipe.mode.has_hooks:
+            self._controller.zero_released([p for group in self.param_groups for p in group["params"]], set_to_none)
+        super().zero_grad(set_to_none)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -192,7 +248,7 @@ class RecipeOptimizer(Optimizer, Joinable):
         """Makes the state of all trainable parameters now, instead of at the first step."""
         self._controller.with_state(self)
 
-    @_in_turn
+    @_between_steps
     def reset_state(self, params: Iterable[Tensor | str] | Tensor | str | None = None) -> None:
         """Returns the rule's state and the update count to their start, for these parameters or names, or for all.
 
@@ -200,7 +256,7 @@ class RecipeOptimizer(Optimizer, Joinable):
         """
         reset_rule_state(self, self._controller, params)
 
-    @_in_turn
+    @_between_steps
     def rebind(self, model: nn.Module) -> None:
         """Moves over to the model's present parameters, by name and with their state. Sharded ranks all call it.
 
@@ -209,7 +265,7 @@ class RecipeOptimizer(Optimizer, Joinable):
         """
         rebind_to_model(self, self._controller, model)
 
-    @_in_turn
+    @_between_steps
     def set(self, key: str, value: Any) -> None:
         """Changes a key of the recipe from the next step on: `opt.set("clip.max_norm", 0.5)`."""
         set_recipe_key(self, self._controller, key, value)
@@ -222,10 +278,12 @@ class RecipeOptimizer(Optimizer, Joinable):
         """
         controller = self._controller
         values = controller.variables.row()
-        if controller.bound is not None and controller.bound.device.type == "cuda" and controller.is_bound(self):
-            controller.report(controller.bound.native.flag_warnings(values))
+        # A step on a GPU, and a commit, end after `step` has returned.
+        bound = controller.bound
+        if bound is not None and (bound.device.type == "cuda" or bound.mode.eager) and controller.is_bound(self):
+            controller.report(bound.native.flag_warnings(values))
             if not has_several_ranks():
-                controller.bound.native.check_stall()
+                bound.native.check_stall()
         return _history(controller, [values])[0]
 
     @_in_turn
@@ -263,6 +321,7 @@ class RecipeOptimizer(Optimizer, Joinable):
         One that has not been updated yet stays as it is. Afterwards each has its own bits back.
         """
         with self._controller.lock:
+            self._controller.refuse_half_a_step("swapped()")
             swap, back = plan_swap(self, self._controller, name)
         try:
             swap.commit()
@@ -272,11 +331,11 @@ class RecipeOptimizer(Optimizer, Joinable):
 
     @_in_turn
     def explain(self) -> str:
-        """For people: the plan, and the rule, block and settings that each parameter got."""
+        """For people: the plan, the rule, block and settings that each parameter got, and the memory."""
         model_layout = self._controller.lay_out(self, is_early=True)
-        return f"{self._controller.recipe.name} on {model_layout.device}\n{model_layout.explanation}"
+        return f"{self._controller.recipe.name} on {model_layout.param_device}\n{model_layout.explanation}"
 
-    @_in_turn
+    @_between_steps
     def state_dict(self) -> dict[str, Any]:
         """The state, with the scaler, the clock and the clip rule's. It loads with `weights_only=True`."""
         prepare_to_save(self, self._controller)
@@ -285,7 +344,7 @@ class RecipeOptimizer(Optimizer, Joinable):
             return super().state_dict()
 
     @_uncompiled
-    @_in_turn
+    @_between_steps
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads its own state dict, a torch.optim optimizer's or a GradScaler's. Nothing changes unless all fits."""
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -299,7 +358,7 @@ class RecipeOptimizer(Optimizer, Joinable):
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
-    @_in_turn
+    @_between_steps
     def torch_state_dict(self) -> dict[str, Any]:
         """A state dict in float32 for the torch.optim optimizer of the same rule, over the same `param_groups`."""
         return export_to_torch(self, self._controller)
@@ -315,7 +374,8 @@ class RecipeOptimizer(Optimizer, Joinable):
 
     @property
     def join_device(self) -> torch.device:
-        return self._controller.variables.block.device
+        entries = self._controller.registry.entries
+        return entries[0].param.device if entries else self._controller.variables.block.device
 
     @property
     def join_process_group(self) -> Any:
@@ -325,6 +385,7 @@ class RecipeOptimizer(Optimizer, Joinable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Version 0.1.0 had another name for it.
         super().__setstate__({"_controller" if name == "_core" else name: value for name, value in state.items()})
+        start_hooks(self, self._controller)
 
     def __getstate__(self) -> dict[str, Any]:
         state = defaultdict(dict, {param: detached_state(values) for param, values in self.state.items()})

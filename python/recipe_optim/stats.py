@@ -1,6 +1,7 @@
 """What an optimizer tells of its run."""
 
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 
 from torch import Tensor
 
@@ -35,12 +36,15 @@ class Stats:
     #: The first tensor that a step gave a weight or a state that is not finite, from finite gradients. It stays until
     #: an earlier state dict is loaded. A rank knows of its own shards only.
     diverged: str | None = None
+    #: With `step.eager`, how many tensors' previews the call used.
+    previewed: int = 0
 
 
 def _history(controller: StepController, rows: list[list[float]]) -> list[Stats]:
     """The statistics of consecutive calls, up to the last."""
     native = controller.variables.native
-    stats = [Stats(**native.stats(row)) for row in rows]
+    previewed = chain(reversed(controller.previewed), repeat(0))
+    stats = [Stats(**native.stats(row), previewed=count) for row, count in zip(reversed(rows), previewed)][::-1]
     if not (controller.is_scaled_outside and rows):
         return stats
     scaler = controller.grad_scaler and controller.grad_scaler()

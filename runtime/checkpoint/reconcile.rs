@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use crate::compiler::front::{Recipe, same_code};
+use crate::compiler::front::{Recipe, StepMode, same_code};
 
 /// A key whose value in a checkpoint is not the recipe's. It prints as a warning.
 #[derive(Clone, Debug)]
@@ -37,8 +37,12 @@ pub fn reconcile<T>(
     flatten("", &recipe.config().to_json(), &mut own);
     flatten("", saved, &mut theirs);
     let keys: std::collections::BTreeSet<&String> = own.keys().chain(theirs.keys()).collect();
+    // A checkpoint has no say in the run's length, or in where the step runs.
+    let is_ours = |key: &str| {
+        key.ends_with(".steps") || key.strip_prefix("step.").is_some_and(|key| StepMode::KEYS.contains(&key))
+    };
     let differing: Vec<&String> =
-        keys.into_iter().filter(|&key| own.get(key) != theirs.get(key) && !key.ends_with(".steps")).collect();
+        keys.into_iter().filter(|&key| own.get(key) != theirs.get(key) && !is_ours(key)).collect();
 
     let is_number = |value: Option<&Value>| value.is_some_and(|value| value.is_number() || value == "inf");
     let same_rule = |key: &str| {

@@ -1,6 +1,7 @@
 //! Bytes on a device.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -12,6 +13,27 @@ use crate::error::bail;
 
 /// Every allocation starts at a multiple of this, as CUDA's do.
 pub const ALIGN: usize = 256;
+
+/// A size, which prints in the decimal unit that suits it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+pub struct Bytes(pub u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+        let scaled = units.into_iter().find(|&(unit, _)| self.0 as f64 >= unit);
+        f.pad(&scaled.map_or(format!("{} B", self.0), |(unit, name)| format!("{:.1} {name}", self.0 as f64 / unit)))
+    }
+}
+
+/// How much more host memory this process can take, within its container's limit, where the system tells.
+pub fn available_on_host() -> Option<Bytes> {
+    let mut system = sysinfo::System::new().ok()?;
+    system.refresh_memory();
+    // A container's usage counts its file cache, which gives way.
+    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    (system.total_memory() > 0).then(|| Bytes(system.available_memory().min(in_container) + system.free_swap()))
+}
 
 /// An allocation, zeroed when it is made.
 pub struct Memory {
@@ -26,6 +48,8 @@ enum Owner {
     /// The allocation's real start, which is before the aligned address.
     Host(usize, Layout),
     Driver,
+    /// It is page-locked host memory of this GPU's driver.
+    Pinned(Arc<Context>),
     Framework,
 }
 
@@ -68,6 +92,21 @@ impl Memory {
             });
         }
         bail!(Device, "out of memory: {len} bytes could not be allocated")
+    }
+
+    /// Host memory that a device can copy to and from while the host goes on. It is not zeroed.
+    pub fn pinned(device: &Device, len: usize) -> Result<Self> {
+        let Some(context) = device.context() else { return Self::new(device, len) };
+        match context.allocate_pinned(len.max(1)) {
+            Ok(address) => Ok(Self { address, len, context: None, owner: Owner::Pinned(context.clone()) }),
+            Err(cause) => bail!(
+                Device,
+                "`step.offload` needs {} of pinned host memory, and could not get it; the host has {} available. \
+                 Without `step.eager` and `step.release` it pins less ({cause})",
+                Bytes(len as u64),
+                available_on_host().map_or("an unknown amount".to_owned(), |bytes| bytes.to_string())
+            ),
+        }
     }
 
     /// Memory that stays a framework's.
@@ -149,6 +188,8 @@ impl Drop for Memory {
             (Owner::Host(start, layout), _) => unsafe { dealloc(*start as *mut u8, *layout) },
             // SAFETY: this is the allocation of `new`, and the driver waits for work that uses it.
             (Owner::Driver, Some(context)) => unsafe { context.free(self.address) },
+            // SAFETY: as above.
+            (Owner::Pinned(context), _) => unsafe { context.free_host(self.address as usize) },
             _ => {}
         }
     }

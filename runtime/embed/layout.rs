@@ -6,6 +6,7 @@ use crate::Result;
 use crate::compiler::front::{self, Binding, ParamSpec, Recipe, Start, lower};
 use crate::compiler::ir::{Fusion, Input, Level, Op, Place, Program, Role};
 use crate::compiler::plan::{Layout, Plan};
+use crate::runtime::layout::footprint::{Footprint, explain};
 use crate::runtime::layout::parts::{Part, parts};
 
 /// What a recipe makes of a model.
@@ -20,6 +21,8 @@ pub struct ModelLayout {
     coupled: bool,
     warnings: Vec<String>,
     explanation: String,
+    /// What offload needs, or 0.
+    host_bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -59,11 +62,13 @@ pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> 
     let program = lower::step(recipe.config(), &binding.classes, Fusion::Fused)?;
     let is_sharded = specs.iter().any(|spec| spec.shard.is_some());
     let plan = Plan::for_ranks(&program, is_sharded.then_some(1));
+    let mode = recipe.config().step.mode;
     Ok(ModelLayout {
         tensors: binding.tensors.iter().map(|tensor| lay_out(tensor, &binding.choices[tensor.choice], &plan)).collect(),
         searches: lower::threshold_search(recipe.config(), &program).is_some(),
         coupled: is_coupled(&program),
-        explanation: format!("{plan}\n{}", binding.explain(specs)),
+        explanation: explain(mode, &binding, specs, &plan),
+        host_bytes: Footprint::new(mode, &binding, specs, &plan).total().host.0,
         variables: plan.variables,
         warnings: binding.warnings,
     })

@@ -16,6 +16,7 @@ pub use super::checkpoint::variables::{
 };
 pub use super::device::allocator::{Allocation, ExternalAllocator};
 pub use super::device::memory::ask_for_huge_pages;
+pub use super::layout::footprint::require_host_memory;
 use super::layout::parts::Part;
 use super::optimizer::builder::OptimizerBuilder;
 use super::optimizer::param::RawParam;
@@ -46,8 +47,8 @@ pub struct Offsets {
     outside_scaler: usize,
 }
 
-/// The optimizer.
-pub struct EmbeddedOptimizer(Optimizer);
+/// The optimizer, and the number of threads that it was last given.
+pub struct EmbeddedOptimizer(Optimizer, usize);
 
 impl EmbeddedOptimizer {
     /// Builds it, for a recipe from [`host`].
@@ -64,7 +65,7 @@ impl EmbeddedOptimizer {
         let mut optimizer = builder.build(specs)?;
         // The framework has had these from `layout`.
         optimizer.warnings.clear();
-        Ok(Self(optimizer))
+        Ok(Self(optimizer, 0))
     }
 
     /// Where the framework finds what it reads and writes.
@@ -97,6 +98,7 @@ impl EmbeddedOptimizer {
 
     /// Gives the addresses of the n-th trained tensor's state, in the order of [`layout()`].
     pub fn point(&mut self, n: usize, addresses: &[u64]) -> Result<()> {
+        self.0.compiled.runner.offload().map_or(Ok(()), |offload| offload.drop_previews())?;
         let workspace = &mut self.0.compiled.workspace;
         if workspace.parts.get(n).map(Vec::len) != Some(addresses.len()) {
             bail!(Usage, "these are not the parts of trained tensor {n}");
@@ -139,6 +141,7 @@ impl EmbeddedOptimizer {
     ///
     /// As for the stream of [`Optimizer::step_raw`].
     pub unsafe fn flush(&mut self, stream: usize) -> Result<()> {
+        self.0.compiled.runner.offload().map_or(Ok(()), |offload| offload.pause(None))?;
         self.0.flush(stream)
     }
 
@@ -148,11 +151,20 @@ impl EmbeddedOptimizer {
     ///
     /// As for [`Optimizer::step_raw`], also for the state, which must have been [pointed](Self::point) at.
     pub unsafe fn step(&mut self, params: &[RawParam], stream: usize, threads: usize) -> Result<()> {
-        let compiled = &mut self.0.compiled;
-        let threads = threads.clamp(1, compiled.workspace.most_jobs());
-        compiled.search.iter_mut().chain([&mut compiled.step]).for_each(|executor| executor.set_threads(threads));
+        self.set_threads(threads)?;
         // SAFETY: the caller's promise.
         unsafe { self.0.step_raw(params, stream) }
+    }
+
+    /// Sets how many host threads its work runs on.
+    pub fn set_threads(&mut self, threads: usize) -> Result<()> {
+        let compiled = &mut self.0.compiled;
+        let threads = threads.clamp(1, compiled.workspace.most_jobs());
+        if std::mem::replace(&mut self.1, threads) == threads {
+            return Ok(());
+        }
+        compiled.search.iter_mut().for_each(|search| search.set_threads(threads));
+        compiled.runner.set_threads(threads)
     }
 
     /// The warning for each flag that is raised in these values of the variables.
@@ -164,7 +176,7 @@ impl EmbeddedOptimizer {
         Ok(Flag::ALL.into_iter().filter_map(|flag| stats::warning(flag, values, &names)).collect())
     }
 
-    /// For what reads no state: warnings and statistics.
+    /// For what needs no address of the state: warnings, statistics and the work of a backward pass.
     pub fn optimizer(&mut self) -> &mut Optimizer {
         &mut self.0
     }

@@ -193,6 +193,6 @@ impl Mailbox {
 impl Drop for Mailbox {
     fn drop(&mut self) {
         // SAFETY: this is the allocation of `new`.
-        unsafe { self.context.free_mapped(self.host) };
+        unsafe { self.context.free_host(self.host) };
     }
 }

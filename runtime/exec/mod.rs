@@ -3,7 +3,7 @@
 pub mod cpu;
 pub(super) mod cuda;
 pub(super) mod reference;
-mod view;
+pub(super) mod view;
 
 use std::ops::Range;
 
@@ -27,6 +27,17 @@ pub enum ExecutorKind {
     Reference32,
     /// The reference evaluator, with elements in f64.
     Reference64,
+}
+
+impl ExecutorKind {
+    /// The instruction set of its work on the CPU. The reference evaluator has none.
+    pub(super) fn isa(self) -> Option<Isa> {
+        match self {
+            Self::Native => Some(Isa::best()),
+            Self::Cpu(isa) => Some(isa),
+            Self::Reference32 | Self::Reference64 => None,
+        }
+    }
 }
 
 /// Ways of running a step that only tests and benchmarks need.

@@ -59,6 +59,7 @@ impl<'a> View<'a> {
             Input::Hyper(index) => setting(record.settings as usize + index),
             Input::Active => self.is_active(tensor).into(),
             Input::Present => (self.is_active(tensor) && self.grads[tensor] != self.frame.zeros).into(),
+            Input::Preview => 0.0,
             Input::Weight => record.weight,
             Input::Index => tensor as f64,
             Input::Name => record.name.into(),
@@ -100,7 +101,7 @@ impl<'a> View<'a> {
     fn locate(&self, place: Place, tensor: usize, index: usize) -> u64 {
         match place {
             Place::Variable(variable) => self.frame.variables + 8 * variable as u64,
-            Place::TensorField(field) => self.frame.columns + 8 * (field as usize * self.grads.len() + tensor) as u64,
+            Place::TensorField(field) => self.frame.columns + 8 * (field.index() * self.grads.len() + tensor) as u64,
             Place::Array(array) => self.parts(tensor, array)[0] + 4 * index as u64,
         }
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::compiler::back::abi::{Job, Record};
+use crate::compiler::back::abi::{Frame, Job, Record};
 use crate::compiler::front::Tensor;
 use crate::compiler::ir::{GROUP, Level, PerLevel, hash};
 use crate::compiler::plan::Layout;
@@ -85,12 +85,14 @@ pub struct Geometry {
     pub jobs: PerLevel<Vec<Job>>,
     /// The items of each level, over all tensors.
     pub items: PerLevel<u32>,
+    /// How many jobs of each level come before each tensor's, and lastly how many there are.
+    first_jobs: Vec<PerLevel<usize>>,
 }
 
 impl Geometry {
     /// Cuts tensors, whose groups' settings start at `rows`.
     pub fn new(tensors: &[Tensor], layouts: &[Layout], rows: &[usize], tiling: Tiling) -> Result<Self> {
-        let mut geometry = Self::default();
+        let mut geometry = Self { first_jobs: vec![PerLevel::default()], ..Self::default() };
         geometry.items[Level::Run as usize] = 1;
         for (index, tensor) in tensors.iter().enumerate() {
             let (mut record, items) = cut(tensor, &layouts[tensor.variant], tiling);
@@ -110,8 +112,24 @@ impl Geometry {
                 geometry.jobs[at].extend((0..jobs).map(|job| Job { tensor: index as u32, index: job }));
             }
             geometry.records.push(record);
+            geometry.first_jobs.push(geometry.jobs.each_ref().map(Vec::len));
         }
         Ok(geometry)
+    }
+
+    /// Where some tensors' jobs lie in each level's list.
+    pub fn jobs_of(&self, tensors: Range<usize>) -> PerLevel<Range<usize>> {
+        std::array::from_fn(|level| self.first_jobs[tensors.start][level]..self.first_jobs[tensors.end][level])
+    }
+
+    /// A frame with just the jobs of some tensors.
+    pub fn narrowed(&self, frame: &Frame, tensors: Range<usize>) -> Frame {
+        let mut frame = *frame;
+        for (level, jobs) in self.jobs_of(tensors).into_iter().enumerate() {
+            frame.jobs[level] += (jobs.start * size_of::<Job>()) as u64;
+            frame.job_count[level] = jobs.len() as u32;
+        }
+        frame
     }
 }
 

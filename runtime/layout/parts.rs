@@ -5,7 +5,7 @@ use std::ops::Range;
 use safetensors::Dtype;
 
 use crate::compiler::front::Tensor;
-use crate::compiler::ir::{Array, DType, Encoding, EntryType, GROUP, Level};
+use crate::compiler::ir::{Array, DType, Encoding, EntryType, GROUP, Level, Role};
 
 /// The main or the extra part of one of a tensor's arrays. The parameter's and the gradient's own
 /// elements are none.
@@ -22,21 +22,28 @@ pub struct Part {
     pub bytes: Range<usize>,
 }
 
+impl Part {
+    /// Its size in bytes.
+    pub fn len(&self) -> usize {
+        self.dtype.size() * self.shape.iter().product::<usize>()
+    }
+}
+
 /// A tensor's parts. `reserve` finds room for a number of bytes.
 pub fn parts(tensor: &Tensor, arrays: &[Array], mut reserve: impl FnMut(usize) -> Range<usize>) -> Vec<Part> {
     let (spec, mut parts) = (&tensor.spec, Vec::new());
-    for (array, Array { name, level, format, .. }) in arrays.iter().enumerate() {
+    for (array, Array { name, level, format, role }) in arrays.iter().enumerate() {
         let Encoding { main, extra, .. } = format.encoding();
         let extra = extra.map(|(extra, entry)| (extra.suffix(), entry));
         for (index, (suffix, entry)) in [("", main)].into_iter().chain(extra).enumerate() {
             let shape = match level {
-                _ if array <= Array::GRAD && index == 0 => continue,
+                _ if (array <= Array::GRAD && index == 0) || *role == Role::Preview => continue,
                 _ if index == 1 && format.is_grouped() => vec![spec.own_rows(), spec.row_length().div_ceil(GROUP)],
                 Level::Element => spec.own_shape(),
                 level => vec![tensor.items(*level)],
             };
-            let bytes = reserve(entry.size() * shape.iter().product::<usize>());
-            parts.push(Part { array, index, name: format!("{name}{suffix}"), dtype: entry, shape, bytes });
+            let part = Part { array, index, name: format!("{name}{suffix}"), dtype: entry, shape, bytes: 0..0 };
+            parts.push(Part { bytes: reserve(part.len()), ..part });
         }
     }
     parts

@@ -15,6 +15,8 @@ use crate::runtime::device::memory::{ALIGN, Memory};
 use crate::runtime::device::{Device, Stream};
 
 pub struct Workspace {
+    /// Where it lies. Under offload that is not where the parameters do.
+    pub device: Device,
     pub memory: Memory,
     pub variables: Memory,
     pub frame: Frame,
@@ -63,7 +65,7 @@ impl Workspace {
             pointers: offset(size_of_val(&pointers[..])),
             settings: offset(8 * settings),
             variables: 0,
-            columns: offset(8 * TensorField::COUNT * tensors.len()),
+            columns: offset(8 * plans.iter().map(|plan| plan.fields).max().unwrap_or(0) * tensors.len()),
             shared: offset(8 * shared.max().unwrap_or(0)),
             zeros: 0,
             cells: std::array::from_fn(|level| offset(8 * cells(level) * geometry.items[level] as usize)),
@@ -88,6 +90,7 @@ impl Workspace {
         tables.into_iter().chain(&mut frame.cells).chain(&mut frame.jobs).for_each(|offset| *offset += base);
         frame.variables = variables.address();
         let mut workspace = Self {
+            device: device.clone(),
             memory,
             variables,
             frame,
@@ -111,6 +114,17 @@ impl Workspace {
         self.moved |= std::mem::replace(&mut self.pointers[row + 2 * array + part], address) != address;
     }
 
+    /// The address and the size of each part of a tensor's state.
+    pub fn state_of(&self, tensor: usize) -> impl Iterator<Item = (u64, usize)> {
+        let row = tensor * (self.pointers.len() / self.parts.len());
+        self.parts[tensor].iter().map(move |part| (self.pointers[row + 2 * part.array + part.index], part.len()))
+    }
+
+    /// Whether [`flush`](Self::flush) has anything to write.
+    pub fn has_moved(&self) -> bool {
+        self.moved
+    }
+
     /// Uploads the table of pointers, if an array has moved.
     pub fn flush(&mut self, stream: Stream) -> Result<()> {
         if self.moved {
@@ -121,14 +135,14 @@ impl Workspace {
     }
 
     /// The address of zeros that can stand in for any of these tensors' gradients.
-    pub fn zeros(&mut self, device: &Device, tensors: &[Tensor]) -> Result<u64> {
+    pub fn zeros(&mut self, tensors: &[Tensor]) -> Result<u64> {
         if self.zeros.is_none() {
             let bytes = tensors.iter().map(|tensor| tensor.spec.elements() * tensor.spec.grad.size()).max();
             // Even an empty block needs an address of its own.
-            let zeros = allocate(device, self.allocator.as_ref(), Allocation::Zeros, bytes.unwrap_or(0).max(1))?;
+            let zeros = allocate(&self.device, self.allocator.as_ref(), Allocation::Zeros, bytes.unwrap_or(0).max(1))?;
             self.frame.zeros = self.zeros.insert(zeros).address();
             // The step may be on any stream.
-            device.synchronize()?;
+            self.device.synchronize()?;
         }
         Ok(self.frame.zeros)
     }
@@ -140,7 +154,7 @@ impl Workspace {
 
     /// The address of a field's first entry.
     pub fn field(&self, field: TensorField) -> u64 {
-        self.frame.columns + (8 * field as usize * self.parts.len()) as u64
+        self.frame.columns + (8 * field.index() * self.parts.len()) as u64
     }
 
     /// Where one of the frame's addresses lies in [`Self::memory`].

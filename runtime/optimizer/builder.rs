@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use super::ranks::{Partials, Ranks};
+use super::release::Release;
+use super::runner::Runner;
 use super::{CompiledStep, Optimizer};
 use crate::Result;
 use crate::compiler::back::cuda::Tuning;
@@ -17,8 +19,11 @@ use crate::runtime::exec::cpu::{self, Cpu, Ieee};
 use crate::runtime::exec::cuda::Kernel;
 use crate::runtime::exec::reference::Reference;
 use crate::runtime::exec::{Executor, ExecutorKind, Options};
+use crate::runtime::layout::footprint::{Footprint, require_host_memory};
 use crate::runtime::layout::geometry::{Geometry, Tiling};
 use crate::runtime::layout::workspace::Workspace;
+use crate::runtime::offload::link::Link;
+use crate::runtime::offload::{self, Compiled, Offload};
 
 const MAX_RANKS: usize = 1 << 20;
 
@@ -33,12 +38,13 @@ pub struct OptimizerBuilder {
     ranks: Option<Ranks>,
     pub(crate) allocator: Option<ExternalAllocator>,
     pub(crate) options: Options,
+    link: Option<Arc<dyn Link>>,
 }
 
 impl OptimizerBuilder {
     pub(crate) fn new(recipe: &Recipe) -> Self {
         let (recipe, device, options) = (recipe.clone(), Device::cpu(), Options::default());
-        Self { recipe, device, steps: None, head_dim: None, ranks: None, allocator: None, options }
+        Self { recipe, device, steps: None, head_dim: None, ranks: None, allocator: None, options, link: None }
     }
 
     /// Where the parameters are, and the step runs. The default is [`Device::cpu`].
@@ -74,6 +80,13 @@ impl OptimizerBuilder {
         self
     }
 
+    /// For tests: what `step.offload` copies through, in place of the device's own link.
+    #[doc(hidden)]
+    pub fn link(mut self, link: Arc<dyn Link>) -> Self {
+        self.link = Some(link);
+        self
+    }
+
     /// The parameters with their numbers of copies.
     fn placed(&self, params: &[ParamSpec]) -> Result<Vec<ParamSpec>> {
         match (&self.ranks, params.iter().position(|spec| spec.shard.is_some())) {
@@ -93,30 +106,42 @@ impl OptimizerBuilder {
     pub fn build(self, params: &[ParamSpec]) -> Result<Optimizer> {
         let _ieee = Ieee::enter();
         let params = self.placed(params)?;
-        let Self { recipe, device, steps, head_dim, ranks, allocator, mut options } = self;
+        let Self { recipe, device, steps, head_dim, ranks, allocator, mut options, link } = self;
         let recipe = steps.map_or(Ok(recipe.clone()), |steps| recipe.for_steps(steps))?;
         let binding = Binding::new(recipe.config(), &params, head_dim)?;
         let program = lower::step(recipe.config(), &binding.classes, options.fusion)?;
         let count = ranks.as_ref().map(|ranks| ranks.count);
         let plan = if count.is_some() { Plan::for_ranks(&program, count) } else { Plan::new(&program, options.fusion) };
-        let search = lower::threshold_search(recipe.config(), &program).map(|program| {
-            let mut search = Plan::for_ranks(&program, count);
-            // Both plans work in one workspace.
-            search.layouts.clone_from(&plan.layouts);
-            (program, search)
-        });
+
+        // The baselines and the reference evaluator take the whole step at once, where the parameters are.
+        let mode = recipe.config().step.mode;
+        let isa = options.executor.isa().filter(|_| program.fused);
+        let staged = isa.filter(|_| mode.offload).map(|isa| (plan.staged(), isa));
+        let widest = staged.as_ref().map_or(&plan, |(staged, _)| staged);
+        // All plans work in one workspace.
+        let beside = |program: &Program| {
+            let mut other = Plan::for_ranks(program, count);
+            other.layouts.clone_from(&widest.layouts);
+            (program.clone(), other)
+        };
+        let search = lower::threshold_search(recipe.config(), &program).as_ref().map(beside);
+        let halves = program.halves.as_ref().filter(|_| isa.is_some()).map(|halves| halves.each_ref().map(beside));
+        let host = if device.is_cuda() && staged.is_some() { Device::cpu() } else { device.clone() };
+        if staged.is_some() && allocator.is_none() {
+            require_host_memory(Footprint::new(mode, &binding, &params, &plan).total().host.0)?;
+        }
 
         let elements = binding.tensors.iter().map(|tensor| tensor.spec.elements()).sum();
         let Tuning { threads, piece, .. } = *options.tuning.get_or_insert(Tuning::default().for_elements(elements));
-        let tiling = if device.is_cuda() { Tiling { piece, threads, teams: true } } else { cpu::TILING };
+        let tiling = if host.is_cuda() { Tiling { piece, threads, teams: true } } else { cpu::TILING };
         let settings = Settings::new(recipe.config(), &binding.choices);
         let mut geometry = Geometry::new(&binding.tensors, &plan.layouts, &settings.rows, tiling)?;
         geometry.records.iter_mut().for_each(|record| record.rank = ranks.as_ref().map_or(0, |ranks| ranks.own as u32));
+        let threads = host.threads().min(geometry.jobs.iter().map(Vec::len).max().unwrap_or(1));
         let make = |program: &Program, plan: &Plan| -> Result<Box<dyn Executor>> {
-            let threads = device.threads().min(geometry.jobs.iter().map(Vec::len).max().unwrap_or(1));
-            Ok(match (options.executor, device.context()) {
+            Ok(match (options.executor, host.context()) {
                 (ExecutorKind::Native, Some(context)) => {
-                    Box::new(Kernel::new(&device, context, plan, &geometry, &options)?)
+                    Box::new(Kernel::new(&host, context, plan, &geometry, &options)?)
                 }
                 (ExecutorKind::Native, None) => Box::new(Cpu::new(plan, threads, Isa::best())),
                 (ExecutorKind::Cpu(isa), None) => Box::new(Cpu::new(plan, threads, isa)),
@@ -126,18 +151,26 @@ impl OptimizerBuilder {
                 (executor, _) => bail!(Usage, "{executor:?} runs only a fused, unsharded step on the CPU"),
             })
         };
-        let plans: Vec<&Plan> = [&plan].into_iter().chain(search.iter().map(|search| &search.1)).collect();
+        let others = search.iter().chain(halves.iter().flatten()).map(|(_, plan)| plan);
+        let (plans, tensors): (Vec<&Plan>, _) = ([widest].into_iter().chain(others).collect(), &binding.tensors);
+        let mut workspace =
+            Workspace::new(&host, allocator.as_ref(), &plans, tensors, &geometry, settings.values.len())?;
+        let runner = match (&staged, &halves) {
+            (&Some((ref staged, isa)), _) => {
+                let link = link.map_or_else(|| offload::link_to(&device, tensors.len()), Ok)?;
+                let compiled =
+                    Compiled { staged, tensors, geometry: &geometry, workspace: &mut workspace, threads, isa };
+                Runner::Offloaded(Box::new(Offload::new(&device, link, mode, compiled)?.into()))
+            }
+            (_, Some([first, second])) => Runner::Released(
+                Release::new([make(&first.0, &first.1)?, make(&second.0, &second.1)?], &geometry).into(),
+            ),
+            _ => Runner::Whole(make(&program, &plan)?),
+        };
         let compiled = CompiledStep {
-            step: make(&program, &plan)?,
+            runner,
             search: search.as_ref().map(|(program, plan)| make(program, plan)).transpose()?,
-            workspace: Workspace::new(
-                &device,
-                allocator.as_ref(),
-                &plans,
-                &binding.tensors,
-                &geometry,
-                settings.values.len(),
-            )?,
+            workspace,
             ranks,
             fusion: options.fusion,
             program,

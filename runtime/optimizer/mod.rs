@@ -1,25 +1,31 @@
 //! The optimizer: a compiled recipe with its state.
 
+mod backward;
 pub mod builder;
 pub mod param;
 pub mod ranks;
+mod release;
 mod resume;
+pub mod runner;
 mod state;
 pub mod stats;
 
+use std::collections::VecDeque;
 use std::fmt::{self, Display};
 use std::ops::Range;
 
 use self::builder::OptimizerBuilder;
 use self::param::{Param, RawParam};
 use self::ranks::Ranks;
+use self::runner::Runner;
 use self::stats::Stats;
 use super::device::{Device, Stream};
 use super::exec::Executor;
 use super::exec::cpu::Ieee;
+use super::layout::footprint::explain;
 use super::layout::workspace::Workspace;
 use crate::Result;
-use crate::compiler::front::{Binding, ParamSpec, Recipe, Settings, lower};
+use crate::compiler::front::{Binding, ParamSpec, Recipe, Settings, Tensor, lower};
 use crate::compiler::ir::{Array, Flag, Fusion, HISTORY, Program, TensorField, Var};
 use crate::compiler::plan::{Offset, Plan};
 use crate::error::bail;
@@ -46,15 +52,22 @@ pub struct Optimizer {
     pub(super) settings_changed: bool,
     specs: Vec<ParamSpec>,
     head_dim: Option<usize>,
-    /// This step's gradients, and stand-ins for them that mark the tensors of a magnitude reset.
+    /// This step's gradients.
     grads: Vec<u64>,
+    /// Stand-ins for them that mark the tensors of a magnitude reset, and are never read.
     searched: Vec<u64>,
+    /// Whether any gradient has been offered since the last call.
+    has_offers: bool,
     warned_idle: bool,
+    /// With `step.eager`: how many previews each of the last calls used, and the applied steps since one used any.
+    previewed: VecDeque<u64>,
+    unpreviewed: u64,
 }
 
 /// The code and the memory of an optimizer.
 pub(super) struct CompiledStep {
-    pub step: Box<dyn Executor>,
+    /// It comes first, so that any thread of its own has ended before the workspace goes.
+    pub runner: Runner,
     pub search: Option<Box<dyn Executor>>,
     pub workspace: Workspace,
     pub ranks: Option<Ranks>,
@@ -78,7 +91,8 @@ impl Optimizer {
         compiled: CompiledStep,
     ) -> Self {
         let (warnings, grads) = (binding.warnings.clone(), vec![0; binding.tensors.len()]);
-        let searched = grads.clone();
+        let is_reset = |tensor: &Tensor| tensor.spec.elements() > 0 && binding.classes[tensor.variant].resets;
+        let searched = binding.tensors.iter().map(|tensor| is_reset(tensor).into()).collect();
         Self {
             recipe,
             device,
@@ -94,7 +108,10 @@ impl Optimizer {
             head_dim,
             grads,
             searched,
+            has_offers: false,
             warned_idle: false,
+            previewed: VecDeque::new(),
+            unpreviewed: 0,
         }
     }
 
@@ -133,13 +150,7 @@ impl Optimizer {
         self.require_count(params.len())?;
         for n in 0..self.binding.tensors.len() {
             let tensor = &self.binding.tensors[n];
-            let (param, spec) = (params[tensor.position], &tensor.spec);
-            let aligned = param.value.is_multiple_of(spec.dtype.size() as u64)
-                && param.grad.is_multiple_of(spec.grad.size() as u64);
-            if spec.elements() > 0 && (param.value == 0 || !aligned) {
-                bail!(Parameter, "an address of `{}` is null, or no multiple of its element's size", tensor.name);
-            }
-            self.lend(n, param)?;
+            self.lend(n, params[tensor.position].checked(tensor)?)?;
         }
         // SAFETY: the caller's promise.
         unsafe { self.launch(stream) }
@@ -157,22 +168,23 @@ impl Optimizer {
     }
 
     fn lend(&mut self, n: usize, param: RawParam) -> Result<()> {
-        let (tensor, CompiledStep { workspace, ranks, .. }) = (&self.binding.tensors[n], &mut self.compiled);
-        workspace.point_at(n, Array::PARAM, 0, param.value);
+        let (tensor, CompiledStep { runner, workspace, ranks, .. }) = (&self.binding.tensors[n], &mut self.compiled);
         let exists = tensor.spec.elements() > 0;
-        self.grads[n] = match param.grad {
-            _ if !exists => 0,
-            // Another rank may have a gradient for its shard.
-            0 if ranks.is_some() => workspace.zeros(&self.device, &self.binding.tensors)?,
-            grad => grad,
-        };
-        self.searched[n] = if exists && self.binding.classes[tensor.variant].resets { param.value } else { 0 };
+        let lent = [param.value, if exists { param.grad } else { 0 }];
+        let [value, grad] = runner.offload().map_or(lent, |offload| offload.lend(n, lent));
+        workspace.point_at(n, Array::PARAM, 0, value);
+        // Another rank may have a gradient for its shard.
+        self.grads[n] =
+            if grad == 0 && exists && ranks.is_some() { workspace.zeros(&self.binding.tensors)? } else { grad };
         Ok(())
     }
 
     /// Queues what has changed in the settings and the addresses.
     pub(super) fn flush(&mut self, stream: Stream) -> Result<()> {
-        let workspace = &mut self.compiled.workspace;
+        let CompiledStep { runner, workspace, .. } = &mut self.compiled;
+        if let Some(offload) = runner.offload().filter(|_| self.settings_changed || workspace.has_moved()) {
+            offload.pause(None)?;
+        }
         self.stream = stream;
         if self.settings_changed {
             let values = Settings::new(self.recipe.config(), &self.binding.choices).values;
@@ -188,34 +200,48 @@ impl Optimizer {
     unsafe fn launch(&mut self, stream: Stream) -> Result<()> {
         let _ieee = Ieee::enter();
         self.flush(stream)?;
-        let CompiledStep { step, search, workspace, ranks, .. } = &mut self.compiled;
-        let frame = workspace.frame;
-        let mut exchange = |stretch: &Range<Offset>| {
-            let bytes = workspace.shared(stretch);
-            ranks.as_ref().map_or(Ok(()), |ranks| ranks.add(&mut workspace.memory, bytes, stream))
-        };
-        // A skip changes no state, so thresholds that are found now hold until the reset is applied.
-        if let Some(search) =
-            search.as_mut().filter(|_| self.recipe.config().reset.as_ref().is_some_and(|r| r.falls_on(self.calls)))
-        {
-            for _ in 0..lower::SEARCH_ROUNDS {
-                // SAFETY: the search reads the workspace alone.
-                unsafe { search.run(&frame, &self.searched, stream, &mut exchange)? };
-            }
+        if !self.compiled.runner.is_half_done() {
+            self.search(stream)?;
         }
+        let CompiledStep { runner, workspace, ranks, .. } = &mut self.compiled;
+        let frame = workspace.frame;
         // SAFETY: the caller's promise.
-        let news = unsafe { step.run(&frame, &self.grads, stream, &mut exchange)? };
+        let (news, previewed) = unsafe {
+            runner.offload().map_or(Ok(()), |offload| offload.check_state(workspace, false))?;
+            runner.run(&frame, &self.grads, stream, &mut exchange(workspace, ranks, stream))?
+        };
         self.calls += 1;
+        let has_offers = std::mem::take(&mut self.has_offers) && self.recipe.config().step.mode.is_per_tensor();
         let holds_any = || ranks.is_none() || self.grads.iter().any(|&grad| grad != 0);
-        if !self.warned_idle && self.grads.iter().all(|&grad| grad == 0 || grad == frame.zeros) && holds_any() {
+        if !self.warned_idle
+            && !has_offers
+            && self.grads.iter().all(|&grad| grad == 0 || grad == frame.zeros)
+            && holds_any()
+        {
             self.warned_idle = true;
             let what = if ranks.is_some() { " on this rank" } else { ", and updated nothing" };
             self.warnings.push(format!("a step had no gradient at all{what}. {}", stats::IDLE_CAUSES));
+        }
+        if self.recipe.config().step.mode.eager {
+            self.count_previews(previewed as u64);
         }
         if news & !Flag::STALLS & !self.warned != 0 {
             self.report_flags(&self.variables()?);
         }
         if news & Flag::STALLS > self.stalls { self.report_stall(&self.variables()?) } else { Ok(()) }
+    }
+
+    /// Finds the thresholds of a magnitude reset, if one falls on this call. A skip changes no state, so they hold
+    /// until the reset is applied.
+    fn search(&mut self, stream: Stream) -> Result<()> {
+        let CompiledStep { runner, search, workspace, ranks, .. } = &mut self.compiled;
+        let is_due = || self.recipe.config().reset.as_ref().is_some_and(|reset| reset.falls_on(self.calls));
+        let Some(search) = search.as_mut().filter(|_| is_due()) else { return Ok(()) };
+        runner.offload().map_or(Ok(()), |offload| offload.pause(None))?;
+        let (frame, mut exchange) = (workspace.frame, exchange(workspace, ranks, stream));
+        // SAFETY: the search reads the workspace alone.
+        (0..lower::SEARCH_ROUNDS)
+            .try_for_each(|_| unsafe { search.run(&frame, &self.searched, stream, &mut exchange) }.map(drop))
     }
 
     /// Warns of each raised flag, once.
@@ -248,19 +274,23 @@ impl Optimizer {
         if self.compiled.ranks.is_none() {
             self.report_stall(&variables)?;
         }
-        Ok(Stats::new(&variables, &self.variable_names()))
+        Ok(Stats { previewed: self.previewed(), ..Stats::new(&variables, &self.variable_names()) })
     }
 
     /// The statistics after each of the last 1,024 calls, oldest first, for one wait. Calls before a
     /// [`restore`](Self::restore) are left out, but for the last.
     pub fn history(&self) -> Result<Vec<Stats>> {
+        self.compiled.runner.wait_for_commit()?;
         let names = self.variable_names();
         let values = self.compiled.workspace.variables.read::<f64>(0, names.variables.len() * (1 + HISTORY))?;
-        Ok(stats::history(&values, &names).into_iter().map(|row| Stats::new(row, &names)).collect())
+        let mut all: Vec<_> = stats::history(&values, &names).into_iter().map(|row| Stats::new(row, &names)).collect();
+        all.iter_mut().rev().zip(self.previewed.iter().rev()).for_each(|(stats, &count)| stats.previewed = count);
+        Ok(all)
     }
 
     /// The address, on the device, of the f64 scale for the next backward pass. A kernel that reads
-    /// it there spares the host the wait for [`stats`](Self::stats). It must not be written.
+    /// it there spares the host the wait for [`stats`](Self::stats). It must not be written. With `step.offload`
+    /// it is an address on the host.
     pub fn scale_address(&self) -> u64 {
         self.compiled.workspace.frame.variables + 8 * Var::Scale as u64
     }
@@ -288,6 +318,7 @@ impl Optimizer {
         let _ieee = Ieee::enter();
         let binding = Binding::new(recipe.config(), &self.specs, self.head_dim)?;
         let same = binding.tensors == self.binding.tensors
+            && recipe.config().step.mode == self.recipe.config().step.mode
             && lower::step(recipe.config(), &binding.classes, self.compiled.fusion)? == self.compiled.program;
         Ok(same.then_some(binding))
     }
@@ -306,13 +337,14 @@ impl Optimizer {
         std::mem::take(&mut self.warnings)
     }
 
-    /// A description of the plan, and of the rule, block and settings that each parameter got.
+    /// A description of the plan, of the rule, block and settings that each parameter got, and of the memory.
     pub fn explain(&self) -> String {
-        let (name, parameters) = (self.recipe.name(), self.binding.explain(&self.specs));
-        format!("{name} on {}\n{}\n{parameters}", self.device, self.compiled.plan)
+        let (plan, mode) = (&self.compiled.plan, self.recipe.config().step.mode);
+        format!("{} on {}\n{}", self.recipe.name(), self.device, explain(mode, &self.binding, &self.specs, plan))
     }
 
     pub(super) fn variables(&self) -> Result<Vec<f64>> {
+        self.compiled.runner.wait_for_commit()?;
         self.compiled.workspace.variables.read(0, self.compiled.plan.variables.len())
     }
 
@@ -321,6 +353,19 @@ impl Optimizer {
         let words = workspace.memory.read(workspace.offset(workspace.field(field)), self.binding.tensors.len())?;
         let value = |word: u64| if field == TensorField::Count { word as f64 } else { f64::from_bits(word) };
         Ok(words.into_iter().map(value).collect())
+    }
+}
+
+/// Adds a stretch of a workspace's shared buffer over all ranks.
+fn exchange(
+    workspace: &mut Workspace,
+    ranks: &Option<Ranks>,
+    stream: Stream,
+) -> impl FnMut(&Range<Offset>) -> Result<()> {
+    let stream = if workspace.device.is_cuda() { stream } else { 0 };
+    move |stretch| {
+        let bytes = workspace.shared(stretch);
+        ranks.as_ref().map_or(Ok(()), |ranks| ranks.add(&mut workspace.memory, bytes, stream))
     }
 }
 

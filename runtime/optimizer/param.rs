@@ -28,6 +28,16 @@ impl RawParam {
     pub fn new(value: u64, grad: Option<u64>) -> Self {
         Self { value, grad: grad.unwrap_or(0) }
     }
+
+    /// Itself, if its addresses could be this tensor's.
+    pub(crate) fn checked(self, Tensor { name, spec, .. }: &Tensor) -> Result<Self> {
+        let is_aligned =
+            self.value.is_multiple_of(spec.dtype.size() as u64) && self.grad.is_multiple_of(spec.grad.size() as u64);
+        if spec.elements() > 0 && (self.value == 0 || !is_aligned) {
+            bail!(Parameter, "an address of `{name}` is null, or no multiple of its element's size");
+        }
+        Ok(self)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) type Reduce =
     dyn Fn(&mut Partials<'_>) -> Result<(), Box<dyn std::error::Error + Send + Sync>> + Send + Sync;
 
-/// This rank's partial results: f64 values on the optimizer's device, which are to be replaced by their
+/// This rank's partial results: f64 values on the optimizer's device, or with `step.offload` on the host, which are to be replaced by their
 /// sums over all ranks. See [`OptimizerBuilder::sharded`](crate::OptimizerBuilder::sharded).
 pub struct Partials<'a> {
     memory: &'a mut Memory,

@@ -55,6 +55,8 @@ impl Optimizer {
     /// A copy of all its state: the rules', the master weights' remainders, the scaler's and the
     /// clock's. The parameters themselves are the caller's to add.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
+        self.compiled.runner.refuse_half_a_step("a checkpoint")?;
+        self.compiled.runner.wait_for_commit()?;
         let mut checkpoint = Checkpoint::default();
         let workspace = &self.compiled.workspace;
         for StateLocation { name, dtype, shape, is_variable, bytes } in self.locations() {
@@ -79,6 +81,8 @@ impl Optimizer {
         let locations = self.locations();
         let entries = self.entries(checkpoint, &locations)?;
         check_numbers(&entries)?;
+        self.before_writing_state()?;
+        self.previewed.clear();
         let (adopted, differences) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
 
         self.warnings

@@ -55,6 +55,7 @@ impl Optimizer {
     /// for all, as a zero `[reset]` does. Their rules' run-level state starts again with the next step.
     /// Weights, the scaler, the clock and the clip rule's state stay.
     pub fn reset_state(&mut self, params: Option<&[&str]>) -> Result<()> {
+        self.before_writing_state()?;
         let tensors: Vec<usize> = match params {
             Some(names) => names.iter().map(|name| self.tensor(name)).collect::<Result<_>>()?,
             None => (0..self.binding.tensors.len()).collect(),
@@ -95,6 +96,7 @@ impl Optimizer {
 
     /// Decodes an array. A parameter's main part is at a host address that the caller has checked.
     fn decode(&self, tensor: usize, array: usize, main: Option<u64>) -> Result<Vec<f32>> {
+        self.compiled.runner.wait_for_commit()?;
         let (workspace, Array { level, format, .. }) = (&self.compiled.workspace, &self.arrays(tensor)[array]);
         // Read as whole words, which are aligned for any format. Every part has room after it for that.
         let [first, second] = [0, 1].map(|index| {

@@ -39,6 +39,9 @@ pub struct Stats {
     pub diverged: Option<String>,
     /// What the rules reported in the last call; NaN where its gradients or its skip left no value.
     pub reports: BTreeMap<String, f64>,
+    /// With `step.eager`, how many tensors' previews the last call used.
+    #[serde(skip)]
+    pub previewed: u64,
 }
 
 /// Of the variables and the copies that follow them, the rows of the last [`HISTORY`] calls, oldest first.
@@ -66,6 +69,7 @@ impl Stats {
             offender: names.tensor(get(Var::Offender)),
             diverged: names.tensor(values[Flag::Diverged.index(names.variables.len())]),
             reports: names.variables.iter().zip(values).filter_map(report).collect(),
+            previewed: 0,
         }
     }
 }

@@ -69,3 +69,14 @@ def whole(tensor):
 
 def as_bytes(tensor):
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+#: The `[step]` tables, by name.
+MODES = {
+    "offload": {"offload": True, "bucket": 100},
+    "eager": {"offload": True, "eager": True, "bucket": 1},
+    "offload+release": {"offload": True, "release": True},
+    "eager+release": {"offload": True, "eager": True, "release": True, "bucket": 100},
+    "release": {"release": True},
+}
+OFFLOADED = [name for name, mode in MODES.items() if "offload" in mode]

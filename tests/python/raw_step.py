@@ -74,7 +74,7 @@ def without_gradient(recipe, spec, variables, weight, momentum):
             lent.append((upload("B", bytes(size)), size))
         return variables if is_variables else lent[-1][0]
 
-    ranks = (0, 1, Mock(), [Mock(data_ptr=lambda: lent[0][0])])
+    ranks = (0, 1, Mock(), None, [Mock(data_ptr=lambda: lent[0][0])])
     step, tensors = _native.Step(recipe, [[]], False, specs, None, 0, lend, ranks), _native.Tensors(1, ())
     step.point(0, [momentum])
     tensors.lend(0, weight, 0)

@@ -78,7 +78,7 @@ def test_a_python_example_runs(page, code, tmp_path, monkeypatch):
 def commands():
     for example in examples("sh"):
         for line in example.values[1].replace("\\\n", "").splitlines():
-            if "--model" in line:
+            if " run " in line and "--model" in line:
                 yield line.partition("#")[0].strip()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import recipe_optim
 import torch
-from common import as_bytes, bits, ones
+from common import MODES, as_bytes, bits, ones
 from recipe_optim import RecipeOptimizer
 from torch import nn
 
@@ -176,6 +176,30 @@ def test_an_interrupt_at_each_line(name):
         assert place in reached and outcome in (not_done, done), place
         seen.append(outcome == done)
     assert set(seen) == {False, True}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("call", ["backward", "step"])
+def test_an_interrupt_with_hooks_neither_loses_a_gradient_nor_uses_it_twice(mode, call):
+    def attempt(place):
+        p = nn.Parameter(torch.ones(2, 4)[:, ::2])
+        opt = RecipeOptimizer([p], {"optimizer": {"rule": "sgd", "lr": 0.25}}, step=MODES[mode])
+        for is_watched in (False, True, False):
+            if is_watched and call == "backward":
+                places = interrupted(p.sum().backward, place)
+            else:
+                p.sum().backward()
+            before = opt.stats().step
+            if is_watched and call == "step":
+                places = interrupted(opt.step, place)
+            if opt.stats().step == before:
+                opt.step()
+            opt.zero_grad()
+        assert (p.tolist(), opt.stats().applied, opt.state[p]["step"].item()) == ([[0.25] * 2] * 2, 3, 3), place
+        return places
+
+    for place in {place[:2]: place for place in attempt(None)}.values():
+        attempt(place)
 
 
 def test_an_interrupt_under_a_grad_scaler_leaves_no_second_scale():

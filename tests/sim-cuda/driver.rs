@@ -27,6 +27,8 @@ static INITIALISED: AtomicBool = AtomicBool::new(false);
 static RETAINED: AtomicUsize = AtomicUsize::new(0);
 /// Modules by handle. The handle of a module's nth kernel is the module's plus n + 1.
 static MODULES: Mutex<BTreeMap<usize, Module>> = Mutex::new(BTreeMap::new());
+/// Events by handle, and whether each has been recorded.
+static EVENTS: Mutex<BTreeMap<usize, bool>> = Mutex::new(BTreeMap::new());
 /// Page-locked allocations, by host address.
 static PINNED: Mutex<BTreeMap<usize, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
 
@@ -81,6 +83,12 @@ macro_rules! driver_calls {
             })
         }
     )+};
+}
+
+/// A real driver lets a wait for an event that was never recorded return at once, which no caller means.
+fn check_recorded(event: usize) -> Result {
+    ensure!(lock(&EVENTS).get(&event) == Some(&true), INVALID_HANDLE, "{event:#x} is no recorded event");
+    Ok(())
 }
 
 /// Where the caller wants a result. Only a caller across the C interface, or a test, can make one.
@@ -188,6 +196,38 @@ driver_calls! { control;
     Context fn cuStreamQuery(stream: Stream) {
         control.captures.run_now(stream)?;
         control.count("syncs", 1);
+    }
+
+    Context fn cuEventCreate(event: Out<usize>, _flags: u32) {
+        static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(1);
+        let handle = NEXT_HANDLE.fetch_add(1, Relaxed);
+        lock(&EVENTS).insert(handle, false);
+        event.put(handle)?;
+    }
+
+    Context fn cuEventRecord(event: usize, stream: Stream) {
+        control.captures.run_now(stream)?;
+        let mut events = lock(&EVENTS);
+        let Some(is_recorded) = events.get_mut(&event) else { bail!(INVALID_HANDLE, "{event:#x} is no event") };
+        *is_recorded = true;
+    }
+
+    Context fn cuEventQuery(event: usize) {
+        check_recorded(event)?;
+    }
+
+    Context fn cuEventSynchronize(event: usize) {
+        check_recorded(event)?;
+        control.count("syncs", 1);
+    }
+
+    Context fn cuStreamWaitEvent(stream: Stream, event: usize, _flags: u32) {
+        control.captures.run_now(stream)?;
+        check_recorded(event)?;
+    }
+
+    Context fn cuEventDestroy_v2(event: usize) {
+        ensure!(lock(&EVENTS).remove(&event).is_some(), INVALID_HANDLE, "{event:#x} is no event");
     }
 
     Context fn cuStreamIsCapturing(stream: Stream, status: Out<u32>) {

@@ -62,7 +62,7 @@ fn a_step_allocates_nothing() {
         return;
     }
     assert!(allocations_in(|| drop(std::hint::black_box(vec![1]))) > 0);
-    for recipe in every_recipe() {
+    for recipe in recipes_without_offload() {
         let recipe = with(recipe, "reset.every=2");
         let specs = library_model(&recipe, 50_000);
         let device = Device::cpu_with_threads(3);

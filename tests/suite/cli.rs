@@ -6,6 +6,7 @@ mod docs;
 #[cfg(target_os = "linux")]
 mod limits;
 #[cfg(target_os = "linux")]
+mod memory;
 mod nvrtc;
 mod settings;
 

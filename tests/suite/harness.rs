@@ -68,11 +68,21 @@ pub fn with(recipe: Recipe, settings: &str) -> Recipe {
     settings.fold(recipe, |recipe, (key, value)| recipe.with(key, value).unwrap())
 }
 
+/// Whether a key of `[step]` is true.
+pub fn has(recipe: &Recipe, key: &str) -> bool {
+    recipe.config().to_toml().contains(&format!("\n{key} = true"))
+}
+
 /// Every recipe of the library.
 pub fn every_recipe() -> Vec<Recipe> {
     let recipes: Vec<Recipe> = library::recipes().iter().map(|file| shipped(file.name, "")).collect();
     assert!(recipes.len() >= 6);
     recipes
+}
+
+/// Those whose step runs where the parameters are.
+pub fn recipes_without_offload() -> impl Iterator<Item = Recipe> {
+    every_recipe().into_iter().filter(|recipe| !has(recipe, "offload"))
 }
 
 /// The plan that `recipe build` prints.
@@ -175,8 +185,7 @@ impl Model {
     #[track_caller]
     pub fn step(&mut self, grads: &[&[f32]]) -> Stats {
         self.set_grads(grads);
-        self.0.step().unwrap();
-        self.stats()
+        self.finish()
     }
 
     /// A step in which every true gradient has one value.
@@ -186,12 +195,48 @@ impl Model {
         self.step(&vec![&scaled[..]; self.0.count()])
     }
 
-    /// A step on random gradients, which are large enough to be clipped.
+    /// Gradients that are large enough to be clipped.
+    pub fn random_grads(&mut self, seed: usize) -> Vec<Vec<f32>> {
+        let size = 0.25 * self.stats().scale as f32;
+        (0..self.0.count()).map(|n| random(1000 * seed + n, self.0.elements(n), size)).collect()
+    }
+
+    /// A step on those.
     #[track_caller]
     pub fn step_random(&mut self, seed: usize) -> Stats {
-        let size = 0.25 * self.stats().scale as f32;
-        let grads: Vec<_> = (0..self.0.count()).map(|n| random(1000 * seed + n, self.0.elements(n), size)).collect();
+        let grads = self.random_grads(seed);
         self.step(&grads.iter().map(Vec::as_slice).collect::<Vec<_>>())
+    }
+
+    /// The same, with the gradients from a [`backward`](Self::backward) pass.
+    #[track_caller]
+    pub fn train_random(&mut self, seed: usize) -> Stats {
+        let grads = self.random_grads(seed);
+        self.backward(&grads.iter().map(Vec::as_slice).collect::<Vec<_>>());
+        self.finish()
+    }
+
+    /// What a hook does with the gradient that a tensor has.
+    pub fn offer(&mut self, n: usize) -> recipe::Result<()> {
+        let param = self.0.addresses()[n];
+        // SAFETY: the model owns the memory, and `land` waits for any copy.
+        unsafe { self.optimizer().offer(n, param, 0, true)? };
+        self.optimizer().land(true)?;
+        if has(self.optimizer().recipe(), "release") { self.0.set_grad(n, None) } else { Ok(()) }
+    }
+
+    /// Sets the gradients, and offers each that there is, from the last to the first.
+    #[track_caller]
+    pub fn backward(&mut self, grads: &[&[f32]]) {
+        self.set_grads(grads);
+        (0..grads.len()).rev().filter(|&n| !grads[n].is_empty()).for_each(|n| self.offer(n).unwrap());
+    }
+
+    /// The step after that.
+    #[track_caller]
+    pub fn finish(&mut self) -> Stats {
+        self.0.step().unwrap();
+        self.stats()
     }
 
     #[track_caller]

@@ -104,8 +104,11 @@ fn flaws(plan: &Plan, compiled: &CompiledModule) -> Vec<String> {
 
 /// Compiles the library, and inspects the machine code where the kernel is tuned.
 fn check_library(arch: u32, tuned: bool) {
+    // It is the only kernel of an offloaded step.
+    let checksum = Nvrtc::load().unwrap().compile(cuda::CHECKSUM, arch).unwrap();
+    assert_eq!(checksum.usage().iter().map(|usage| usage.spill_bytes).collect::<Vec<_>>(), [0]);
     let mut found = Vec::new();
-    for recipe in every_recipe() {
+    for recipe in recipes_without_offload() {
         let (name, plan) = (recipe.name(), plan(&recipe, Fusion::Fused));
         let compiled = compile(&plan, Form::default(), arch);
         let (usage, ptx) = (compiled.usage(), String::from_utf8_lossy(&compiled.ptx));

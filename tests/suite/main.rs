@@ -22,6 +22,7 @@ mod interpreter;
 mod library;
 mod machine_code;
 mod names;
+mod offload;
 mod plan;
 mod random_rules;
 mod ranks;

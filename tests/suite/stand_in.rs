@@ -125,7 +125,7 @@ fn more_addresses_than_fit_in_a_launch_are_uploaded_by_kernels() {
 #[ignore = "needs the stand-in driver: run scripts/test"]
 fn counted_bytes_are_the_plans() {
     let (driver, elements) = (Driver::new(), 256 * 1024);
-    for recipe in every_recipe() {
+    for recipe in recipes_without_offload() {
         let specs = [ParamSpec::new("lora_A", &[256, 1024], recipe.dtype())];
         // The pieces of a large model, which would take too long to interpret.
         let options = Options { tuning: Some(Default::default()), ..Options::default() };
@@ -201,6 +201,15 @@ fn a_failure_while_building_is_an_error_and_leaks_nothing() {
         let [allocations, frees] = driver.during(["allocations", "frees"], build);
         assert_eq!(allocations, frees, "{failure}");
     }
+}
+
+#[test]
+#[ignore = "needs the stand-in driver: run scripts/test"]
+fn too_little_pinned_memory_is_an_error_with_the_figure() {
+    let (driver, device) = (Driver::new(), CudaFused.device());
+    driver.set("fail=cuMemHostAlloc:2");
+    let result = builder(&shipped("adam_offload_bf16", ""), &device).build(&tensors(DType::BF16, &[&[1000, 1000]]));
+    refused(result, ErrorKind::Device, &["pin", "4.0 MB"]);
 }
 
 #[test]

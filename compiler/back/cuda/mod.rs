@@ -32,6 +32,8 @@ pub const OPTIONS: [&str; 2] = ["--std=c++17", "--fmad=false"];
 pub const RESIDENT: [usize; 4] = [1024, 768, 512, 256];
 /// The source of the benchmark's plain loops.
 pub const BANDWIDTH: &str = include_str!("../../../templates/bandwidth.cu");
+/// The source of offload's checksum.
+pub const CHECKSUM: &str = include_str!("../../../templates/checksum.cu");
 
 macro_rules! templates {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("../../../templates/", $name)))),+] };

@@ -132,7 +132,7 @@ fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
     let place = |place: Place| match place {
         Place::Variable(n) => format!("item.variable({n})"),
         Place::TensorField(TensorField::Count) => "item.count()".to_owned(),
-        Place::TensorField(field) => format!("item.column({})", field as usize),
+        Place::TensorField(field) => format!("item.column({})", field.index()),
         Place::Array(array) => format!("item.state({array})"),
     };
     let mut case = Case { variant, ..Case::default() };

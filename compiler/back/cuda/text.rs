@@ -50,6 +50,7 @@ pub fn source(source: ScalarOperand) -> String {
         ScalarOperand::Input(Input::Present) => {
             "double(item.grad() != 0 && item.grad() != item.frame.zeros)".to_owned()
         }
+        ScalarOperand::Input(Input::Preview) => "0.0".to_owned(),
         ScalarOperand::Input(Input::Weight) => "item.record.weight".to_owned(),
         ScalarOperand::Input(Input::Index) => "double(item.tensor)".to_owned(),
         ScalarOperand::Input(Input::Name) => "double(item.record.name)".to_owned(),

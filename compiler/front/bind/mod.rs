@@ -1,10 +1,10 @@
 //! Applies a recipe to a model: the settings and the variant that each parameter gets.
 
+mod explain;
 pub mod settings;
 pub mod spec;
 
 use std::collections::HashMap;
-use std::fmt::Write;
 
 use self::spec::ParamSpec;
 use super::config::Config;
@@ -111,20 +111,6 @@ impl Binding {
             binding.warnings.push(format!("`{rule}` chooses settings by name, and some parameters have no name"));
         }
         Ok(binding)
-    }
-
-    /// The text of `explain`: each parameter's rule, block, formats and settings.
-    pub fn explain(&self, specs: &[ParamSpec]) -> String {
-        let (mut text, mut trained) = ("parameters:".to_owned(), self.tensors.iter().peekable());
-        for (position, spec) in specs.iter().enumerate() {
-            let settings =
-                trained.next_if(|tensor| tensor.position == position).map_or("frozen".to_owned(), |tensor| {
-                    let choice = &self.choices[tensor.choice];
-                    format!("block {}, lr_scale {}, {}", choice.block.0, choice.lr_scale, choice.bound.to_json())
-                });
-            let _ = write!(text, "\n  {} {:?} {}: {settings}", spec.label(position), spec.shape, spec.dtype);
-        }
-        text
     }
 
     fn add(

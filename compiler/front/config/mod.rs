@@ -26,6 +26,7 @@ use self::origin::{Origin, RecipeSource};
 use self::tables::{Master, Precision, Reset, Scaler, Step};
 use super::rule::ast::Rule;
 use super::rule::lint;
+use super::text::span::Span;
 use crate::Result;
 use crate::compiler::ir::DType;
 
@@ -90,6 +91,11 @@ impl Config {
         let bounds = [&self.optimizer].into_iter().chain(&self.clip).chain(&self.schedule);
         warnings.extend(bounds.flat_map(|bound| bound.warnings.clone()));
         warnings
+    }
+
+    /// Where a table is written, for an error about it.
+    pub(crate) fn header(&self, table: &str) -> Span {
+        self.origin.header(table)
     }
 
     pub(crate) fn host(&self) -> &Host {

@@ -113,7 +113,7 @@ impl Origin {
         Ok(self.document.read(name, KeyValue::table)?.flatten())
     }
 
-    fn header(&self, name: &str) -> Span {
+    pub fn header(&self, name: &str) -> Span {
         self.document.get(name).map_or(self.file.slice(0..0), |entry| entry.span.clone())
     }
 

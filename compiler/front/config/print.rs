@@ -11,7 +11,7 @@ use crate::compiler::front::rule::ast::{Hyper, Kind, Rule};
 impl Config {
     /// Every table, with the text of each rule that is not the library's, and with the defaults filled in
     /// that mean the same when they are given.
-    pub(crate) fn to_toml(&self) -> String {
+    pub fn to_toml(&self) -> String {
         let mut tables = self.to_json();
         for bound in [&self.optimizer].into_iter().chain(&self.clip).chain(&self.schedule) {
             let (rule, table) = (&bound.rule, &mut tables[bound.rule.kind.to_string()]);

@@ -189,10 +189,43 @@ pub struct Step {
     pub clock: Clock,
     pub max_skips: u64,
     pub seed: u64,
+    #[serde(flatten)]
+    pub mode: StepMode,
+}
+
+/// Where and when a step runs. It is fixed when an optimizer is made, and no checkpoint overrides it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct StepMode {
+    pub offload: bool,
+    pub eager: bool,
+    pub release: bool,
+    pub bucket: u64,
+}
+
+impl StepMode {
+    pub const KEYS: &[&str] = Step::KEYS.split_at(3).1;
+
+    fn read(table: &Table) -> Result<Self> {
+        let is_on = |key| table.read(key, KeyValue::truth).map(|value| value == Some(true));
+        let bucket = table.read("bucket", |entry| entry.integer(1))?.unwrap_or(1 << 24);
+        let mode = Self { offload: is_on("offload")?, eager: is_on("eager")?, release: is_on("release")?, bucket };
+        match table.get("eager").filter(|_| mode.eager && !mode.offload) {
+            Some(entry) => Err(entry.item.span.error(
+                "`step.eager` previews the step on the host, and so needs `step.offload`",
+                "set `offload = true` in [step], or remove `eager`",
+            )),
+            None => Ok(mode),
+        }
+    }
+
+    /// Whether each tensor is updated as soon as it has its gradient. With offload, the host collects them all first.
+    pub fn is_per_tensor(self) -> bool {
+        self.release && !self.offload
+    }
 }
 
 impl Step {
-    pub const KEYS: &[&str] = &["clock", "max_skips", "seed"];
+    pub const KEYS: &[&str] = &["clock", "max_skips", "seed", "offload", "eager", "release", "bucket"];
 
     pub fn read(table: &Table) -> Result<Self> {
         table.allow("key of [step]", Self::KEYS)?;
@@ -200,6 +233,7 @@ impl Step {
             clock: table.read("clock", Clock::read)?.unwrap_or(Clock::Applied),
             max_skips: table.read("max_skips", |entry| entry.integer(1))?.unwrap_or(100),
             seed: table.read("seed", |entry| entry.integer(0))?.unwrap_or(0),
+            mode: StepMode::read(table)?,
         })
     }
 }

@@ -19,6 +19,8 @@ pub struct Verdict {
     /// There are gradients, and none has overflowed.
     pub clean: Id,
     /// It is clean, and no rule skips it.
+    pub complete: Id,
+    /// It updates something. Only under release can that be so in a call that is not complete.
     pub applied: Id,
     overflow: Id,
     idle: Id,
@@ -37,8 +39,9 @@ impl Lowering<'_> {
         factor: Id,
     ) -> Verdict {
         let found_outside = self.recipe.host().scales.then(|| self.fixed(Fixed::OutsideInf));
-        let g = &mut self.graph;
+        let (is_per_tensor, g) = (self.is_per_tensor(), &mut self.graph);
         let one = g.number(1.0);
+        let given: Vec<Id> = (0..checked.len()).map(|variant| g.input(variant, Input::Active)).collect();
         let [squares, peaks, clipped_peaks] =
             [(Reduction::SumSquares, unscaled), (Reduction::Bound, checked), (Reduction::Bound, clipped)].map(
                 |(kind, grads)| {
@@ -48,15 +51,15 @@ impl Lowering<'_> {
                     grads.iter().enumerate().map(reduce).collect::<Vec<_>>()
                 },
             );
-        let total = g.total(Reduction::Sum, &squares);
+        let total = g.total(Reduction::Sum, &squares, &given);
         let norm = g.apply(Prim::Sqrt, &[total]);
         g.write(Place::Variable(Var::Norm as usize), Level::Run, None, norm);
 
-        let present = g.total(Reduction::Sum, &vec![one; checked.len()]);
+        let present = g.total(Reduction::Sum, &vec![one; checked.len()], &given);
         let idle = g.not(present);
         // NaN fails both tests.
         let [finite, small] = [(&peaks, f32::MAX.into()), (&clipped_peaks, MAX_CLIPPED)].map(|(peaks, limit)| {
-            let peak = g.total(Reduction::AbsMax, peaks);
+            let peak = g.total(Reduction::AbsMax, peaks, &given);
             g.with(Prim::AtMost, peak, limit)
         });
         let mut clean = g.only(finite, small);
@@ -75,7 +78,7 @@ impl Lowering<'_> {
             let passes = g.not(veto);
             allowed = g.only(passes, allowed);
         }
-        let applied = g.only(clean, allowed);
+        let complete = g.only(clean, allowed);
 
         // Through a global clip, one non-finite gradient spoils all the others. So a tensor whose own gradient
         // overflowed is named before one that only overflowed once clipped.
@@ -92,27 +95,41 @@ impl Lowering<'_> {
             }
             ranks.push(rank);
         }
-        let rank = g.total(Reduction::AbsMax, &ranks);
+        let rank = g.total(Reduction::AbsMax, &ranks, &given);
         let (second, tops) =
             (g.with(Prim::AtMost, rank, RANK), [RANK + 1.0, 2.0 * RANK + 1.0].map(|top| g.number(top)));
         let top = g.select(second, tops[0], tops[1]);
         let offender = g.sub(top, rank);
         let offender = g.only(rank, offender);
 
+        let mut applied = complete;
+        if is_per_tensor {
+            for ((active, &has_gradient), &rank) in self.active.iter_mut().zip(&given).zip(&ranks) {
+                let is_fine = g.not(rank);
+                let passes = g.only(is_fine, allowed);
+                *active = g.only(has_gradient, passes);
+            }
+            let updated = g.total(Reduction::Sum, &vec![one; ranks.len()], &self.active);
+            applied = g.truth(updated);
+        } else if self.recipe.step.mode.eager {
+            let is_preview = g.insert(Op::Input(Input::Preview), Level::Run, None);
+            applied = g.or(is_preview, complete);
+        }
+
         let named =
             [(clean, "clean"), (applied, "applied"), (overflow, "overflow"), (idle, "idle"), (norm, "grad_norm")];
         named.into_iter().for_each(|(id, name)| _ = g.name(id, name));
-        Verdict { clean, applied, overflow, idle, offender }
+        Verdict { clean, complete, applied, overflow, idle, offender }
     }
 
     /// Moves the run's variables on by one call.
     pub(super) fn advance(&mut self, verdict: &Verdict, lr: Id) {
-        let &Verdict { applied, overflow, idle, offender, .. } = verdict;
+        let &Verdict { complete, applied, overflow, idle, offender, .. } = verdict;
         let [zero, one] = [0.0, 1.0].map(|n| self.graph.number(n));
-        let unapplied = self.graph.not(applied);
-        let skipped = self.graph.select(idle, zero, unapplied);
+        let incomplete = self.graph.not(complete);
+        let skipped = self.graph.select(idle, zero, incomplete);
         let mut outcome = self.graph.number(Outcome::Vetoed.code());
-        for (case, name) in [(overflow, Outcome::Overflow), (idle, Outcome::Idle), (applied, Outcome::Applied)] {
+        for (case, name) in [(overflow, Outcome::Overflow), (idle, Outcome::Idle), (complete, Outcome::Applied)] {
             let code = self.graph.number(name.code());
             outcome = self.graph.select(case, code, outcome);
         }
@@ -139,9 +156,9 @@ impl Lowering<'_> {
         let counts = if outside { self.graph.not(idle) } else { one };
         let (streak, limit) = (self.next(Var::Streak), self.fixed(Fixed::MaxSkips));
         let full = self.graph.apply(Prim::AtMost, &[limit, streak]);
-        let stalled = self.graph.only(unapplied, full);
+        let stalled = self.graph.only(incomplete, full);
         let stalled = self.graph.only(counts, stalled);
-        let restarts = self.graph.or(applied, full);
+        let restarts = self.graph.or(complete, full);
         let streak = self.graph.select(restarts, zero, streak);
         self.set(Var::Streak, counts, streak);
         let stall = [(Var::StallOutcome, outcome), (Var::StallScale, scale), (Var::StallOffender, offender)];
@@ -161,6 +178,13 @@ impl Lowering<'_> {
             for (variant, &sound) in self.variants.iter_mut().zip(&self.sound) {
                 variant.updates[0].watch = Some(DivergenceCheck { earlier, sound });
             }
+            if self.graph.constant(self.run_is_sound).is_none() {
+                let (first, g) = (self.first_updated(), &mut self.graph);
+                let is_unsound = g.not(self.run_is_sound);
+                let named = g.only(is_unsound, first);
+                let named = g.select(earlier, earlier, named);
+                g.write(diverged, Level::Run, None, named);
+            }
         }
         if let Some(steps) = self.recipe.schedule.as_ref().and_then(|schedule| schedule.rule.hyper(STEPS)) {
             let (step, g) = (self.var(Var::Step), &mut self.graph);
@@ -172,12 +196,26 @@ impl Lowering<'_> {
         }
     }
 
+    /// One more than the index of the first tensor that this call updates, or 0.
+    fn first_updated(&mut self) -> Id {
+        let g = &mut self.graph;
+        let [top, above] = [RANK, RANK + 1.0].map(|top| g.number(top));
+        let rank = |variant| {
+            let index = g.input(variant, Input::Index);
+            g.sub(top, index)
+        };
+        let ranks: Vec<Id> = (0..self.active.len()).map(rank).collect();
+        let rank = g.total(Reduction::AbsMax, &ranks, &self.active);
+        let first = g.sub(above, rank);
+        g.only(rank, first)
+    }
+
     /// Updates the scaler, and gives the new scale.
-    fn scaler(&mut self, &Verdict { applied, overflow, .. }: &Verdict) -> Id {
+    fn scaler(&mut self, &Verdict { complete, overflow, .. }: &Verdict) -> Id {
         let mut scale = self.var(Var::Scale);
-        let judged = self.graph.or(applied, overflow);
+        let judged = self.graph.or(complete, overflow);
         let sides = [
-            (applied, Var::Growth, Fixed::GrowthInterval, Fixed::Growth),
+            (complete, Var::Growth, Fixed::GrowthInterval, Fixed::Growth),
             (overflow, Var::Overflows, Fixed::Hysteresis, Fixed::Backoff),
         ];
         for (happened, streak, limit, factor) in sides {

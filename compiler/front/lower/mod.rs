@@ -2,6 +2,7 @@
 
 mod baseline;
 mod control;
+mod release;
 mod reset;
 mod rule;
 mod state;
@@ -36,10 +37,13 @@ pub fn step(recipe: &Config, classes: &[Class], fusion: Fusion) -> Result<Progra
     let mut absent = HashSet::new();
     loop {
         let mut lowering = Lowering::new(recipe, classes, fusion, absent.clone());
-        lowering.run()?;
+        let verdict = lowering.run()?;
         if lowering.absent == absent {
-            let Lowering { graph, variants, variables, .. } = lowering;
-            return Ok(Program { graph, variants, variables, fused: fusion == Fusion::Fused });
+            let is_per_tensor = lowering.is_per_tensor();
+            let Lowering { graph, variants, variables, active, .. } = lowering;
+            let program = Program { graph, variants, variables, fused: fusion == Fusion::Fused, halves: None };
+            let halves = is_per_tensor.then(|| Box::new(release::halves(&program, verdict.applied, &active)));
+            return Ok(Program { halves, ..program });
         }
         absent = lowering.absent;
     }
@@ -56,8 +60,13 @@ struct Lowering<'a> {
     variables: Vec<String>,
     /// The variables that restart run-level state, which follow all of the rules' own.
     restarts: Vec<String>,
+    /// For each variant, whether a tensor takes part in the step. It must have a gradient, and under release that
+    /// must have passed the checks that have been lowered so far.
+    active: Vec<Id>,
     /// For each variant, whether its new state above element level is finite.
     sound: Vec<Id>,
+    /// Under release, the same for the run's state, which `sound` then leaves out.
+    run_is_sound: Id,
     /// The state that a variant does not need to hold, by name.
     absent: HashSet<(usize, String)>,
 }
@@ -89,6 +98,8 @@ impl<'a> Lowering<'a> {
             fusion,
             settings: Settings::new(recipe, &[]),
             sound: vec![graph.number(1.0); classes.len()],
+            run_is_sound: graph.number(1.0),
+            active: (0..classes.len()).map(|variant| graph.input(variant, Input::Active)).collect(),
             graph,
             restarts: vec![],
             variants: classes.iter().map(variant).collect(),
@@ -97,11 +108,15 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn run(&mut self) -> Result<()> {
+    fn run(&mut self) -> Result<Verdict> {
         let recipe = self.recipe;
         let all: Vec<usize> = (0..self.classes.len()).collect();
         let (checked, mut inputs): (Vec<Id>, Vec<Inputs>) = all.iter().map(|&variant| self.unscale(variant)).unzip();
         let unscaled: Vec<Id> = inputs.iter().map(|inputs| inputs.grad).collect();
+
+        if self.is_per_tensor() {
+            self.leave_out_non_finite(&checked);
+        }
 
         let mut rules = Vec::new();
         let mut factor = self.graph.number(1.0);
@@ -137,7 +152,12 @@ impl<'a> Lowering<'a> {
         self.advance(&verdict, lr);
         self.record_clip_start(verdict.applied);
         self.flags(&verdict, factor);
-        Ok(())
+        Ok(verdict)
+    }
+
+    /// Whether each tensor gets a verdict of its own. The baselines never do.
+    fn is_per_tensor(&self) -> bool {
+        self.recipe.step.mode.is_per_tensor() && self.fusion == Fusion::Fused
     }
 
     /// For each hyperparameter that follows the clock, or whose range does, whether it has left that range.
@@ -186,7 +206,7 @@ impl<'a> Lowering<'a> {
 
     /// Stores the new weights and the update count. The state's stores join them later.
     fn update(&mut self, variant: usize, weights: Id, t: Id, verdict: &Verdict) {
-        let active = self.graph.input(variant, Input::Active);
+        let active = self.active[variant];
         let guard = self.graph.only(verdict.applied, active);
         let array = self.weights(variant);
         let stores = vec![self.store(variant, array, weights)];
@@ -255,7 +275,7 @@ impl<'a> Lowering<'a> {
         rule.states.iter().try_for_each(|state| self.commit_state(state, verdict.applied))?;
         for (name, value) in &rule.reports {
             // An optimizer's values mean nothing unless its update ran.
-            let valid = if rule.is_optimizer { verdict.applied } else { verdict.clean };
+            let valid = if rule.is_optimizer { verdict.complete } else { verdict.clean };
             let nothing = self.graph.number(f64::NAN);
             let value = self.graph.select(valid, *value, nothing);
             let variable = self.variable(format!("{}{}", Program::REPORT, name.text()), name)?;

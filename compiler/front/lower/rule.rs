@@ -20,6 +20,13 @@ pub struct Lowered {
     pub skips: Vec<Id>,
 }
 
+impl Lowered {
+    /// The start values of the state that tensors hold.
+    pub fn starts(&self) -> impl Iterator<Item = Id> + '_ {
+        self.states.iter().flat_map(Declared::tensor_starts)
+    }
+}
+
 impl Lowering<'_> {
     /// Lowers a rule for some variants, given the hyperparameters of each and the inputs of all.
     pub(super) fn rule(
@@ -31,7 +38,7 @@ impl Lowering<'_> {
     ) -> Result<Lowered> {
         let own = variants.iter().map(|&variant| self.rule_variant(variant)).collect();
         let mut scope =
-            Scope { variants: own, all_variants: self.classes.len(), names: HashMap::new(), cover: Cover::Active };
+            Scope { variants: own, covered: self.active.clone(), names: HashMap::new(), cover: Cover::Active };
         let step = self.var(Var::Step);
         let input =
             |pick: fn(&Inputs) -> Id, level| variants.iter().map(|&v| Typed { id: pick(&inputs[v]), level }).collect();
@@ -46,7 +53,8 @@ impl Lowering<'_> {
         );
         scope.names = names.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         // A start value is also needed for a tensor without a gradient.
-        let mut at_start = Scope { cover: Cover::All, ..scope.clone() };
+        let covered = vec![self.graph.number(1.0); self.classes.len()];
+        let mut at_start = Scope { cover: Cover::All, covered, ..scope.clone() };
         at_start.names.retain(|name, _| name == "param" || rule.hyper(name).is_some());
 
         let is_optimizer = rule.kind == Kind::Optimizer;
@@ -91,6 +99,9 @@ impl Lowering<'_> {
                     .error(format!("this rule never sets `{result}`"), format!("end it with `{result} = ..`")));
             }
             lowered.result = scope.names["grad"].clone();
+        }
+        if self.is_per_tensor() {
+            self.check_releasable(rule, &lowered)?;
         }
         Ok(lowered)
     }

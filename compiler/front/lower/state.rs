@@ -8,7 +8,7 @@ use crate::compiler::front::rule::ast::{Kind, Rule, State, Statement};
 use crate::compiler::front::rule::expr::{RuleVariant, Scope, Typed, Value};
 use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{
-    Array, DType, Format, Id, Input, Level, Op, Place, Prim, Program, Reduction, Role, Store, Turn, Update, Var,
+    Array, DType, Format, Id, Level, Op, Place, Prim, Program, Reduction, Role, Store, Turn, Update, Var,
 };
 
 /// One state of a rule.
@@ -21,6 +21,13 @@ pub struct Declared {
     stored_as: String,
     /// For run-level state, the variable that restarts it.
     restart: Option<Place>,
+}
+
+impl Declared {
+    /// Its start value in each variant, unless it is the run's.
+    pub fn tensor_starts(&self) -> impl Iterator<Item = Id> + '_ {
+        self.held.iter().filter(|_| self.restart.is_none()).map(|held| held.start)
+    }
 }
 
 /// That state in one variant that holds it.
@@ -148,7 +155,7 @@ impl Lowering<'_> {
             if self.variants[variant].arrays.iter().any(|array| array.role == Role::ClipStarted) {
                 let (array, fresh) = self.clip_is_fresh(variant);
                 let (old, g) = (self.read(variant, array), &mut self.graph);
-                let (active, one) = (g.input(variant, Input::Active), g.number(1.0));
+                let (active, one) = (self.active[variant], g.number(1.0));
                 let when_idle = g.select(fresh, old, one);
                 let new = g.select(active, one, when_idle);
                 let new = g.select(applied, new, old);
@@ -177,12 +184,12 @@ impl Lowering<'_> {
         for held in &state.held {
             let &Held { variant, place, old, first, .. } = held;
             let Typed { id: new, level } = state.value[held.position];
-            let mut active = self.graph.input(variant, Input::Active);
+            let mut active = self.active[variant];
             if let Some(restart) = state.restart {
                 shared(&state.value, &state.name)?;
                 let mut present = vec![zero; self.classes.len()];
                 state.held.iter().for_each(|held| present[held.variant] = one);
-                active = self.graph.total(Reduction::Sum, &present);
+                active = self.graph.total(Reduction::Sum, &present, &self.active);
                 // It starts with the first update of one of its rule's tensors.
                 let asked = self.graph.insert(Op::Read(restart), Level::Run, None);
                 let pending = self.graph.select(active, zero, held.again);
@@ -204,7 +211,10 @@ impl Lowering<'_> {
                 self.graph.write(place, level, Some(variant), value);
                 if new != old {
                     let is_sound = self.is_sound(new, held.start, level);
-                    self.sound[variant] = self.graph.only(self.sound[variant], is_sound);
+                    // Under release, a tensor is updated before the run's new state is known.
+                    let is_late = level == Level::Run && self.is_per_tensor();
+                    let sound = if is_late { &mut self.run_is_sound } else { &mut self.sound[variant] };
+                    *sound = self.graph.only(*sound, is_sound);
                 }
             }
         }
@@ -226,7 +236,7 @@ impl Lowering<'_> {
     fn restart_when_idle(&mut self, held: &Held, array: usize, applied: Id) {
         let store = self.store(held.variant, array, held.first);
         let g = &mut self.graph;
-        let active = g.input(held.variant, Input::Active);
+        let active = self.active[held.variant];
         let (idle, due) = (g.not(active), g.only(applied, held.restarts));
         let guard = g.only(idle, due);
         // All of them go in one update, because a magnitude mask reads the first state.

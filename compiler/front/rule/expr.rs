@@ -34,8 +34,8 @@ pub struct RuleVariant {
 #[derive(Clone)]
 pub struct Scope {
     pub variants: Vec<RuleVariant>,
-    /// How many variants the whole program has.
-    pub all_variants: usize,
+    /// For each variant of the whole program, whether a tensor counts in a reduction over `all`.
+    pub covered: Vec<Id>,
     pub names: HashMap<String, Value>,
     /// The tensors that its reductions are needed for.
     pub cover: Cover,
@@ -78,7 +78,7 @@ pub fn evaluate(expr: &Expr, names: &[(&str, f64)]) -> Result<f64> {
 pub fn scalar(graph: &mut Graph, expr: &Expr, names: &[(&str, Id)]) -> Result<Id> {
     let names = names.iter().map(|&(name, id)| (name.to_owned(), vec![Typed { id, level: Level::Run }]));
     let variants = vec![RuleVariant { index: 0, block: Level::Tensor }];
-    let scope = Scope { variants, all_variants: 1, names: names.collect(), cover: Cover::Active };
+    let scope = Scope { variants, covered: vec![graph.number(1.0)], names: names.collect(), cover: Cover::Active };
     Ok(scope.lower(graph, expr)?[0].id)
 }
 
@@ -201,12 +201,9 @@ impl Scope {
 
     /// Reduces over this rule's tensors. Other rules' tensors count as 0.
     fn total(&self, graph: &mut Graph, kind: Reduction, values: &[Id]) -> Id {
-        let mut operands = vec![graph.number(0.0); self.all_variants];
+        let mut operands = vec![graph.number(0.0); self.covered.len()];
         self.variants.iter().zip(values).for_each(|(variant, &value)| operands[variant.index] = value);
-        match self.cover {
-            Cover::Active => graph.total(kind, &operands),
-            Cover::All => graph.total_of_all(kind, operands),
-        }
+        graph.total(kind, &operands, &self.covered)
     }
 }
 

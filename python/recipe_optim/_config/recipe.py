@@ -4,7 +4,7 @@ import numbers
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .. import _native
 from ..errors import RecipeError, _warn
@@ -24,6 +24,25 @@ def read_count(name: str, value: Any) -> int | None:
     return int(float(value))
 
 
+class StepMode(NamedTuple):
+    """The keys of `[step]` that are fixed when an optimizer is made."""
+
+    offload: bool
+    eager: bool
+    release: bool
+    bucket: int
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether the step starts during the backward pass."""
+        return self.eager or self.release
+
+    @property
+    def is_per_tensor(self) -> bool:
+        """Whether the backward pass itself updates the weights."""
+        return self.release and not self.offload
+
+
 class Recipe:
     """A checked recipe with its resolved tables. It never changes."""
 
@@ -32,6 +51,7 @@ class Recipe:
         self.native = native
         self.name: str = described["name"]
         self.tables: dict[str, Any] = described["tables"]
+        self.mode = StepMode(*(self.tables["step"][key] for key in StepMode._fields))
         self.rules: dict[str, str] = described["rules"]
         self.variables: list[str] = described["variables"]
         #: What any of its optimizers reads from a group.

@@ -17,6 +17,8 @@ def set_recipe_key(opt: Optimizer, controller: StepController, key: str, value: 
     table, _, name = str(key).partition(".")
     controller.registry.follow(opt.param_groups)
     recipe, held = controller.recipe.changed(key, value), params_with_state(opt.state)
+    if recipe.mode != controller.recipe.mode:
+        raise RecipeError(f"`{key}` says where the step runs, which is fixed; make a new optimizer with it")
     if controller.scaler is not None and not recipe.tables["scaler"]:
         raise RecipeError("the scaler is shared with another optimizer, and cannot be turned off")
     hyper = name if table == "optimizer" else None

@@ -11,6 +11,7 @@ from .._params.layout import COUNT, ParamLayout
 from .._params.registry import ParamEntry
 from .._state.access import State, reset_param_state, state_as_fp32
 from .._step.controller import StepController
+from .._torch.distributed import local
 from .._torch.modules import plain_name
 from ..errors import ParameterError
 
@@ -58,7 +59,9 @@ def plan_swap(opt: Optimizer, controller: StepController, name: str) -> tuple[Ch
     if not layouts:
         raise ParameterError(f"no parameter has state called `{name}` with a value for each element")
     for layout in layouts:
-        back.add(layout.param.detach().copy_, layout.param.detach().clone())
+        # With offload, the device may have no room for a copy.
+        weight = local(layout.param.detach())
+        back.add(weight.copy_, weight.to("cpu" if controller.recipe.mode.offload else weight.device, copy=True))
         if (state := opt.state[layout.param])[COUNT] > 0:
             swap.add(_put_state, layout, state, name)
     for changes, is_swapped in [(swap, True), (back, controller.is_swapped)]:

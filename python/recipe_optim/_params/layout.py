@@ -87,7 +87,7 @@ class VariableLayout(NamedTuple):
 class ModelLayout:
     """What a recipe makes of an optimizer's parameters: all that is needed to allocate state and build the step."""
 
-    device: torch.device
+    param_device: torch.device
     params: list[ParamLayout]
     ranks: Ranks | None
     #: The groups that the native step is told about, and where this rank's own begin.
@@ -99,6 +99,14 @@ class ModelLayout:
     searches: bool = False
     warnings: list[str] = field(default_factory=list)
     explanation: str = ""
+    is_offloaded: bool = False
+    #: What offload needs.
+    host_bytes: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        """Where the state lies, and the step runs."""
+        return torch.device("cpu") if self.is_offloaded else self.param_device
 
     @property
     def specs(self) -> list[Spec]:
@@ -173,6 +181,7 @@ def _ask_for_layout(recipe: Recipe, model_layout: ModelLayout, head_dim: int | N
     answer = recipe.native.layout(model_layout.groups, model_layout.specs, head_dim)
     model_layout.variables, model_layout.searches = answer["variables"], answer["searches"]
     model_layout.warnings, model_layout.explanation = answer["warnings"], answer["explanation"]
+    model_layout.is_offloaded, model_layout.host_bytes = recipe.mode.offload, answer["host_bytes"]
     for tensor in answer["tensors"]:
         layout = model_layout.params[tensor["position"]]
         layout.parts = [

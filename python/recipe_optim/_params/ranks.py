@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._config.values import Settings
+from .._torch.distributed import all_reduce
 from ..errors import ParameterError, RecipeError
 
 #: A parameter as the native module reads it.
@@ -43,7 +44,7 @@ class Ranks:
         return self.mesh.index(dist.get_rank())
 
     def add(self, values: Tensor) -> None:
-        dist.all_reduce(values, group=self.group)
+        all_reduce(values, self.group)
 
 
 def _gather(group: dist.ProcessGroup, own: Any) -> dict[int, Any]:

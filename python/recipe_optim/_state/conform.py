@@ -11,7 +11,7 @@ from .._changes import Changes
 from .._params.layout import ModelLayout, ParamLayout, StatePart
 from .._torch.distributed import is_dtensor, local, sharded_like
 from .._torch.memory import has_memory, span
-from ..errors import ParameterError
+from ..errors import DeviceError, ParameterError
 from .access import State
 from .formats import REMAINDER, SCALE
 from .reading import is_resized, read_numbers, read_tensors, start_missing, whole_shape
@@ -26,6 +26,12 @@ def allocate_part(layout: ParamLayout, part: StatePart, device: torch.device) ->
     if device.type == "cpu":
         _native.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor.zero_()
+
+
+def _for_offload(error: RuntimeError, model_layout: ModelLayout) -> RuntimeError:
+    """A limit that the check at set-up cannot see, such as `ulimit -v`, shows as torch's error for one tensor."""
+    needed = f"`step.offload` needs {model_layout.host_bytes / 1e9:.3g} GB of host memory for this model"
+    return DeviceError(f"{needed}, and ran out: {error}") if model_layout.is_offloaded else error
 
 
 def _serves(layout: ParamLayout, part: StatePart, value: Tensor, device: torch.device) -> bool:
@@ -82,7 +88,10 @@ def conform_state(
         for part in layout.parts or ():
             home, value = homes[n].get(part.name), values[n].get(part.name)
             if home is None or (n, part.name) in shared or not _serves(layout, part, home, model_layout.device):
-                home = allocate_part(layout, part, model_layout.device)
+                try:
+                    home = allocate_part(layout, part, model_layout.device)
+                except RuntimeError as error:
+                    raise _for_offload(error, model_layout) from None
                 if value is not None:
                     home.copy_(value.detach())
             elif value is None:

@@ -23,7 +23,7 @@ class Remainder:
 
     def add(self, changes: Changes) -> None:
         """Puts the master in the parameter, if that holds 16-bit values. Afterwards it does not, or nothing is left."""
-        own = local(self.param).detach()
+        own = local(self.param).data
         if own.dtype != torch.float32 or own.is_meta or own.shape != self.values.shape:
             return
         fitting = [nearest for dtype in self.dtypes if torch.equal((nearest := own.to(dtype)).float(), own)]

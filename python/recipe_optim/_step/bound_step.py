@@ -1,7 +1,10 @@
 """The native step, bound to torch's memory. It holds nothing that lasts, and can be built again at any time."""
 
+import ctypes
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ from .._params.layout import COUNT, THRESHOLD, ModelLayout, ParamLayout
 from .._state.access import State
 from .._state.conform import allocate_part
 from .._state.variables import RunVariables
-from .._torch.distributed import is_dtensor, local
+from .._torch.distributed import collective_device, is_dtensor, local
 from .._torch.dtypes import DTYPE_NAMES
 from .._torch.memory import alias, check_kind, is_freed, outside_inference
 from ..errors import ParameterError
@@ -60,11 +63,15 @@ class BoundStep:
         self, recipe: Recipe, scales: bool, model_layout: ModelLayout, head_dim: int | None, variables: RunVariables
     ) -> None:
         self.device, self.scales, self.specs = model_layout.device, scales, model_layout.specs
-        self._gpu = model_layout.device.index if model_layout.device.type == "cuda" else None
+        self.mode, self.param_device = recipe.mode, model_layout.param_device
+        self._gpu = self.param_device.index if self.param_device.type == "cuda" else None
         self._blocks = blocks = _Blocks(variables.block)
         self._ranks, self._first_group = model_layout.ranks, model_layout.first_group
         ranks = self._ranks
-        sharding = (ranks.mesh_rank, ranks.largest_mesh, ranks.group, blocks.zeroed) if ranks else None
+        sharding = None
+        if ranks is not None:
+            adds_on = collective_device(ranks.group, self.device)
+            sharding = (ranks.mesh_rank, ranks.largest_mesh, ranks.group, adds_on, blocks.zeroed)
         self.native = _native.Step(
             recipe.native, model_layout.groups, scales, self.specs, head_dim, self._gpu, blocks.lend, sharding
         )
@@ -83,8 +90,16 @@ class BoundStep:
         self._values: dict[int, Tensor] = {}
         self._grads: dict[int, Tensor] = {}
         self._foreign: dict[int, list[Tensor]] = {}
-        #: Tensors that the step cannot work in, each with the one that stands in for it.
-        self._staged: list[tuple[Tensor, Tensor]] = []
+        #: By position: tensors that the step cannot work in, each with the one that stands in for it.
+        self._staged: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        #: By a trained parameter's id: its number among those, and its position among all.
+        self.places: dict[int, tuple[int, int]] = {}
+        #: Gradients that a copy to the host may still be reading, oldest first.
+        self._in_flight: dict[object, Tensor] = {}
+        #: Under release, by position: the shape, strides and type that a gradient has for the step.
+        self._gradients_like: dict[int, Tensor] = {}
+        #: The stream that a released step was last queued on.
+        self._stream: torch.cuda.Stream | None = None
         #: What completes a step.
         self._after: list[Callable[[], object]] = []
         #: Hyperparameters that the user keeps on the GPU, and their entries in the settings table.
@@ -97,7 +112,7 @@ class BoundStep:
         return (
             same_memory
             and self._ranks is model_layout.ranks
-            and (self.specs, self.scales) == (model_layout.specs, scales)
+            and (self.specs, self.scales, self.param_device) == (model_layout.specs, scales, model_layout.param_device)
         )
 
     def watch(self, watch: _native.ChangeDetector) -> None:
@@ -108,12 +123,12 @@ class BoundStep:
         """Points the step at the parameters, and at their conforming state."""
         self._layouts = model_layout.params
         self._tensors = _native.Tensors(len(self._layouts), (Tensor, nn.Parameter))
-        self._values, self._grads, self._staged = {}, {}, []
+        self._values, self._grads, self._staged, self.places = {}, {}, {}, {}
         kinds = {name: torch.empty(0, dtype=dtype, device="cpu") for dtype, name in DTYPE_NAMES.items()}
         trained = [
             (position, layout) for position, layout in enumerate(model_layout.params) if layout.parts is not None
         ]
-        changes, coarse = Changes(), []
+        changes, coarse, kept = Changes(), [], []
         for name, column in self._columns.items():
             if name not in self._shown or self._shown[name].data_ptr() != column.data_ptr():
                 self._shown[name] = alias(column)
@@ -122,7 +137,9 @@ class BoundStep:
             if layout.entry is not None:
                 state = states[layout.param]
                 arrays = [local(state[part.name]) for part in parts]
-                self._bind_numbers(n, state, changes)
+                self.places[id(layout.param)] = n, position
+                kept += arrays
+                self._bind_numbers(n, position, state, changes)
                 self._bind_param(position, layout, kinds[layout.spec["grad_dtype"]])
             elif (arrays := self._foreign.get(position, [])) == []:
                 arrays = self._foreign[position] = [allocate_part(layout, part, self.device) for part in parts]
@@ -131,22 +148,25 @@ class BoundStep:
                 whole = [array for array, part in zip(arrays, parts, strict=True) if not part.is_spread]
                 whole += [column[n] for column in self._columns.values()]
                 coarse += [(tensor, layout.entry is not None) for tensor in whole]
+        if self.mode.eager:
+            # Aliases, because `.data = ` would take the memory from the tensors themselves.
+            self.native.kept = [array.detach() for array in kept + [a for own in self._foreign.values() for a in own]]
         changes.commit()
         self._mirror = self._mirror_of(model_layout, coarse, variables) if model_layout.is_mirrored else None
-        self._after = [partial(own.copy_, stand_in) for own, stand_in in self._staged]
+        self._after = [partial(own.copy_, stand_in) for pairs in self._staged.values() for own, stand_in in pairs]
         self._after.append(
             partial(torch.autograd.graph.increment_version, [layout.param for layout in model_layout.own])
         )
         self._after.append(torch.clear_autocast_cache)
 
-    def _bind_numbers(self, n: int, state: State, changes: Changes) -> None:
+    def _bind_numbers(self, n: int, position: int, state: State, changes: Changes) -> None:
         for name, column in self._columns.items():
             number, entry = state[name], column[n]
             if number.device == entry.device and number.data_ptr() == entry.data_ptr():
                 continue
             if number.is_cpu and number.is_shared():
                 # Other processes count in it too.
-                self._staged.append((number, entry))
+                self._staged.setdefault(position, []).append((number, entry))
             else:
                 # It may be a view of another entry, so all are read before any is written.
                 changes.add(entry.copy_, number.detach().clone())
@@ -156,8 +176,10 @@ class BoundStep:
         param: Any = layout.param
         value = local(param)
         if not layout.in_place:
-            self._values[position] = torch.empty(value.shape, dtype=value.dtype, device=self.device)
-            self._staged.append((value.detach(), value := self._values[position]))
+            self._values[position] = torch.empty(value.shape, dtype=value.dtype, device=self.param_device)
+            self._staged.setdefault(position, []).append((value.detach(), value := self._values[position]))
+        if self.mode.release:
+            self._gradients_like[position] = torch.empty_like(value, dtype=kind.dtype, device="meta")
         if value.numel():
             self._tensors.follow(position, param, value, kind, param.placements if is_dtensor(param) else None)
 
@@ -182,11 +204,12 @@ class BoundStep:
             for offset in self.native.setting_offsets(self._first_group + group, key)
         ]
 
-    def lend_gradients(self) -> bool:
-        """Gets ready for a step, or says that a gradient has another type than the step was built for."""
-        for own, stand_in in self._staged:
-            stand_in.copy_(own)
-        return all(self._stage(position) for position in self._tensors.collect())
+    def lend_gradients(self, only: int | None = None) -> bool:
+        """Gets ready for a step of all positions or of one, or says that a gradient has a type that it cannot take."""
+        for pairs in self._staged.values() if only is None else [self._staged.get(only, [])]:
+            for own, stand_in in pairs:
+                stand_in.copy_(own)
+        return all(self._stage(position) for position in self._tensors.collect(only))
 
     def _stage(self, position: int) -> bool:
         layout = self._layouts[position]
@@ -203,20 +226,26 @@ class BoundStep:
             raise ParameterError(f"the memory of {what} has been freed")
         if position not in self._grads:
             with outside_inference():
-                copy = torch.empty_strided(grad.shape, layout.strides, dtype=grad.dtype, device=self.device)
+                copy = torch.empty_strided(grad.shape, layout.strides, dtype=grad.dtype, device=self.param_device)
             self._grads[position] = copy
         staged = self._grads[position].copy_(grad.detach())
         self._tensors.lend(position, self._values.get(position, local(param)).data_ptr(), staged.data_ptr())
         return True
 
     def stream(self) -> int:
-        return 0 if self._gpu is None else int(torch._C._cuda_getCurrentRawStream(self._gpu))
+        if self._gpu is None:
+            return 0
+        if self.mode.is_per_tensor and (current := torch.cuda.current_stream(self._gpu)) != self._stream:
+            # Hooks may run on several streams, and all of them work in the same tables.
+            if self._stream is not None:
+                current.wait_stream(self._stream)
+            self._stream = current
+        return int(torch._C._cuda_getCurrentRawStream(self._gpu))
 
-    def run(self, outside: tuple[Any, Any] | None, then: list[Callable[[], object]]) -> list[str]:
-        """Takes the step and `then` as one, and gives new warnings. `outside` is a scaler's scale and `found_inf`."""
-        stream = self.stream()
-        if outside is not None or self._on_device or self._mirror:
-            self.native.flush(stream)
+    def write_settings(self, outside: tuple[Any, Any] | None) -> None:
+        """Puts in the settings that are tensors. `outside` is a scaler's scale and `found_inf`."""
+        if outside is not None or self._on_device:
+            self.native.flush(self.stream())
             for entry, value in self._on_device:
                 entry.copy_(value.detach())
             for entry, value in zip(self._outside, outside or (), strict=False):
@@ -224,6 +253,71 @@ class BoundStep:
                     entry.copy_(local(value).reshape(()))
                 else:
                     entry.fill_(1 if value is None else value)
-            if self._mirror:
-                self._mirror.refresh()
-        return self.native.run(self._tensors, stream, torch.get_num_threads(), self._after + then)
+
+    def run(self, then: list[Callable[[], object]], previewed: deque[int] | None) -> list[str]:
+        """Takes the step and `then` as one, and gives new warnings."""
+        stream = self.stream()
+        if self._mirror:
+            self.native.flush(stream)
+            self._mirror.refresh()
+        warnings = self.native.run(self._tensors, stream, torch.get_num_threads(), self._after + then, previewed)
+        self._in_flight.clear()
+        return warnings
+
+    def offer(self, param: Tensor, is_last: bool) -> None:
+        """Starts on one parameter's gradient, which has been lent. Under release it takes that from the parameter."""
+        (_, position), then = self.places[id(param)], Changes()
+        if self.mode.offload and local(param).numel():
+            assert param.grad is not None
+            grad = self._grads.get(position, local(param.grad).detach())
+            then.add(self._in_flight.__setitem__, object() if self.mode.release else position, grad)
+        if self.mode.is_per_tensor:
+            for own, stand_in in self._staged.get(position, ()):
+                then.add(own.copy_, stand_in)
+            # Autograd then refuses any later use of the old weights in this pass.
+            then.add(torch.autograd.graph.increment_version, param)
+            then.add(torch.clear_autocast_cache)
+        if self.mode.release:
+            then.set(param, grad=None)
+            then.drop(self._grads, position)
+        threads = torch.get_num_threads()
+        self.native.offer(self._tensors, self.places[id(param)], self.stream(), threads, is_last, then.actions)
+
+    def land(self, is_end: bool) -> None:
+        """Frees the released gradients that have reached the host, which at the end of a backward pass all have."""
+        landed = self.native.land(is_end)
+        for key in list(islice(self._in_flight, None if is_end and self.mode.release else landed)):
+            del self._in_flight[key]
+
+    def zero_released(self, params: list[Tensor], set_to_none: bool) -> None:
+        params = [param for param in params if id(param) in self.places]
+        if set_to_none or not self.mode.release:
+            self.native.drop_gradients([self.places[id(param)][0] for param in params])
+        else:
+            for param in params:
+                if (
+                    self.held_gradient(param, False) is not None
+                    and (own := self.held_gradient(param, True)) is not None
+                ):
+                    own.zero_()
+        self.land(True)
+        self._in_flight.clear()
+
+    def reordered(self, model_layout: ModelLayout) -> list[Tensor]:
+        """Under release, the parameters whose elements lie in another order in this layout."""
+        places = [(layout, self.places.get(id(layout.param))) for layout in model_layout.own if self.mode.release]
+        return [own.param for own, at in places if at and self._gradients_like[at[1]].stride() != tuple(own.strides)]
+
+    def held_gradient(self, param: Tensor, adopt: bool) -> Tensor | None:
+        """A view of the host's sum of a parameter's released gradients, if any. With `adopt`, the caller fills it."""
+        n, position = self.places[id(param)]
+        if (address := self.native.held_gradient(n, adopt)) is None:
+            return None
+        like = self._gradients_like[position]
+        memory = (ctypes.c_char * like.nbytes).from_address(address)
+        return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, like.stride())
+
+    @property
+    def params(self) -> list[Tensor]:
+        """Those that it trains."""
+        return [self._layouts[position].param for _, position in self.places.values()]

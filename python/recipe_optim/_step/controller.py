@@ -4,8 +4,10 @@ A step checks natively that nothing has changed since the last. If anything has,
 changes nothing that a run depends on, so an interrupt may end it anywhere.
 """
 
+import os
 import threading
 import weakref
+from collections import deque
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _native
 from .._changes import Changes
 from .._config.hypers import RECIPE_KEY, Group
 from .._config.recipe import Recipe
@@ -31,21 +34,31 @@ from .._state.formats import REMAINDER
 from .._state.masters import Remainder
 from .._state.variables import RunVariables
 from .._torch.callers import calling_grad_scaler, is_making_state
-from .._torch.distributed import is_dtensor, local, refuse_fsdp1
+from .._torch.distributed import all_reduce, is_dtensor, local, refuse_fsdp1
 from .._torch.dtypes import DTYPES
 from .._torch.memory import outside_inference
 from ..errors import ParameterError, RecipeError, _warn
 from .bound_step import BoundStep
+from .hooks import GradientHooks
 from .join_checker import JoinChecker
-from .misuse import MisuseChecker
+from .misuse import NO_GRAD_SCALER, MisuseChecker
 from .shared_scaler import SharedScaler
-from .watch import TensorWatch, ValueWatch
+from .watch import ModelWatch, TensorWatch, ValueWatch, state_now
 
 #: Every optimizer there is, by its id. Unlike a weak set, it can be listed while another thread adds to it.
 CONTROLLERS: "weakref.WeakValueDictionary[int, StepController]" = weakref.WeakValueDictionary()
 
 _PICKLED = ("recipe", "head_dim", "process_group", "registry", "misuse", "variables", "is_swapped", "_grad_dtypes")
-_PICKLED_IF_SET = ("keeps_groups", "group_checker", "scaler", "member", "remainders", "state_names", "_half_dtypes")
+_PICKLED_IF_SET: tuple[str, ...] = (
+    "keeps_groups",
+    "group_checker",
+    "scaler",
+    "member",
+    "remainders",
+    "state_names",
+    "_half_dtypes",
+)
+_PICKLED_IF_SET += ("previewed", "_host_bytes")
 #: What the pickles of version 0.1.0 call these attributes.
 _RENAMED = {"roster": "registry", "guard": "misuse", "run": "variables"}
 
@@ -92,7 +105,13 @@ class StepController:
         self.reported: set[str] = set()
         #: Whether the clock was set from this rank's update counts alone.
         self.has_local_clock = False
-        self.join_checker = JoinChecker()
+        self.join_checker, self.hooks, self._model = JoinChecker(), GradientHooks(), ModelWatch()
+        #: With `step.eager`, how many previews each of the last calls used.
+        self.previewed: deque[int] = deque(maxlen=_native.HISTORY)
+        #: The host memory that offload has been found to have room for.
+        self._host_bytes = 0
+        #: The sums of released gradients, on their way from one compiled step to the next.
+        self._held: dict[Tensor, Tensor] = {}
         self.bound: BoundStep | None = None
         self.model_layout: ModelLayout | None = None
         self._agreement = RankAgreement()
@@ -105,6 +124,7 @@ class StepController:
     def __getstate__(self) -> dict[str, Any]:
         if self.process_group is not None:
             raise ParameterError("an optimizer with a `process_group` cannot be pickled; save its state_dict()")
+        self.refuse_half_a_step("a pickle or a copy")
         return {name: self.__dict__[name] for name in _PICKLED + _PICKLED_IF_SET}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -130,6 +150,41 @@ class StepController:
     def is_bound(self, opt: Optimizer) -> bool:
         """Whether the step knows of all that has been loaded or set, and every address that it has is still good."""
         return self._tensors is not None and self._tensors.is_intact(opt)
+
+    def has_addresses(self, param: Tensor | None = None) -> bool:
+        """The part of `is_bound` that concerns the memory of one parameter, or of all. It is for a recipe with hooks."""
+        return self._tensors is not None and self._tensors.has_addresses(param)
+
+    @property
+    def is_half_done(self) -> bool:
+        """Whether a backward pass has updated weights under `step.release`, and `step` is still to come."""
+        return self.recipe.mode.is_per_tensor and self.bound is not None and self.bound.native.is_half_done()
+
+    def refuse_half_a_step(self, what: str) -> None:
+        if self.bound is not None:
+            self.bound.native.refuse_half_a_step(what)
+
+    def flush(self, may_write: bool) -> None:
+        """Waits for the commit. With `may_write`, the next step notices if the state is written meanwhile."""
+        if self.recipe.mode.eager:
+            with self.lock:
+                if self.bound is not None:
+                    self.bound.native.wait(may_write)
+
+    def zero_released(self, params: list[Tensor], set_to_none: bool) -> None:
+        """`zero_grad` for the gradients that hooks have taken."""
+        with self.lock:
+            if self.is_half_done and any(map(self.hooks.is_on, params)):
+                self.misuse.warn_once(
+                    "zero_grad() has come between the backward pass and step(). With `step.release` that pass has "
+                    "already updated the weights, and that cannot be discarded. Add `step.offload`"
+                )
+            for param in self._held.keys() & params:
+                self._held[param].zero_()
+                if set_to_none:
+                    del self._held[param]
+            if self.bound is not None:
+                self.bound.zero_released(params, set_to_none)
 
     def invalidate(self) -> None:
         """Makes the next call check all tensors and bind the step again."""
@@ -160,10 +215,15 @@ class StepController:
         self, model_layout: ModelLayout, changes: Changes, loaded: tuple[dict[str, Any], Recipe] | None = None
     ) -> None:
         """Commits `changes`, and arranges the variables for a layout. `loaded` is saved ones, and their recipe."""
+        if model_layout.host_bytes > self._host_bytes:
+            _native.require_host_memory(model_layout.host_bytes - self._host_bytes)
+            changes.set(self, _host_bytes=model_layout.host_bytes)
+        changes.add(self.hooks.follow, [layout.param for layout in model_layout.own])
         if loaded is None:
             self.variables.arrange(changes, model_layout.variable_layout)
         else:
             self.variables.write(changes, loaded[0], model_layout.variable_layout, loaded[1])
+            changes.add(self.previewed.clear)
             changes.add(self.publish_scaler)
             changes.add(self.add_remainders, False)
         changes.add(self.state_names.update, {name for layout in model_layout.own for name in layout.names})
@@ -232,6 +292,11 @@ class StepController:
         if dtype and isinstance(values, Tensor) and values.dtype in (torch.int8, torch.int16):
             Remainder(layout.label, layout.param, local(values), [dtype]).add(changes)
 
+    def must_complete_weights(self, opt: Optimizer) -> bool:
+        """Whether getting ready for a step would add a remainder to an fp32 parameter."""
+        states = () if self.is_bound(opt) else state_now(opt).items()
+        return bool(self.remainders) or any(REMAINDER in own and p.dtype == torch.float32 for p, own in states)
+
     def add_remainders(self, is_last_chance: bool) -> None:
         """Completes the fp32 parameters that a checkpoint of 16-bit ones was loaded for."""
         if not (waiting := self.remainders):
@@ -247,7 +312,7 @@ class StepController:
                 "not hold the 16-bit values that they belong to. They are dropped"
             )
 
-    def _build(self, opt: Optimizer, scales: bool) -> BoundStep:
+    def build(self, opt: Optimizer, scales: bool) -> BoundStep:
         """Binds the step to the present tensors, and compiles it again if its code would differ."""
         self._refuse_capture("the optimizer's tensors or settings have changed")
         self.invalidate()
@@ -262,14 +327,43 @@ class StepController:
             ):
                 if bound in self._captured:
                     _warn("the step has been compiled again, so the CUDA graphs that hold it must be captured again")
+                del bound
+                self._retire_step()
                 bound = self.bound = BoundStep(self.recipe, scales, model_layout, self.head_dim, self.variables)
+            self._take_sums(bound, bound.reordered(model_layout))
             bound.bind(model_layout, opt.state, self.variables)
+            for param in [param for param in self._held if id(param) in bound.places]:
+                if (
+                    self._held[param].shape == local(param).shape
+                    and (own := bound.held_gradient(param, True)) is not None
+                ):
+                    own.copy_(self._held[param])
+            self._held = {}
         values = self.variables.read()
         bound.native.resume(int(values["step"]), int(values["stalls"]))
         bound.native.flush(bound.stream())
         self._values = ValueWatch(opt.param_groups, bound, settings)
-        self._tensors = TensorWatch(opt, self.registry, bound, model_layout)
+        self._tensors = TensorWatch(opt, bound, model_layout)
         return bound
+
+    def _take_sums(self, bound: BoundStep, params: list[Tensor]) -> None:
+        """Keeps a copy of the host's sums of these parameters' gradients, until the step has been bound again."""
+        if bound.mode.offload and bound.mode.release:
+            held = {param: bound.held_gradient(param, False) for param in params if param not in self._held}
+            self._held |= {param: own.clone() for param, own in held.items() if own is not None}
+
+    def _retire_step(self) -> None:
+        """Comes before the step is compiled again. The host may not have room for two sets of buffers."""
+        is_half_done, old = self.is_half_done, self.bound
+        if old is not None:
+            self._take_sums(old, old.params)
+        if is_half_done or self.recipe.mode.offload:
+            self.bound = None
+        if is_half_done:
+            raise ParameterError(
+                "the parameters or their types have changed between the backward pass and step(). With `step.release` "
+                "that pass has updated some weights, and the scaler and the clock now miss that step"
+            )
 
     def expect_values(self, opt: Optimizer) -> None:
         """Notes the values of groups that are new, or that the optimizer has set itself."""
@@ -308,17 +402,23 @@ class StepController:
         """The step, up to date with the optimizer. With `scales` it takes the loss scale from outside."""
         bound, values = self.bound, self._values
         if bound is None or values is None or bound.scales != scales or not self.is_bound(opt):
-            return self._build(opt, scales)
-        return bound if values.is_intact() or self._update_values(opt, bound, values) else self._build(opt, scales)
+            return self.build(opt, scales)
+        return bound if values.is_intact() or self._update_values(opt, bound, values) else self.build(opt, scales)
 
     def step(self, opt: Optimizer, outside: tuple[Any, Any] | None) -> None:
         """Takes a step. `outside` is a GradScaler's `grad_scale` and `found_inf`."""
         if self.is_swapped:
             raise ParameterError("a step inside `with opt.swapped(...)` would train the swapped weights")
-        if not opt.state and outside is None and self._only_allocates(opt):
+        mode = self.recipe.mode
+        if outside is not None and mode.release:
+            raise RecipeError(NO_GRAD_SCALER)
+        if not state_now(opt) and outside is None and self._only_allocates(opt):
             self.with_state(opt)
             return
-        then = [self.misuse.stepping(self.recipe, opt.param_groups, outside is not None)]
+        self._model.check(self.registry)
+        then = [self.misuse.stepping(self.recipe, opt.param_groups, outside is not None, self.hooks.has_fired)]
+        if mode.has_hooks:
+            then.append(self.hooks.end_step)
         scaler = None if outside is None else calling_grad_scaler()
         self.is_scaled_outside, self.grad_scaler = outside is not None, scaler and weakref.ref(scaler)
         if outside is None and self.scaler is not None:
@@ -327,19 +427,35 @@ class StepController:
         self.add_remainders(True)
         if self.has_local_clock:
             self._share_clock()
-        bound = self.ready(opt, outside is not None)
+        bound = self._half_done_step(opt) or self.ready(opt, outside is not None)
         while not bound.lend_gradients():
-            bound = self._build(opt, outside is not None)
+            bound = self.build(opt, outside is not None)
         if self._is_capturing() and bound not in self._captured:
             if self.model_layout is not None and self.model_layout.searches:
                 raise RecipeError("a magnitude reset is started by the host, and cannot be captured in a CUDA graph")
             self._captured.append(bound)
-        self.report(bound.run(outside, then))
+        bound.write_settings(outside)
+        self.report(bound.run(then, self.previewed if mode.eager else None))
+
+    def _half_done_step(self, opt: Optimizer) -> BoundStep | None:
+        """A step that the backward pass has begun ends with the settings and the parameters that it began with."""
+        if not (self.is_half_done and self.has_addresses()) or self._values is None:
+            return None
+        if (
+            not self._values.is_intact()
+            and self.settings(self.recipe, opt.param_groups, self.registry) != self._values.settings
+        ):
+            self.misuse.warn_once(
+                "a value in `param_groups` has changed between the backward pass and step(). With `step.release` that "
+                "pass has already updated the weights, so the change takes effect one step late. Make it before backward()"
+            )
+        return self.bound
 
     def _share_clock(self) -> None:
         """After ranks have loaded torch's state dicts, each has only its own parameters' counts to go by."""
         changes, views = Changes(), [self.variables.view(name) for name in ("step", "applied", "calls", "settled")]
-        dist.all_reduce(latest := torch.stack(views), dist.ReduceOp.MAX, self.process_group)
+        assert self.process_group is not None
+        all_reduce(latest := torch.stack(views), self.process_group, dist.ReduceOp.MAX)
         for view, value in zip(views, latest, strict=True):
             changes.add(view.copy_, value)
         changes.add(self.invalidate)
@@ -368,6 +484,20 @@ class StepController:
             return False
         has_rate = any(isinstance(group["lr"], str) or group["lr"] != 0 for group in opt.param_groups)
         return not has_rate and _has_only_zero_gradients(self.lay_out(opt))
+
+
+def live_controllers() -> list[StepController]:
+    return [controller for reference in CONTROLLERS.valuerefs() if (controller := reference())]
+
+
+def _flush_all() -> None:
+    for controller in live_controllers():
+        controller.flush(False)
+
+
+# A child has no thread that would finish a commit.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_flush_all)
 
 
 def _has_only_zero_gradients(model_layout: ModelLayout) -> bool:

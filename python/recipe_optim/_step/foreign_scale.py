@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .controller import CONTROLLERS, StepController
+from .controller import CONTROLLERS, StepController, live_controllers
 from .misuse import UNSHARED, WATCHED_STEPS, GradientMark, MisuseChecker, after_backward, mark_gradients
 
 
@@ -23,7 +23,7 @@ def _at_backward(scaling: weakref.ref[StepController], loss: Tensor, _: Tensor) 
         return
     this_pass = controller.misuse.last_pass = torch._C._current_graph_task_id()
     # Nothing leads from a gradient to its optimizer, so all are looked at.
-    for other in [other for reference in CONTROLLERS.valuerefs() if (other := reference())]:
+    for other in live_controllers():
         is_ours = other is controller or (controller.scaler is not None and other.scaler is controller.scaler)
         if (misuse := other.misuse).has_said(UNSHARED) or (is_ours and not misuse.scaled_by_another):
             continue

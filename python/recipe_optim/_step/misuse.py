@@ -21,6 +21,21 @@ UNSHARED = (
 )
 
 
+NO_GRAD_SCALER = (
+    "a GradScaler reads the gradients after the backward pass, and `step.release` has freed them by then. Remove the "
+    "GradScaler, give the recipe a [scaler], and write `opt.scale(loss).backward()`"
+)
+
+
+def refuse_two_schedules(recipe: Recipe, groups: list[Group]) -> None:
+    """A scheduler of torch leaves `initial_lr` in the groups."""
+    if recipe.tables["schedule"] and any("initial_lr" in group for group in groups):
+        raise RecipeError(
+            f"a torch LR scheduler is attached to the optimizer, and `{recipe.name}` has a [schedule] of its own. "
+            "Remove the scheduler, or pass `schedule=False`"
+        )
+
+
 class GradientMark(NamedTuple):
     """A gradient as it was at some time."""
 
@@ -84,22 +99,20 @@ class MisuseChecker:
         if scaled.requires_grad and self._steps < WATCHED_STEPS:
             scaled.register_hook(lambda _: after_backward(lambda: setattr(self, "_versions", _versions(groups))))
 
-    def stepping(self, recipe: Recipe, groups: list[Group], has_grad_scaler: bool) -> Callable[[], object]:
-        """Checks the loop before a step, and gives what must follow that step."""
+    def stepping(
+        self, recipe: Recipe, groups: list[Group], has_grad_scaler: bool, had_gradients: bool
+    ) -> Callable[[], object]:
+        """Checks the loop before a step, and gives what must follow it. `had_gradients`: a hook has seen some."""
         is_scaled = self.is_scaled
         self._steps += 1
-        if recipe.tables["schedule"] and any("initial_lr" in group for group in groups):
-            raise RecipeError(
-                f"a torch LR scheduler is attached to the optimizer, and `{recipe.name}` has a [schedule] of its own. "
-                "Remove the scheduler, or pass `schedule=False`"
-            )
+        refuse_two_schedules(recipe, groups)
         if is_scaled and has_grad_scaler:
             self.is_scaled = False
             raise RecipeError(
                 "there are two scalers: the loss went through opt.scale(), and a GradScaler is taking the step. "
                 "Remove the GradScaler, or use only its scale()"
             )
-        if recipe.tables["scaler"] and not (is_scaled or has_grad_scaler) and _any_gradient(groups):
+        if recipe.tables["scaler"] and not (is_scaled or has_grad_scaler) and (had_gradients or _any_gradient(groups)):
             self.warn_once(
                 "opt.scale() was not called before this step, which divides the gradients by the loss scale all the "
                 "same. Write `opt.scale(loss).backward()`, or pass `scaler=False`. If another optimizer scales the "

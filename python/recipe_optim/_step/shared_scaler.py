@@ -43,6 +43,8 @@ def join_scaler(opt: Member, other: Member) -> None:
     """Makes an optimizer, and any that it already shares with, use the other's scaler."""
     if opt is other:
         raise RecipeError("share_scaler takes another optimizer, and this is the same one")
+    if opt.recipe.mode.release or other.recipe.mode.release:
+        raise RecipeError("a shared scaler converts the gradients that wait for a step, which `step.release` frees")
     if not other.recipe.tables["scaler"]:
         raise RecipeError(f"`{other.recipe.name}` has no [scaler] to share. Call share_scaler on the one that has none")
     scaler, changes = other.scaler or SharedScaler(other), Changes()

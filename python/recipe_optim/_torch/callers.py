@@ -2,13 +2,16 @@
 
 import gc
 import sys
+import traceback
 from types import FrameType
 from typing import Any, cast
 
+import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 _DISTRIBUTED_CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 _GRAD_SCALER = "torch.amp.grad_scaler"
+_AFTER_SCALING = ("AddBackward0", "DivBackward0")
 
 
 def _frame(module: str, *functions: str) -> FrameType | None:
@@ -38,6 +41,38 @@ def is_making_state() -> bool:
 def is_distributed_checkpoint() -> bool:
     """Whether torch.distributed.checkpoint is making this call."""
     return _frame(_DISTRIBUTED_CHECKPOINT, "_get_optim_state_dict", "_load_optim_state_dict") is not None
+
+
+def has_grad_scalers_loss() -> bool:
+    """Whether the running backward pass seems to be that of `scaler.scale(loss)`. This is slow.
+
+    That call leaves only a product, so it is that of a product while an enabled GradScaler is in use.
+    """
+    # On a GPU, hooks run on another thread than the call. A variable that held this frame would be a cycle.
+    roots: list[Any] = [
+        getattr(root, "grad_fn", None)
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+        if frame.f_code is torch.autograd.backward.__code__
+        for root in frame.f_locals["tensors"]
+    ]
+    # Scaled losses may have been added up or divided.
+    for _ in range(4):
+        roots += [parent for root in roots if _name(root) in _AFTER_SCALING for parent, _ in root.next_functions]
+        roots = list(set(roots))
+    if not ("MulBackward0" in map(_name, roots) and _has_grad_scaler()):
+        return False
+    gc.collect()
+    return _has_grad_scaler()
+
+
+def _name(node: Any) -> str:
+    return "" if node is None else str(node.name())
+
+
+def _has_grad_scaler() -> bool:
+    scalers = (found for found in gc.get_objects() if issubclass(type(found), torch.amp.GradScaler))
+    return any(vars(scaler).get("_scale") is not None for scaler in scalers)
 
 
 def find_scheduler(groups: list[dict[str, Any]]) -> LRScheduler | None:

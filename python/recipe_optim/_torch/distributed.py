@@ -29,13 +29,28 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def sharded_like(param: Any, shard: Tensor, shape: Iterable[int]) -> Tensor:
-    """A shard as part of a tensor of this shape, which is spread as the parameter is."""
+    """A shard as part of a tensor of this shape, which is spread as the parameter is. It stays on its device."""
     if not is_dtensor(param):
         return shard
     size = torch.Size(tuple(shape))
     stride = torch.empty(size, device="meta").stride()
-    spread: Tensor = type(param).from_local(shard, param.device_mesh, param.placements, shape=size, stride=stride)
+    # `from_local` would move host state to the mesh's device. A meta tensor it leaves alone.
+    empty = torch.empty_like(shard, device="meta")
+    spec = type(param).from_local(empty, param.device_mesh, param.placements, shape=size, stride=stride)._spec
+    spread: Tensor = type(param)(shard.detach(), spec, requires_grad=False)
     return spread
+
+
+def collective_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+    """Where a group can add the tensors of a device. NCCL takes no host tensor, so that goes through the GPU."""
+    kinds = [own.type for own in group._device_types]
+    return device if device.type in kinds or not kinds else torch.device(kinds[0])
+
+
+def all_reduce(values: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> None:
+    """`dist.all_reduce`, for a tensor on the host too."""
+    dist.all_reduce(moved := values.to(collective_device(group, values.device)), op, group)
+    values.copy_(moved)
 
 
 def has_several_ranks() -> bool:

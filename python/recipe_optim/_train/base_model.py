@@ -23,32 +23,34 @@ def raw(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
+def load_pretrained(name: str, what: str, kind: Any, **options: Any) -> Any:
+    """`kind.from_pretrained`, with the command's errors."""
+    path = Path(name)
+    if (path.exists() or path.is_absolute() or name.startswith(".")) and not (path / "config.json").is_file():
+        why = "is no folder with a config.json" if path.exists() else "does not exist"
+        raise RunError(f"{name} {why}; give --model a folder that `save_pretrained` wrote, or a name on the hub")
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        # After its first paragraph a message may list every architecture there is.
+        cause = str(error).strip().partition("\nModel type should be")[0]
+        raise RunError(f"cannot load the {what} {name}: {cause}") from error
+
+
 class BaseModel:
     def __init__(self, name: str, dtype: torch.dtype, is_quiet: bool) -> None:
         if is_quiet:
             transformers.logging.set_verbosity_error()
         if is_quiet or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        path = Path(name)
-        if (path.exists() or path.is_absolute() or name.startswith(".")) and not (path / "config.json").is_file():
-            why = "is no folder with a config.json" if path.exists() else "does not exist"
-            raise RunError(f"{name} {why}; give --model a folder that `save_pretrained` wrote, or a name on the hub")
         self.name = name
-        self.model: Any = self._load("model", transformers.AutoModelForCausalLM, dtype=dtype)
-        self.tokenizer: Any = self._load("tokenizer", transformers.AutoTokenizer)
+        self.model: Any = load_pretrained(name, "model", transformers.AutoModelForCausalLM, dtype=dtype)
+        self.tokenizer: Any = load_pretrained(name, "tokenizer", transformers.AutoTokenizer)
         if getattr(self.model, "is_quantized", False):
             raise RunError(f"{name} is quantized, so its weights cannot be trained or merged into")
         # A folder without a tokenizer's files still gives one, which knows only its special tokens.
         if len(self.tokenizer) <= len(set(self.tokenizer.all_special_tokens)):
             raise RunError(f"{name} has no tokenizer; save one there with `tokenizer.save_pretrained`")
-
-    def _load(self, what: str, kind: Any, **options: Any) -> Any:
-        try:
-            return kind.from_pretrained(self.name, trust_remote_code=False, **options)
-        except Exception as error:
-            # After its first paragraph a message may list every architecture there is.
-            cause = str(error).strip().partition("\nModel type should be")[0]
-            raise RunError(f"cannot load the {what} {self.name}: {cause}") from error
 
     def describe(self) -> dict[str, Any]:
         digest = hashlib.sha256()

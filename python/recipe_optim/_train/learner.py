@@ -79,7 +79,7 @@ class Learner:
         for number, batch in own:
             # A batch's dropout depends on neither the rank that gets it nor an earlier stop.
             torch.manual_seed(seed ^ number)
-            with accumulating(self._module, number == own[-1][0]), fast_matmul(team.device, self._dtype):
+            with accumulating(self._module, opt, number == own[-1][0]), fast_matmul(team.device, self._dtype):
                 loss = self._loss(self._module, batch) / len(own)
                 opt.scale(loss).backward()
             total += loss.detach()

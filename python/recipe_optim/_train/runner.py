@@ -83,6 +83,10 @@ class Runner:
     def _call(self, method: str, arguments: dict[str, Any], data: bytes) -> Any:
         if method == "join":
             return self._join(**arguments)
+        if method == "outline":
+            from .outline import outline
+
+            return outline(**arguments)
         if method == "load":
             from .launch import Team
             from .learner import Learner

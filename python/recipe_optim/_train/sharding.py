@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._torch.distributed import is_dtensor, local, shard_of, sharded_like
+from ..optimizer import RecipeOptimizer
 from .launch import Team
 
 
@@ -45,15 +46,21 @@ def distribute(model: nn.Module, team: Team, shard: bool) -> nn.Module:
 
 
 @contextmanager
-def accumulating(module: nn.Module, is_last: bool) -> Iterator[None]:
+def accumulating(module: nn.Module, opt: RecipeOptimizer, is_last: bool) -> Iterator[None]:
     """DDP averages gradients after a step's last batch only. FSDP2 does so after each, to keep them sharded."""
-    with module.no_sync() if isinstance(module, DistributedDataParallel) and not is_last else nullcontext():
+    with (
+        module.no_sync() if isinstance(module, DistributedDataParallel) and not is_last else nullcontext(),
+        nullcontext() if is_last else opt.accumulating(),
+    ):
         yield
 
 
 def whole(tensor: Any) -> Tensor:
     """All of a tensor. Every rank must ask."""
-    found: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+    found: Tensor = tensor.detach()
+    if is_dtensor(tensor):
+        # Offloaded state lies on the host, which NCCL cannot gather from.
+        found = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return found
 
 
@@ -69,7 +76,7 @@ def cut_like(param: Tensor, value: Tensor) -> Tensor:
     """A whole value, of which only this rank's part is kept if the parameter is sharded and has its shape."""
     if not is_dtensor(param) or value.shape != param.shape:
         return value
-    return sharded_like(param, own_part(param, value).to(param.device, copy=True), param.shape)
+    return sharded_like(param, own_part(param, value).clone(), param.shape)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.optim import Optimizer
 
 from .._step.controller import StepController
+from .._torch.distributed import all_reduce
 from ..errors import ParameterError
 
 
@@ -22,7 +23,7 @@ class CatchUpHook(JoinHook):
         with controller.lock:
             # DDP takes the weights from the highest of the last ranks too.
             votes = torch.tensor([dist.get_rank() if is_last_joiner else -1, not is_last_joiner])
-            dist.all_reduce(votes := votes.to(controller.variables.block.device), dist.ReduceOp.MAX, self._group)
+            all_reduce(votes, self._group, dist.ReduceOp.MAX)
             source, is_uneven = votes.tolist()
             if not is_uneven:
                 return
@@ -34,7 +35,9 @@ class CatchUpHook(JoinHook):
             controller.invalidate()
             for tensor in [*state, controller.variables.block]:
                 # As bytes, since collectives cannot move every type. State is dense, in whatever order.
-                moved = (own := tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)).to(model_layout.device)
+                moved = (own := tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)).to(
+                    model_layout.param_device
+                )
                 dist.broadcast(moved, source, self._group)
                 own.copy_(moved)
             controller.publish_scaler()

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-unt
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._step.backward import NO_ACCUMULATION
 from ..errors import RecipeError
 from ..optimizer import RecipeOptimizer
 
@@ -65,10 +67,13 @@ def _take_over(accelerator: Accelerator, optimizer: RecipeOptimizer, fp16_settin
         raise RecipeError(
             f"fp16 needs a loss scale, and the recipe has no [scaler]. Remove `{fp16_setting}`, or pass `scaler={{}}`"
         )
+    if optimizer._controller.recipe.mode.is_per_tensor and accelerator.gradient_accumulation_steps > 1:
+        raise RecipeError(NO_ACCUMULATION)
     if earlier := getattr(accelerator, "_recipe_claim", None):
         earlier.withdraw()
     claim = accelerator._recipe_claim = _Claim(optimizer, tells_skips, accelerator._optimizers)
     accelerator.prepare_optimizer = partial(_prepare_optimizer, accelerator)
+    accelerator.backward = partial(_backward, accelerator)
     accelerator.scaler = _Scaler(claim) if has_scaler else None
     accelerator.clip_grad_norm_ = _Refusal("accelerator.clip_grad_norm_()")
     accelerator.clip_grad_value_ = _Refusal("accelerator.clip_grad_value_()")
@@ -101,9 +106,18 @@ class _Claim:
         return optimizer
 
 
-def _prepare_optimizer(accelerator: Accelerator, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    prepared = type(accelerator).prepare_optimizer(accelerator, optimizer, *args, **kwargs)
-    if (claim := accelerator._recipe_claim).is_for(prepared.optimizer):
+def _backward(accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+    with nullcontext() if accelerator.sync_gradients else accelerator._recipe_claim.optimizer.accumulating():
+        return type(accelerator).backward(accelerator, *args, **kwargs)
+
+
+def _prepare_optimizer(accelerator: Accelerator, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+    claim = accelerator._recipe_claim
+    if claim.is_for(optimizer) and claim.optimizer._controller.recipe.mode.offload:
+        # Accelerate would take the state through the device.
+        device_placement = False
+    prepared = type(accelerator).prepare_optimizer(accelerator, optimizer, device_placement)
+    if claim.is_for(prepared.optimizer):
         prepared.__class__, prepared.claim, claim.expected_in = _Prepared, claim, None
     return prepared
 

@@ -1,19 +1,22 @@
 """Lightning: `Trainer(plugins=RecipePrecision("16-mixed"))`, with a `RecipeOptimizer` from `configure_optimizers`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.connectors.logger_connector.fx_validator import _FxValidator
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._step.backward import NO_ACCUMULATION
 from ..errors import RecipeError
 from ..optimizer import RecipeOptimizer
 
@@ -48,7 +51,16 @@ class RecipePrecision(Precision):
         trainer = next(module for module in model.modules() if isinstance(module, LightningModule)).trainer
         self._device_type = trainer.strategy.root_device.type
         self._optimizer = self._checked(trainer, optimizers) if trainer.state.fn == TrainerFn.FITTING else None
+        self._pause_hooks(False)
         return model, optimizers, lr_schedulers
+
+    def teardown(self) -> None:
+        """The trainer keeps its optimizer, whose hooks would act on any later backward pass of the model."""
+        self._pause_hooks(True)
+
+    def _pause_hooks(self, is_paused: bool) -> None:
+        if self._optimizer is not None:
+            self._optimizer._controller.hooks.pause(is_paused)
 
     def _checked(self, trainer: Trainer, optimizers: list[Optimizer]) -> RecipeOptimizer:
         if len(optimizers) != 1 or not isinstance(optimizer := optimizers[0], RecipeOptimizer):
@@ -64,6 +76,12 @@ class RecipePrecision(Precision):
             )
         if trainer.gradient_clip_val:
             raise _clip_conflict(f"`gradient_clip_val={trainer.gradient_clip_val}` from the Trainer")
+        mode = optimizer._controller.recipe.mode
+        if mode.is_per_tensor and trainer.accumulate_grad_batches > 1:
+            raise RecipeError(NO_ACCUMULATION)
+        if mode.offload:
+            # The strategy's own method would move the loaded state to the device.
+            vars(trainer.strategy)["load_optimizer_state_dict"] = partial(_load_in_place, trainer.strategy)
         callbacks: list[object] = trainer.callbacks  # type: ignore[attr-defined]
         if recipe["schedule"] and any(isinstance(callback, LearningRateMonitor) for callback in callbacks):
             raise RecipeError(
@@ -94,6 +112,12 @@ class RecipePrecision(Precision):
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         return super().pre_backward(tensor if self._optimizer is None else self._optimizer.scale(tensor), module)
 
+    def backward(self, tensor: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        opt = self._optimizer
+        is_early = opt is not None and model.automatic_optimization and model.trainer.fit_loop._should_accumulate()
+        with opt.accumulating() if opt is not None and is_early else nullcontext():
+            super().backward(tensor, model, *args, **kwargs)
+
     def clip_gradients(
         self,
         optimizer: Optimizer,
@@ -121,6 +145,11 @@ class RecipePrecision(Precision):
         scaler = checkpoint.get(MixedPrecision.__qualname__)
         if scaler and self._optimizer is not None and self._optimizer.recipe["scaler"]:
             self._optimizer.load_state_dict(scaler)
+
+
+def _load_in_place(strategy: Strategy, checkpoint: Mapping[str, Any]) -> None:
+    for optimizer, state in zip(strategy.optimizers, checkpoint["optimizer_states"], strict=False):
+        optimizer.load_state_dict(state)
 
 
 def _clip_conflict(setting: str) -> RecipeError:

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers import __version__ as _transformers_version
 
 from .._config.hypers import RECIPE_KEY
 from .._config.recipe import Recipe, RecipeLike
+from .._step.backward import NO_ACCUMULATION
 from ..errors import RecipeError
 from ..optimizer import RecipeOptimizer
 from ._rates import group_rates
@@ -72,6 +73,8 @@ def use_recipe(trainer: Trainer, recipe: RecipeLike, **keywords: Any) -> None:
     hooks = _Hooks(trainer, recipe, keywords)
     for name in _METHODS:
         setattr(trainer, name, getattr(hooks, name))
+    if hooks.mode.has_hooks:
+        trainer.add_callback(_Unhook(hooks))
 
 
 def _refuse_fields(args: TrainingArguments, advice: dict[str, str]) -> None:
@@ -95,7 +98,8 @@ class _Hooks:
         # The run's length is not known yet, and any will do to check the recipe.
         arguments = ("steps", "head_dim", "process_group", "keep_groups")
         tables = {key: value for key, value in keywords.items() if key not in arguments}
-        self._has_schedule = bool(Recipe.load(recipe, tables, keywords.get("steps") or 1).tables["schedule"])
+        loaded = Recipe.load(recipe, tables, keywords.get("steps") or 1)
+        self._has_schedule, self.mode = bool(loaded.tables["schedule"]), loaded.mode
         self._check_arguments()
         for name in ("create_optimizer", "create_scheduler") if self._has_schedule else ("create_optimizer",):
             if getattr(type(trainer), name) is not getattr(Trainer, name):
@@ -103,6 +107,8 @@ class _Hooks:
 
     def _check_arguments(self) -> None:
         _refuse_fields(self._trainer.args, _OPTIMIZER_FIELDS | (_SCHEDULE_FIELDS if self._has_schedule else {}))
+        if self.mode.is_per_tensor and self._trainer.args.gradient_accumulation_steps > 1:
+            raise RecipeError(NO_ACCUMULATION)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         trainer = self._trainer
@@ -149,6 +155,16 @@ class _Hooks:
             stats = self._optimizer.stats()
             logs.update(grad_norm=stats.grad_norm, learning_rate=stats.lr)
         self._own_log(logs, *args, **kwargs)
+
+
+class _Unhook(TrainerCallback):
+    """The trainer keeps its optimizer, whose hooks would act on any later backward pass of the model."""
+
+    def __init__(self, hooks: _Hooks) -> None:
+        self._hooks = hooks
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._hooks._optimizer._controller.hooks.pause(True)
 
 
 class _Schedule:

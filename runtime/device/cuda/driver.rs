@@ -19,8 +19,9 @@ macro_rules! call {
         check(stringify!($function), sys::$function($($argument),*))
     };
 }
+pub(super) use call;
 
-fn check(function: &str, status: CUresult) -> Result<()> {
+pub(super) fn check(function: &str, status: CUresult) -> Result<()> {
     if status == CUresult::CUDA_SUCCESS {
         return Ok(());
     }
@@ -109,19 +110,24 @@ impl Context {
         // SAFETY: as above. `drop` releases it.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut handle, device))? };
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        let (handle, mut setup) = (handle as usize, null_mut());
+        let handle = handle as usize;
         let mut context =
             Self { ordinal, arch, multiprocessors, cooperative, driver, nvrtc, setup: 0, name, device, handle };
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: as above. `drop` destroys it.
-        context.enter(|| unsafe { call!(cuStreamCreate(&mut setup, flags)) })?;
-        context.setup = setup as Stream;
+        context.setup = context.create_stream()?;
         Ok(context)
+    }
+
+    /// A stream that is ordered with no other. The caller destroys it.
+    pub(super) fn create_stream(&self) -> Result<Stream> {
+        let (flags, mut stream) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32, null_mut());
+        // SAFETY: the call writes one handle.
+        self.enter(|| unsafe { call!(cuStreamCreate(&mut stream, flags)) })?;
+        Ok(stream as Stream)
     }
 
     /// Makes driver calls in the context, and in the relaxed capture mode. In any other, a call that allocates, frees
     /// or waits would end every graph capture in the process, although no graph depends on it.
-    fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the call swaps one value with the thread's.
         let mut swap_mode = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
@@ -157,6 +163,14 @@ impl Context {
             .map_err(|error| explain(error, format!("cannot allocate {bytes} bytes on cuda:{}", self.ordinal)))
     }
 
+    /// Host memory that the GPU can copy to and from while the host goes on.
+    pub(crate) fn allocate_pinned(&self, bytes: usize) -> Result<u64> {
+        let mut host = null_mut();
+        // SAFETY: the call writes one address.
+        let allocated = self.enter(|| unsafe { call!(cuMemHostAlloc(&mut host, bytes, 0)) });
+        allocated.map(|()| host as u64)
+    }
+
     /// Host memory that kernels can write: its address on the host, and on the device.
     pub(crate) fn allocate_mapped(&self, bytes: usize) -> Result<(usize, u64)> {
         let (mut host, mut device) = (null_mut(), 0);
@@ -180,7 +194,7 @@ impl Context {
         let _ = self.enter(|| unsafe { call!(cuMemFree_v2(address)) });
     }
 
-    pub(crate) unsafe fn free_mapped(&self, host: usize) {
+    pub(crate) unsafe fn free_host(&self, host: usize) {
         let _ = self.enter(|| unsafe { call!(cuMemFreeHost(host as *mut c_void)) });
     }
 
@@ -193,6 +207,11 @@ impl Context {
         self.enter(|| unsafe {
             call!(cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream as sys::CUstream))
         })
+    }
+
+    /// Queues a copy into pinned memory.
+    pub(crate) unsafe fn queue_download(&self, to: u64, from: u64, bytes: usize, stream: Stream) -> Result<()> {
+        self.enter(|| unsafe { call!(cuMemcpyDtoHAsync_v2(to as *mut c_void, from, bytes, stream as sys::CUstream)) })
     }
 
     pub(crate) unsafe fn download(&self, from: u64, bytes: &mut [u8]) -> Result<()> {

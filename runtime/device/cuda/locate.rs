@@ -19,7 +19,8 @@ const DRIVER_SYMBOLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDevic
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc \
     cuMemHostGetDevicePointer_v2 cuMemFreeHost cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
     cuMemcpyDtoDAsync_v2 cuLaunchKernel cuLaunchCooperativeKernel cuStreamSynchronize cuStreamQuery \
-    cuStreamIsCapturing cuStreamCreate cuStreamDestroy_v2 cuThreadExchangeStreamCaptureMode cuGetErrorString";
+    cuStreamIsCapturing cuStreamCreate cuStreamDestroy_v2 cuThreadExchangeStreamCaptureMode cuGetErrorString \
+    cuStreamWaitEvent cuEventCreate cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2";
 
 /// NVRTC's files by major version, best first, on Linux and on Windows. Another system's file does not open.
 const NAMES: [(u32, &str); 4] =

@@ -5,6 +5,8 @@ mod driver;
 mod library;
 mod locate;
 mod nvrtc;
+mod stream;
 
 pub use driver::{Context, Function, Module};
 pub use nvrtc::{CompiledModule, Nvrtc, Usage};
+pub use stream::{CudaEvent, CudaStream};

@@ -71,6 +71,8 @@ pub struct Tile<'a> {
     pub registers: &'a mut [usize],
     /// Each array's parts.
     pub parts: &'a [[u64; 2]],
+    /// Room for a tile of an extra part that has no address, as a preview's remainders have none.
+    pub sink: u64,
     pub uniforms: &'a [f32],
     pub keys: &'a [u32],
     pub partials: &'a mut [Partial],
@@ -115,7 +117,8 @@ impl Tile<'_> {
     pub fn parts(&self, Access { array, format, .. }: Access) -> Parts {
         let ([main, extra], sizes) = (self.parts[array], format.sizes());
         let entry = if format.is_grouped() { self.group } else { self.start };
-        Parts([main + (self.start * sizes[0]) as u64, extra + (entry * sizes[1]) as u64])
+        let extra = if extra == 0 { self.sink } else { extra + (entry * sizes[1]) as u64 };
+        Parts([main + (self.start * sizes[0]) as u64, extra])
     }
 
     /// Notes a lane above `largest`. Magnitudes are ordered as their bits are, with NaN last.

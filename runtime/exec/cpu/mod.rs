@@ -100,10 +100,34 @@ impl Executor for Cpu {
     }
 
     unsafe fn run(&mut self, frame: &Frame, grads: &[u64], _: Stream, exchange: Exchange<'_>) -> Result<u64> {
+        // SAFETY: the caller's promise, and no phase is running.
+        unsafe {
+            let view = self.view(frame, grads);
+            view.keep_history();
+            self.run_phases(view, 0..self.phases.len(), exchange).map(|()| view.news())
+        }
+    }
+}
+
+impl Cpu {
+    pub fn pool(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Executor::run`].
+    pub unsafe fn view<'a>(&self, frame: &'a Frame, grads: &'a [u64]) -> View<'a> {
         // SAFETY: the caller's promise.
-        let view = unsafe { View::new(frame, grads, self.arrays, self.variables) };
-        // SAFETY: no phase is running.
-        unsafe { view.keep_history() };
+        unsafe { View::new(frame, grads, self.arrays, self.variables) }
+    }
+
+    /// Runs some phases on the tensors that the view has jobs for.
+    ///
+    /// # Safety
+    ///
+    /// The phases before them must have run on those tensors.
+    pub unsafe fn run_phases(&mut self, view: View<'_>, phases: Range<usize>, exchange: Exchange<'_>) -> Result<()> {
         // Passes alternate in direction, so that each starts on the data that the last one left in the cache.
         let mut backwards = true;
         let (records, scratch) = (view.records(), &self.scratch);
@@ -113,15 +137,16 @@ impl Executor for Cpu {
             let (each, all) = (record.per_job(level, TILING), record.items[level as usize] as usize);
             (job.tensor as usize, record.variant as usize, index * each..all.min((index + 1) * each))
         };
-        for phase in &self.phases {
+        for phase in &self.phases[phases] {
             match *phase {
                 Work::Exchange(ref stretch) => exchange(stretch)?,
                 // These values take less time than it takes to hand them to another thread.
                 Work::Sweep(level @ (Level::Run | Level::Tensor), ref bodies) => {
                     let values = &mut pool::lock(&scratch[0]).values;
+                    let jobs = if level == Level::Run { &[Job { tensor: 0, index: 0 }] } else { view.jobs(level) };
                     for (variant, body) in bodies.iter().enumerate() {
                         let has_it = |&n: &usize| level == Level::Run || records[n].variant as usize == variant;
-                        let tensors = (0..if level == Level::Run { 1 } else { records.len() }).filter(has_it);
+                        let tensors = jobs.iter().map(|job| job.tensor as usize).filter(has_it);
                         // SAFETY: no other thread is working.
                         unsafe { sweep::run(view, body, level, tensors.map(|tensor| (tensor, 0)), values) };
                     }
@@ -146,6 +171,6 @@ impl Executor for Cpu {
                 }
             }
         }
-        Ok(view.news())
+        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use super::reduce::Partial;
 use crate::compiler::back::choices::without_choices;
 use crate::compiler::back::tiles::{self, Register, TileOp, TileProgram};
 use crate::compiler::back::wide::with_split_factors;
-use crate::compiler::ir::{Array, DivergenceCheck, GROUP, Level, is_wide, split_factor};
+use crate::compiler::ir::{Array, DivergenceCheck, GROUP, Level, Role, is_wide, split_factor};
 use crate::compiler::plan::{Fold, Location, Loop, ScalarOperand};
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::view::View;
@@ -149,8 +149,9 @@ impl Code {
 /// memory is best asked meanwhile, and then among the others. What is left over is left to the hardware.
 fn share_streams(code: &Loop, arrays: &[Array], ops: &[TileOp]) -> Vec<[usize; 4]> {
     let parts = code.arrays().into_iter().flat_map(|array| {
-        let format = arrays[array].format;
-        let sizes = format.sizes().into_iter().enumerate().take(if format.is_grouped() { 1 } else { 2 });
+        let Array { format, role, .. } = arrays[array];
+        let streamed = if format.is_grouped() || role == Role::Preview { 1 } else { 2 };
+        let sizes = format.sizes().into_iter().enumerate().take(streamed);
         sizes.filter(|&(_, size)| size > 0).map(move |(part, size)| [array, part, size])
     });
     let mut parts: Vec<_> = parts.collect();
@@ -172,6 +173,7 @@ struct Room(#[expect(dead_code, reason = "it is reached through its address")] [
 /// One thread's registers.
 #[derive(Default)]
 pub struct Scratch {
+    /// A tile for each register, and a last one for [`Tile::sink`].
     room: Vec<Room>,
     registers: Vec<usize>,
     parts: Vec<[u64; 2]>,
@@ -188,7 +190,7 @@ impl Scratch {
         fn grow<T: Clone>(list: &mut Vec<T>, length: usize, value: T) {
             list.resize(list.len().max(length), value);
         }
-        grow(&mut self.room, code.program.registers.len() * code.tile / TILE, Room([0.0; TILE]));
+        grow(&mut self.room, code.program.registers.len() * code.tile / TILE + 1, Room([0.0; TILE]));
         grow(&mut self.registers, code.program.registers.len(), 0);
         grow(&mut self.parts, code.arrays.iter().max().map_or(0, |last| last + 1), [0; 2]);
         grow(&mut self.uniforms, code.program.uniforms.len(), 0.0);
@@ -244,11 +246,13 @@ impl Scratch {
                 _ => {}
             }
         }
+        let sink = room.wrapping_add((self.room.len() - 1) * TILE) as u64;
         let Self { registers, parts, streams, uniforms, keys, partials, .. } = self;
         let (Piece { start, group, .. }, before) = (piece, view.records()[tensor].elements_before);
         Tile {
             registers,
             parts,
+            sink,
             uniforms,
             keys,
             partials,

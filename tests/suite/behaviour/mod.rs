@@ -31,6 +31,7 @@ mod layout;
 mod meaning;
 mod norm;
 mod precision;
+mod release;
 mod resume;
 mod scaler;
 mod skipping;

@@ -2,8 +2,9 @@
 //!
 //! `tame` ones are well-conditioned, and try the storage formats and long tensors against the reference evaluator.
 //! `wild` ones may be anything, and try the whole compiler against the interpreter. The seed is fixed, and
-//! `scripts/test-rules` tries many more.
+//! `scripts/test-rules` tries many more. `modes` holds offload and release to the ordinary step.
 
+mod modes;
 mod tame;
 mod wild;
 mod wild_writer;

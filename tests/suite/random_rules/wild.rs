@@ -12,7 +12,7 @@ use crate::interpreter::{Interpreter, Setup, Tally};
 const STEPS: usize = 10;
 
 /// A tensor's values: mostly ordinary ones and zeros, and in an extreme run also those at the ends of f32.
-fn values(tape: &mut Tape<'_>, count: usize, is_extreme: bool) -> Vec<f32> {
+pub fn values(tape: &mut Tape<'_>, count: usize, is_extreme: bool) -> Vec<f32> {
     let (kind, seed) = (tape.below(if is_extreme { 12 } else { 6 }), tape.below(256));
     let sizes = [1e-40, 1e-25, 1e18, if seed < 64 { 1.5e38 } else { 1e-44 }];
     let value = |(n, value): (usize, f32)| match kind {

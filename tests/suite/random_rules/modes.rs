@@ -1,0 +1,86 @@
+//! The wild rules again, with previews and with gradient release, held to the bits of their ordinary step.
+
+use std::cell::Cell;
+
+use recipe::{ErrorKind, Recipe};
+
+use super::wild::values;
+use super::{Tape, for_each_tape, wild_writer};
+use crate::harness::Backend::Cpu;
+use crate::harness::*;
+use crate::interpreter::Setup;
+
+/// How many steps were compared, and how many of those used a preview.
+fn run(setup: &Setup, mode: &str, tape: &mut Tape<'_>) -> Result<[usize; 2], String> {
+    let plain = Recipe::parse(&setup.to_toml()).map_err(|error| error.to_string())?;
+    let other = match plain.with("step", format!("{{ clock = 'attempted', {mode} }}")) {
+        Err(error) if error.kind() == ErrorKind::Recipe && !mode.contains("offload") => return Ok([0; 2]),
+        other => other.map_err(|error| error.to_string())?,
+    };
+    let clock = if setup.counts_attempts { "step.clock=attempted" } else { "step.clock=applied" };
+    let mut models = [plain, with(other, clock)].map(|recipe| Cpu.model(&recipe, &setup.specs()));
+    let (sizes, mut counts): (Vec<usize>, _) = (setup.specs().iter().map(|spec| spec.elements()).collect(), [0; 2]);
+    for (n, &size) in sizes.iter().enumerate() {
+        let weights = values(tape, size, false);
+        models.iter_mut().for_each(|model| model.set_weights(n, &weights));
+    }
+    for call in 0..8 {
+        let (always, is_extreme) = (tape.below(4), tape.one_in(6));
+        let grad = |n: usize| if n != always && tape.one_in(4) { vec![] } else { values(tape, sizes[n], is_extreme) };
+        let grads: Vec<_> = (0..sizes.len()).map(grad).collect();
+        let [expected, mut found] = models.each_mut().map(|model| {
+            model.backward(&grads.iter().map(Vec::as_slice).collect::<Vec<_>>());
+            model.finish()
+        });
+        if !mode.contains("offload") {
+            // An overflow costs only its own tensor, and the first to diverge is the first in the backward pass.
+            if expected.skipped {
+                return Ok(counts);
+            }
+            found.diverged = found.diverged.map(|own| expected.diverged.clone().unwrap_or(own));
+            // A factor stays inside a reduction over all tensors, which may round its f64 differently.
+            let totals = found.reports.values_mut().zip(expected.reports.values());
+            for (own, &other) in totals.chain([(&mut found.grad_norm, &expected.grad_norm)]) {
+                *own = if (*own - other).abs() <= 1e-12 * other.abs().max(1.0) { other } else { *own };
+            }
+        }
+        counts = [counts[0] + 1, counts[1] + usize::from(std::mem::take(&mut found.previewed) > 0)];
+        if format!("{found:?}") != format!("{expected:?}") {
+            return Err(format!("call {call}: {found:?} for {expected:?}\n{grads:?}"));
+        }
+        if expected.diverged.is_some() {
+            break;
+        }
+    }
+    let mut differences = models[1].everything().differences(&models[0].everything());
+    differences.retain(|name| mode.contains("offload") || !name.starts_with("optimizer/run/"));
+    if differences.is_empty() { Ok(counts) } else { Err(format!("{differences:?} differ")) }
+}
+
+/// Those counts for each recipe, on average.
+fn check(mode: &str) -> [f64; 2] {
+    let (recipes, counts) = (Cell::new(0.0), Cell::new([0; 2]));
+    for_each_tape(150, 1200, |tape| {
+        let (for_rules, for_values) = tape.split_at(800);
+        let setup = wild_writer::setup(&mut Tape(for_rules.iter()));
+        let own =
+            run(&setup, mode, &mut Tape(for_values.iter())).map_err(|fault| format!("{fault}\n{}", setup.to_toml()))?;
+        recipes.set(recipes.get() + 1.0);
+        counts.set([0, 1].map(|n| counts.get()[n] + own[n]));
+        Ok(())
+    });
+    println!("{} recipes agree with {mode}: {:?} steps, all and previewed", recipes.get(), counts.get());
+    counts.get().map(|count| count as f64 / recipes.get())
+}
+
+#[test]
+fn previews_change_no_bit() {
+    let [_, previewed] = check("offload = true, eager = true, bucket = 1");
+    assert!(previewed > 1.0, "{previewed}");
+}
+
+#[test]
+fn release_changes_no_bit_or_is_refused() {
+    let [steps, _] = check("release = true");
+    assert!(steps > 0.5, "{steps}");
+}
