@@ -15,7 +15,18 @@ import chart
 import costs
 import torch
 import workloads
-from contenders import Compiled, Folded, Package, Recipe, Torch, adam_mini, bitsandbytes, flashoptim
+from contenders import (
+    Compiled,
+    CpuAdam,
+    CpuAdamAlone,
+    Folded,
+    Package,
+    Recipe,
+    Torch,
+    adam_mini,
+    bitsandbytes,
+    flashoptim,
+)
 from measure import race
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -43,6 +54,10 @@ def races(device: str) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
         yield "AdamW", "llama", "fp16", strong
         small |= {"FlashOptim": partial(Package, make=flashoptim), "bitsandbytes": partial(Package, make=bitsandbytes)}
     yield "Small state", "gpt2", "bf16", small
+    if device == "cpu":
+        # All that the host does for an offloaded model.
+        host = {"recipe": Recipe, "CPUAdam alone": CpuAdamAlone, "CPUAdam, cast, clip": CpuAdam}
+        yield "The host's step", "gpt2", "bf16", host
 
 
 def hardware(device: str) -> str:
@@ -75,6 +90,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("peers", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", type=re.compile, default="^(?!.*tiny)", help="a pattern for titles, or for `costs`")
+    parser.add_argument(
+        "--train", choices=["llama", "small", "tiny"], help="time whole training steps of this model instead"
+    )
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--out", type=Path, default=Path("runs/peers"), help="the folder for the JSON and the chart")
     args = parser.parse_args()
@@ -88,6 +106,12 @@ def main() -> None:
         gc.collect()
         torch.cuda.empty_cache()
 
+    if args.train:
+        import training
+
+        results["training"] = training.race(args.train, args.device, args.rounds)
+        training.show(results["training"])
+        return save()
     for rule, workload, dtype, makers in races(args.device):
         if args.only.search(title := f"{rule}, {workload}, {dtype}"):
             shapes, scale = workloads.named(workload, args.device), SCALE if rule == "AdamW" else None

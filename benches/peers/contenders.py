@@ -24,6 +24,9 @@ class Contender:
     def step(self) -> Tensor:
         raise NotImplementedError
 
+    def weights(self) -> list[Tensor]:
+        return self.params
+
     def restore(self) -> None:
         """Stands for the backward pass. It is not timed, and all have it, so that all find the same in the cache."""
         torch._foreach_copy_(self.grads, self.job.grads)
@@ -82,6 +85,33 @@ class Torch(Contender):
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return norm
+
+
+class CpuAdam(Torch):
+    """The same, with DeepSpeed's CPUAdam as the update."""
+
+    def __init__(self, job: Job) -> None:
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        super().__init__(job)
+        self.optimizer = DeepSpeedCPUAdam(self.masters, **ADAM)
+
+
+class CpuAdamAlone(CpuAdam):
+    """Only the update is timed. It is handed fp32 gradients that are already clipped, and casts nothing back."""
+
+    def restore(self) -> None:
+        super().restore()
+        with torch.no_grad():
+            torch._foreach_copy_(self.master_grads, self.grads)
+            self.norm = torch.nn.utils.clip_grad_norm_(self.masters, MAX_NORM)
+
+    def step(self) -> Tensor:
+        self.optimizer.step()
+        return self.norm
+
+    def weights(self) -> list[Tensor]:
+        return [master.to(self.job.dtype) for master in self.masters]
 
 
 class Folded(Torch):

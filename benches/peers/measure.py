@@ -50,7 +50,7 @@ def peak_memory(device: str, work: Callable[[], Any]) -> tuple[Any, int]:
 
 
 def sample(contender: Contender) -> Tensor:
-    return torch.cat([param.detach().flatten()[:64].float() for param in contender.params])
+    return torch.cat([param.detach().flatten()[:64].float() for param in contender.weights()])
 
 
 def warmed(make: Callable[[Job], Contender], job: Job) -> tuple[Contender, Tensor, float]:

@@ -20,6 +20,14 @@ def test_it_writes_json_and_a_chart(device, tmp_path):
     assert "torch fused" in (tmp_path / f"{device}.svg").read_text()
 
 
+def test_it_times_training_steps(device, tmp_path):
+    arguments = ["--device", device, "--train", "tiny", "--rounds", "2", "--out", tmp_path]
+    subprocess.run([sys.executable, PEERS, *arguments], check=True)
+    rows = json.loads((tmp_path / f"{device}.json").read_text())["training"]["contenders"]
+    assert rows["FSDP2"]["median_ms"] > 0
+    assert rows["release"]["bytes"]["in_a_step"] < rows["offload"]["bytes"]["in_a_step"]
+
+
 def test_a_contender_that_forgets_to_clip_is_caught(monkeypatch):
     monkeypatch.syspath_prepend(PEERS)
     import contenders
