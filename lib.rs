@@ -38,7 +38,9 @@ mod trainer;
 pub use compiler::front::{ParamSpec, Recipe};
 pub use compiler::ir::DType;
 pub use error::{Error, ErrorKind, Result};
-pub use runtime::{Buffer, Checkpoint, Device, Element, Optimizer, OptimizerBuilder, Param, Partials, RawParam, Stats};
+pub use runtime::{
+    Buffer, Checkpoint, Device, Element, Optimizer, OptimizerBuilder, Param, Partials, RawParam, Stats, Transfers,
+};
 
 /// For this project's own binary, Python package, tests and benchmarks. It is no part of the interface, and changes
 /// without notice.

@@ -12,7 +12,7 @@ use crate::error::bail;
 
 #[derive(clap::Args)]
 pub struct ShowArgs {
-    /// A name from `recipe list`
+    /// A name from `recipe list`, or `functions` for those that every rule can call
     name: String,
 }
 
@@ -41,7 +41,7 @@ pub fn list(common: &Common) -> Result<()> {
 
 pub fn show(args: &ShowArgs, common: &Common) -> Result<()> {
     let name = args.name.trim_end_matches(".toml").trim_end_matches(".rule");
-    let files = [library::recipes(), library::rules()].concat();
+    let files = [library::recipes(), library::rules(), vec![library::functions()]].concat();
     let Some(file) = files.iter().find(|file| file.name == name) else {
         let names: Vec<&str> = files.iter().map(|file| file.name).collect();
         bail!(Usage, "the library has nothing called `{name}`\n  help: {}", suggest(name, &names));

@@ -9,9 +9,6 @@ use crate::compiler::ir::HISTORY;
 use crate::compiler::plan::Plan;
 use crate::{Recipe, Result};
 
-/// The version of the manifest's format.
-const MANIFEST_FORMAT: u32 = 1;
-
 pub fn manifest(recipe: &Recipe, plan: &Plan, source: &CudaSource, form: Form) -> Result<Value> {
     let settings = Settings::new(recipe.config(), &[]);
     let rule =
@@ -19,19 +16,20 @@ pub fn manifest(recipe: &Recipe, plan: &Plan, source: &CudaSource, form: Form) -
     let rows: Vec<Vec<Value>> =
         front::foreseen(recipe.config())?.iter().map(|class| [vec![json!("lr_scale")], rule(class)].concat()).collect();
     Ok(json!({
-        "format": MANIFEST_FORMAT,
+        // Format 2 adds what columns and extents need. A plan without them can be launched by a reader of format 1.
+        "format": if plan.has_columns() || plan.has_extents() { 2 } else { 1 },
         "generator": concat!("recipe ", env!("CARGO_PKG_VERSION")),
         "recipe": recipe.config().to_json(),
         "plan": plan.to_json(),
         "launch": {
             "entries": source.entries,
-            "cooperative": !form.split,
+            "cooperative": !form.split && plan.wave().is_none(),
             "threads": form.tuning.threads,
             "piece": form.tuning.piece,
             "arguments": ["Frame", "Call"],
             "options": cuda::OPTIONS,
         },
-        "structs": Map::from_iter(abi::describe(form.grads).map(layout)),
+        "structs": Map::from_iter(abi::describe(form.grads, plan.has_extents()).into_iter().map(layout)),
         "arrays": plan.arrays(),
         "cells": plan.cells,
         "variables": plan.variables,

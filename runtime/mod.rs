@@ -5,7 +5,7 @@
 //! `optimizer` is the public interface, `embed` serves frameworks, `verify` checks a step and `bench` times it.
 
 pub mod bench;
-mod checkpoint;
+pub mod checkpoint;
 pub mod device;
 pub mod embed;
 pub mod exec;
@@ -20,5 +20,5 @@ pub use device::{Buffer, Device, Element};
 pub use optimizer::Optimizer;
 pub use optimizer::builder::OptimizerBuilder;
 pub use optimizer::param::{Param, RawParam};
-pub use optimizer::ranks::Partials;
+pub use optimizer::ranks::{Partials, Transfers};
 pub use optimizer::stats::Stats;

@@ -1,28 +1,12 @@
 // ---- The launch's arguments, and the way from a job to its memory.
 
-#define FN __device__ __forceinline__
-
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-
 // Tables are indexed by level. At ELEMENT they count pieces.
-enum Level { RUN = 1, TENSOR, BLOCK, ROW, ELEMENT, LEVELS };
+enum Level { COLUMN, RUN, TENSOR, BLOCK, ROW, ELEMENT, LEVELS };
+{% if extents %}
+enum Side { ROWS, COLUMNS, SHORT, LONG, SIDES };
+{% endif %}
 
-{% for struct in structs %}
-// {{ struct.doc }}
-struct alignas(8) {{ struct.name }} {
-{% for field in struct.fields %}
-    {{ "double" if field.scalar == "f64" else field.scalar }} {{ field.name }}{{ "[" ~ field.length ~ "]" if field.length else "" }};  // {{ field.doc }}
-{% endfor %}
-};
-
-{% endfor %}
-// Naming the address space keeps the compiler from using generic loads and stores.
-template <class T> FN T& at(u64 address, u64 index) {
-    return static_cast<T*>(__cvta_global_to_generic(address))[index];
-}
+{% include "structs.cuh" %}
 
 // Copies the variables as the last call left them. Nothing writes them before the first barrier.
 FN void keep_history(const Frame& frame) {
@@ -52,10 +36,25 @@ template <Level L> struct Item {
     FN bool exists() const { return L == RUN || index < record.items[L]; }
     FN u64 grad() const { return UPLOADED ? at<u64>(call.table, tensor) : call.grads[tensor]; }
 
+{% if extents %}
+    FN const Extent& extent(u32 block) const { return at<Extent>(frame.extents, u64(record.first[BLOCK]) + 2 * tensor + block); }
+    template <Level M> FN u32 start_of(u32 block) const { return M == ROW ? extent(block).row : extent(block).piece; }
+
+{% endif %}
     // The index, within the tensor, of the item of level M that holds this one.
     template <Level M> FN u32 within() const {
+{% if extents %}
+        if (M == BLOCK && L > BLOCK) {
+            u32 low = 0;
+            for (u32 high = record.items[BLOCK]; high - low > 1;) {
+                const u32 middle = (low + high) / 2;
+                if (start_of<L>(middle) <= index) low = middle; else high = middle;
+            }
+            return low;
+        }
+{% endif %}
         if (SHARDED && L == ELEMENT && M > TENSOR && M < L) return (record.pieces_before + index) / (record.all_pieces / record.items[M]);
-        return M <= TENSOR ? 0 : M == L ? index : index / (record.items[L] / record.items[M]);
+        return M == RUN || M == TENSOR ? 0 : M == L ? index : index / (record.items[L] / record.items[M]);
     }
 
     template <Level M> FN double& cell_of(u32 cell, u32 item) const {
@@ -77,6 +76,9 @@ template <Level L> struct Item {
 
     // How many items of level M this rank has in the tensor's first n of level L.
     template <Level M> FN u32 before(u32 n) const {
+{% if extents %}
+        if (L == BLOCK && M > BLOCK) return start_of<M>(n);
+{% endif %}
         if (!SHARDED || M != ELEMENT) return n * (record.items[M] / record.items[L]);
         return min(max(n * (record.all_pieces / record.items[L]), record.pieces_before) - record.pieces_before, record.items[M]);
     }
@@ -105,12 +107,16 @@ struct Piece : Item<ELEMENT> {
     FN bool locate(u32 turn) {
         index += turn * over_width(THREADS);
         if (turn * over_width(THREADS) >= per_job() || !exists()) return false;
+        place();
+        return true;
+    }
+
+    FN void place() {
         const u32 segment = index / record.pieces_per_segment;
         const u64 offset = u64(index - segment * record.pieces_per_segment) * PIECE;
         length = u32(min(record.segment - offset, u64(PIECE)));
         start = segment * record.segment + offset;
         group = segment * ((record.segment + GROUP - 1) / GROUP) + offset / GROUP;
-        return true;
     }
 
     // Names this tensor in DIVERGED, unless one before it is named there. Positive doubles are ordered as their bits are.

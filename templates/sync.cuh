@@ -34,9 +34,10 @@ template <Wait W, class Serial> FN void barrier(const Call& call, Serial serial)
 
 // Hands a pass's jobs to blocks as they come free. Results do not depend on who gets which.
 // Every barrier zeroes both counters; the kernel's last phase, which has none after it, uses the second.
+// The whole block calls `first` for a job, and then each team calls `work` for its pieces.
 // Where jobs are short, a block asks EARLY for its next one, so that the answer is there in time.
-template <u32 COUNTER, bool BACKWARDS, bool EARLY, class Work>
-FN void each_piece(const Frame& frame, const Call& call, Work work) {
+template <u32 COUNTER, bool BACKWARDS, bool EARLY, class Work, class First>
+FN void each_piece(const Frame& frame, const Call& call, Work work, First first) {
     // These are read afresh at each use, so that nothing derived from them holds a register in the element loop.
     __shared__ volatile u32 jobs[2][2];
     __shared__ volatile u64 sync;
@@ -50,6 +51,7 @@ FN void each_piece(const Frame& frame, const Call& call, Work work) {
     // The low bit of `turn` says which of the two slots has the job.
     for (u32 turn = 0; __syncthreads(), jobs[turn][0] != ~0u;) {
         const u32 next = EARLY && threadIdx.x == 0 ? draw() : 0;
+        first(jobs[turn]);
         for (;; turn += 2) {
             Piece piece(frame, call, jobs[turn & 1]);
             if (!piece.locate(turn / 2)) break;

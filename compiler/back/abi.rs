@@ -1,12 +1,12 @@
 //! The structs that the host hands to a step. Each is declared here alone: the CPU back end uses it as it is, and the
 //! CUDA source and the launch manifest are printed from its [`Description`].
 //!
-//! Manifest format 1 fixes their fields and offsets. Every `u64` that names a table is its address on the device.
+//! Manifest format 1 fixes their fields and offsets, and format 2 adds the extents. Every `u64` that names a table is its address on the device.
 
 use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 
-use crate::compiler::ir::{Level, PerLevel};
+use crate::compiler::ir::{Dim, Level, PerLevel};
 
 /// A struct's fields, for the CUDA source and the manifest.
 #[derive(Debug, Serialize)]
@@ -53,8 +53,8 @@ macro_rules! launch_structs {
                     name: stringify!($field),
                     doc: $about.trim(),
                     scalar: <$type>::SCALAR,
-                    length: <$type>::IS_PER_LEVEL.then_some("LEVELS"),
-                    count: if <$type>::IS_PER_LEVEL { Level::ALL.len() } else { 1 },
+                    length: <$type>::LENGTH.map(|(name, _)| name),
+                    count: <$type>::LENGTH.map_or(1, |(_, count)| count),
                     offset: std::mem::offset_of!(Self, $field),
                     bytes: size_of::<$type>(),
                 }),+];
@@ -133,6 +133,50 @@ launch_structs! {
         items: PerLevel<u32>,
         /// How many jobs there are.
         job_count: PerLevel<u32>,
+        /// The `Extent`s. A tensor's start at its first block plus twice its own index.
+        extents: u64,
+    }
+
+    /// Where a block starts. One more follows a tensor's last block, and a tensor without blocks counts as one.
+    struct Extent {
+        /// Its first element in a square matrix of each side: rows, columns, short and long.
+        squares: [u64; Dim::ALL.len()],
+        /// The length of its rows.
+        columns: u64,
+        /// Its first row.
+        row: u32,
+        /// Its first piece on this rank.
+        piece: u32,
+    }
+
+    /// An operand or the result of a batch of matrix operations.
+    struct Matrices {
+        /// The first element, or 0 if there is no such operand.
+        address: u64,
+        /// Bytes from one matrix to the next.
+        stride: u64,
+        /// Elements from one row to the next.
+        down: u64,
+        /// Elements from one column to the next.
+        across: u64,
+        /// The elements' type: 0 for fp32, 1 for bf16 and 2 for fp16.
+        dtype: u64,
+    }
+
+    /// The rest of such a batch: `alpha * (a @ b) + beta * addend`.
+    struct Sizes {
+        /// The result's rows.
+        rows: u32,
+        /// Its columns.
+        columns: u32,
+        /// The inner size.
+        depth: u32,
+        /// Whether its lower triangle is mirrored.
+        is_mirrored: u32,
+        /// The product's factor.
+        alpha: f64,
+        /// The addend's.
+        beta: f64,
     }
 
     /// The second argument of a launch, which changes with each call. The gradients' addresses follow these fields.
@@ -153,8 +197,13 @@ impl Call {
     pub const WORDS: usize = size_of::<Self>() / 8;
 }
 
-/// Every struct, for a kernel whose argument has room for this many gradients.
-pub fn describe(grads: usize) -> [Description; 4] {
+/// The structs of the kernels that multiply matrices.
+pub fn describe_products() -> [Description; 2] {
+    [Matrices::describe(), Sizes::describe()]
+}
+
+/// The structs of a step whose argument has room for this many gradients. One without extents leaves them out.
+pub fn describe(grads: usize, has_extents: bool) -> Vec<Description> {
     let mut call = Call::describe();
     call.fields.push(Field {
         name: "grads",
@@ -165,13 +214,15 @@ pub fn describe(grads: usize) -> [Description; 4] {
         offset: size_of::<Call>(),
         bytes: 8 * grads,
     });
-    [Frame::describe(), call, Record::describe(), Job::describe()]
+    let mut frame = Frame::describe();
+    frame.fields.pop_if(|_| !has_extents);
+    [frame, call, Record::describe(), Job::describe()].into_iter().chain(has_extents.then(Extent::describe)).collect()
 }
 
 /// A type that a field may have.
 trait FieldType {
     const SCALAR: &'static str;
-    const IS_PER_LEVEL: bool = false;
+    const LENGTH: Option<(&'static str, usize)> = None;
 }
 
 impl FieldType for u32 {
@@ -188,5 +239,10 @@ impl FieldType for f64 {
 
 impl<T: FieldType> FieldType for PerLevel<T> {
     const SCALAR: &'static str = T::SCALAR;
-    const IS_PER_LEVEL: bool = true;
+    const LENGTH: Option<(&'static str, usize)> = Some(("LEVELS", Level::ALL.len()));
+}
+
+impl<T: FieldType> FieldType for [T; Dim::ALL.len()] {
+    const SCALAR: &'static str = T::SCALAR;
+    const LENGTH: Option<(&'static str, usize)> = Some(("SIDES", Dim::ALL.len()));
 }

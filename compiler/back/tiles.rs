@@ -5,7 +5,7 @@
 //! Master weights and bf16 state are also decoded and encoded within it, where that work hides behind the divisions.
 
 use crate::compiler::ir::{Array, DType, Format, Prim, Reduction};
-use crate::compiler::plan::{Arg, Instr, Location, Loop, Need, ScalarOperand, assign};
+use crate::compiler::plan::{Arg, Instr, Location, Loop, Need, Partial, ScalarOperand, assign};
 
 /// A register times one of the uniforms, which may be 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,6 +107,8 @@ pub enum TileOp {
     Sum(usize, usize),
     /// Sets nothing, but takes a register into a partial result's squares and its largest magnitude.
     Norms(usize, usize),
+    /// Sets nothing, but takes each element of a register into its column's entry in an array of partial results.
+    Columns(usize, Reduction, usize),
     /// Sets nothing, but encodes a register.
     Store(usize, Access),
 }
@@ -138,7 +140,7 @@ impl TileOp {
     fn registers(&mut self) -> Vec<&mut usize> {
         match self {
             Self::Load(x, _) | Self::Noise(x, _) | Self::Sum(x, _) | Self::Norms(x, _) => vec![x],
-            Self::Store(x, _) | Self::Check(x, _) => vec![x],
+            Self::Store(x, _) | Self::Check(x, _) | Self::Columns(x, ..) => vec![x],
             Self::Apply(to, _, [a, b, c]) => vec![to, a, b, c],
             Self::Blend(to, base, addend) | Self::CheckedBlend(to, base, addend) => {
                 let base = if let Base::Term(base) = base { Some(&mut base.x) } else { None };
@@ -318,10 +320,10 @@ pub fn compile(code: &Loop, arrays: &[Array]) -> TileProgram {
     let mut partials = Vec::new();
     for (n, fold) in code.folds.iter().enumerate() {
         let partial = code.folds.iter().position(|first| first.value == fold.value).unwrap_or(n);
-        let op = if fold.kind == Reduction::Sum {
-            TileOp::Sum(fold.value, partial)
-        } else {
-            TileOp::Norms(fold.value, partial)
+        let op = match (fold.into, fold.kind) {
+            (Partial::Strips(array), kind) => TileOp::Columns(fold.value, kind, array),
+            (_, Reduction::Sum) => TileOp::Sum(fold.value, partial),
+            _ => TileOp::Norms(fold.value, partial),
         };
         if !ops.contains(&op) {
             ops.push(op);

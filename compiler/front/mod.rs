@@ -23,7 +23,7 @@ pub use config::host::{Host, HostGroup, HostValue, LR_SCALE, Precedence};
 pub use config::rules::{is_rule_file, library_names};
 #[cfg(feature = "cli")]
 pub use config::schema::schema;
-pub use config::tables::{Master, StepMode};
+pub use config::tables::{Master, Products, StepMode};
 pub use recipe::Recipe;
 pub use rule::ast::{self, Kind};
 pub use rule::parse::{self, same_code};

@@ -8,14 +8,18 @@
 use std::collections::HashMap;
 use std::ops::Index;
 
-use super::{Cover, Id, Input, Level, Node, Op, Place, Prim, Reduction};
+use super::matrix::Facts;
+use super::{Cover, Dim, Domain, Id, Input, Level, Node, Op, Place, Prim, Reduction, Variant};
 
 /// The nodes of a program.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
     nodes: Vec<Node>,
+    facts: Vec<Facts>,
     known: HashMap<Node, Id>,
     names: HashMap<Id, String>,
+    /// The variants in which a tensor's blocks differ in their rows.
+    pub(super) uneven: Vec<usize>,
 }
 
 impl Index<Id> for Graph {
@@ -27,6 +31,11 @@ impl Index<Id> for Graph {
 }
 
 impl Graph {
+    /// An empty graph for these variants.
+    pub fn new(variants: &[Variant]) -> Self {
+        Self { uneven: (0..variants.len()).filter(|&n| variants[n].is_uneven).collect(), ..Self::default() }
+    }
+
     /// Every node, operands first.
     pub fn ids(&self) -> impl DoubleEndedIterator<Item = Id> + ExactSizeIterator + use<> {
         (0..self.nodes.len() as u32).map(Id)
@@ -47,10 +56,47 @@ impl Graph {
     /// Adds a node as it is, unless there is an equal one.
     pub fn insert(&mut self, op: Op, level: Level, variant: Option<usize>) -> Id {
         let node = Node { op, level, variant: variant.filter(|_| level > Level::Run) };
-        *self.known.entry(node).or_insert_with_key(|node| {
-            self.nodes.push(node.clone());
-            Id(self.nodes.len() as u32 - 1)
-        })
+        if let Some(&id) = self.known.get(&node) {
+            return id;
+        }
+        let id = Id(self.nodes.len() as u32);
+        self.facts.push(Facts::of(self, &node.op, level));
+        self.nodes.push(node.clone());
+        self.known.insert(node, id);
+        id
+    }
+
+    /// The elements of an element-level node.
+    pub fn domain(&self, id: Id) -> Domain {
+        self.facts[id.index()].domain
+    }
+
+    /// Whether a node is a square matrix that equals its transpose, whatever the data.
+    pub fn is_symmetric(&self, id: Id) -> bool {
+        self.facts[id.index()].is_symmetric
+    }
+
+    /// Whether a node is, or depends on, a matrix that lies in scratch memory.
+    pub fn follows_matrix(&self, id: Id) -> bool {
+        self.facts[id.index()].follows_matrix
+    }
+
+    /// The level of an operation on these nodes.
+    pub fn level_of(&self, operands: &[Id]) -> Level {
+        operands.iter().map(|&id| self[id].level).fold(Level::Const, Level::join)
+    }
+
+    /// An operand of an operation at a level, which is spread if it is a column's and the operation is not.
+    pub fn at_level(&mut self, id: Id, level: Level) -> Id {
+        match (self[id].level, self[id].variant, level) {
+            (Level::Column, Some(variant), Level::Element) => self.spread(variant, id, Domain::Block),
+            _ => id,
+        }
+    }
+
+    fn aligned(&mut self, sides: [Id; 2]) -> [Id; 2] {
+        let level = self.level_of(&sides);
+        sides.map(|id| self.at_level(id, level))
     }
 
     /// The node, if the graph has it.
@@ -99,13 +145,14 @@ impl Graph {
 
     /// An operation with its constants folded, and no other algebra.
     pub fn apply(&mut self, prim: Prim, operands: &[Id]) -> Id {
-        let level = operands.iter().map(|&id| self[id].level).max().unwrap_or(Level::Const);
+        let level = self.level_of(operands);
         if level == Level::Const {
             let value = |i| operands.get(i).and_then(|&id| self.constant(id)).unwrap_or(0.0);
             return self.number(prim.f64(value(0), value(1), value(2)));
         }
         let variant = operands.iter().find_map(|&id| self[id].variant);
-        self.insert(Op::Apply(prim, operands.to_vec()), level, variant)
+        let operands = operands.iter().map(|&id| self.at_level(id, level)).collect();
+        self.insert(Op::Apply(prim, operands), level, variant)
     }
 
     /// The two sides of a product. The first is at least as fine as the second.
@@ -144,6 +191,7 @@ impl Graph {
 
     /// `a * b`. A constant 0 removes the other side, even if that is not finite.
     pub fn mul(&mut self, a: Id, b: Id) -> Id {
+        let [a, b] = self.aligned([a, b]);
         let (a, b) = if self[a].level < self[b].level { (b, a) } else { (a, b) };
         match (self.constant(b), self.factors(a)) {
             (Some(1.0), _) => a,
@@ -158,6 +206,7 @@ impl Graph {
 
     /// `a / b`
     pub fn div(&mut self, a: Id, b: Id) -> Id {
+        let [a, b] = self.aligned([a, b]);
         if self.is_element(a) && !self.is_element(b) {
             let one = self.number(1.0);
             let inverse = self.div(one, b);
@@ -237,6 +286,14 @@ impl Graph {
         if fine == coarse {
             return self.number(1.0);
         }
+        if self.uneven.contains(&variant) {
+            let [rows, columns] = [Dim::Rows, Dim::Columns].map(|dim| self.size(variant, dim));
+            match (fine, coarse) {
+                (Level::Element, Level::Block) => return self.mul(rows, columns),
+                (Level::Element, Level::Column) | (Level::Row, Level::Block) => return rows,
+                _ => {}
+            }
+        }
         let [fine, coarse] = [fine, coarse].map(|level| match level {
             Level::Tensor => self.number(1.0),
             level => self.input(variant, Input::Items(level)),
@@ -246,7 +303,15 @@ impl Graph {
 
     /// Reduces `a` over the items of level `over` within each item of `to`, a tensor or finer.
     pub fn reduce(&mut self, variant: usize, kind: Reduction, a: Id, [over, to]: [Level; 2], cover: Cover) -> Id {
-        let level = self[a].level.max(to);
+        let a = if self[a].level.crosses(to) { self.spread(variant, a, Domain::Block) } else { a };
+        let level = self[a].level.join(to);
+        // Where blocks differ, so do the numbers of items that their values stand for.
+        let repeats = self.count(variant, over, level);
+        if self[repeats].level > to && kind.merge() == Reduction::Sum {
+            let term = if kind == Reduction::Sum { a } else { self.mul(a, a) };
+            let term = self.mul(term, repeats);
+            return self.insert(Op::Reduce(Reduction::Sum, term, cover), to, Some(variant));
+        }
         let reduced = match (kind, self.factors(a)) {
             (Reduction::Sum, _) if level == to => a,
             (Reduction::SumSquares, _) if level == to => self.mul(a, a),
@@ -260,7 +325,6 @@ impl Graph {
             return reduced;
         }
         // Folding may have left `a` coarser than `over`, and then each value stands for several.
-        let repeats = self.count(variant, over, level);
         self.mul(reduced, repeats)
     }
 

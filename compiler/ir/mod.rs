@@ -11,52 +11,26 @@
 //! so as to keep its range. Every [`Prim`] is rounded as IEEE 754 says, with subnormals kept, and
 //! nothing is contracted or reassociated after this point, so back ends agree bit for bit. The
 //! exceptions are the transcendental functions and the order of a reduction's additions. A truth
-//! value is 1 or 0.
+//! value is 1 or 0. Elements use a column's value only through an [`Op::Spread`].
 //!
 //! Every read sees memory as it was before the step.
 
 mod build;
 mod format;
+mod level;
+mod matrix;
 mod prim;
 mod program;
 
 pub use build::Graph;
 pub use format::{DType, Encoding, EntryType, Extra, Format, GROUP};
+pub use level::{Level, PerLevel};
+pub use matrix::{Dim, Domain, MatrixOp, Product, strides};
 pub use prim::{GOLDEN, Prim, Reduction, SCRAMBLE, hash, is_wide, mix, noise, split_factor};
 pub use program::{
     Array, DivergenceCheck, Flag, Fusion, HISTORY, Outcome, Program, Role, Store, TensorField, Turn, Update, Var,
     Variant,
 };
-
-/// How many values a node has. Each level's items are contiguous runs of the next one's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Level {
-    /// Known when compiling.
-    Const,
-    /// One value for the step.
-    Run,
-    /// One for each tensor. A group's hyperparameters are here too.
-    Tensor,
-    /// One for each block of several rows. Other kinds of block take the level they equal.
-    Block,
-    /// One for each index of a tensor's first axis.
-    Row,
-    /// One for each element.
-    Element,
-}
-
-impl Level {
-    /// Every level, from the coarsest.
-    pub const ALL: [Self; 6] = [Self::Const, Self::Run, Self::Tensor, Self::Block, Self::Row, Self::Element];
-
-    /// The word for one of its items.
-    pub fn noun(self) -> &'static str {
-        ["constant", "run", "tensor", "block", "row", "element"][self as usize]
-    }
-}
-
-/// One `T` for each level, indexed by `level as usize`.
-pub type PerLevel<T> = [T; Level::ALL.len()];
 
 /// A node's index in its [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -125,6 +99,12 @@ pub enum Op {
     Apply(Prim, Vec<Id>),
     /// [`noise`] of a tensor-level key and the element's index, scaled to `[0, 1)`.
     Noise(Id),
+    /// One of the block's sizes.
+    Size(Dim),
+    /// A coarser value, rounded to f32, for each element of a domain.
+    Spread(Domain, Id),
+    /// An operation on each block of its operands, rounded to a type.
+    Matrix(MatrixOp, DType, Vec<Id>),
     /// Reduces a finer node to this node's level.
     Reduce(Reduction, Id, Cover),
     /// Reduces over all tensors. There is one operand for each variant, in order.
@@ -135,6 +115,10 @@ pub enum Op {
     Keep(Id),
     /// Planner only: the reduction of an element-level operand over each piece of a tensor.
     Fold(Reduction, Id, Cover),
+    /// Planner only: the same over each column, within the rows of one job.
+    ColumnFold(Reduction, Id, Cover),
+    /// Planner only: the operand, rounded to a type and stored for a `Matrix`.
+    Pack(DType, Id),
     /// Planner only: a tensor's operand of a `Total`. The number tells the totals apart.
     Share(usize, Id),
     /// Planner only: this rank's part of a reduction, handed to the others.
@@ -147,10 +131,11 @@ impl Op {
     /// The nodes it refers to.
     pub fn operands(&self) -> &[Id] {
         match self {
-            Self::Const(_) | Self::Input(_) | Self::Read(_) => &[],
-            Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => ids,
+            Self::Const(_) | Self::Input(_) | Self::Read(_) | Self::Size(_) => &[],
+            Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) | Self::Matrix(_, _, ids) => ids,
             Self::Noise(id) | Self::Keep(id) | Self::Share(_, id) | Self::Collect(id) => std::slice::from_ref(id),
             Self::Reduce(_, id, _) | Self::Fold(_, id, _) | Self::Post(_, id) => std::slice::from_ref(id),
+            Self::Spread(_, id) | Self::ColumnFold(_, id, _) | Self::Pack(_, id) => std::slice::from_ref(id),
         }
     }
 
@@ -158,12 +143,13 @@ impl Op {
     pub fn map(&self, to: impl Fn(Id) -> Id) -> Self {
         let mut op = self.clone();
         match &mut op {
-            Self::Const(_) | Self::Input(_) | Self::Read(_) => {}
-            Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) => {
+            Self::Const(_) | Self::Input(_) | Self::Read(_) | Self::Size(_) => {}
+            Self::Apply(_, ids) | Self::Total(_, ids) | Self::Write(_, ids) | Self::Matrix(_, _, ids) => {
                 ids.iter_mut().for_each(|id| *id = to(*id));
             }
             Self::Noise(id) | Self::Keep(id) | Self::Share(_, id) | Self::Collect(id) => *id = to(*id),
             Self::Reduce(_, id, _) | Self::Fold(_, id, _) | Self::Post(_, id) => *id = to(*id),
+            Self::Spread(_, id) | Self::ColumnFold(_, id, _) | Self::Pack(_, id) => *id = to(*id),
         }
         op
     }

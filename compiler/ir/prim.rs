@@ -22,6 +22,10 @@ pub enum Prim {
     Exp,
     Log,
     Cos,
+    /// The nearest bf16 to the nearest f32.
+    RoundBF16,
+    /// The same for fp16.
+    RoundF16,
     /// Hashes two 32-bit integers into one. Above element level only.
     Mix,
     /// The f32 with the given bits. Above element level only.
@@ -56,6 +60,8 @@ macro_rules! evaluate {
                 Self::Exp => a.exp(),
                 Self::Log => a.ln(),
                 Self::Cos => a.cos(),
+                Self::RoundBF16 => half::bf16::from_f32_const(a as f32).to_f32_const() as $float,
+                Self::RoundF16 => half::f16::from_f32_const(a as f32).to_f32_const() as $float,
                 Self::Mix => mix(a as u32, b as u32) as $float,
                 Self::FromBits => f32::from_bits(a as u32) as $float,
                 Self::Scale => split_factor(b as f64).iter().fold(a as f32, |x, part| x * part) as $float,

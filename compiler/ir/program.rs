@@ -1,6 +1,6 @@
 //! A graph, together with the memory it works on and what it writes there.
 
-use super::{Format, Graph, Id, Level};
+use super::{DType, Domain, Format, Graph, Id, Level, MatrixOp, Op};
 
 macro_rules! variables {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)+) => {
@@ -171,6 +171,19 @@ pub enum Role {
     Temporary,
     /// The weights that a preview has worked out. It has a main part only.
     Preview,
+    /// A value of each column, for elements to use.
+    Spread,
+    /// For a reduction over columns, an f64 for each column in each strip, which is a job's rows within one block.
+    Partials,
+    /// An operand or a result of a product. It lasts for one wave.
+    Matrix(Domain),
+}
+
+impl Role {
+    /// Whether such an array is scratch memory, which no checkpoint or framework holds.
+    pub fn is_scratch(self) -> bool {
+        matches!(self, Self::Spread | Self::Partials | Self::Matrix(_))
+    }
 }
 
 impl Array {
@@ -253,6 +266,10 @@ pub struct Update {
 pub struct Variant {
     /// A description for people, made of checked identifiers only.
     pub label: String,
+    /// The level of its blocks.
+    pub block: Level,
+    /// Whether a tensor's blocks differ in their rows.
+    pub is_uneven: bool,
     /// The parameter, the gradient, then the state.
     pub arrays: Vec<Array>,
     /// What it stores at element level.
@@ -290,9 +307,27 @@ impl Program {
         name.strip_prefix(Self::RESTART).filter(is_state)
     }
 
+    /// The same step in a rewritten graph, in which each of its nodes has become one of `moved`.
+    pub fn moved_to(&self, graph: Graph, moved: &[Id]) -> Self {
+        let variant = |variant: &Variant| Variant {
+            updates: variant.updates.iter().map(|update| update.map(|id| moved[id.index()])).collect(),
+            ..variant.clone()
+        };
+        let (variants, variables) = (self.variants.iter().map(variant).collect(), self.variables.clone());
+        Self { graph, variants, variables, fused: self.fused, halves: None }
+    }
+
+    /// The variant and the operands' type of each product that reaches memory.
+    pub fn multiplies(&self) -> impl Iterator<Item = (usize, DType)> {
+        self.graph.ancestors(self.outputs(), |_| true).into_iter().filter_map(|id| match self.graph[id].op {
+            Op::Matrix(MatrixOp::Product(product), ..) => Some((self.graph[id].variant?, product.operands)),
+            _ => None,
+        })
+    }
+
     /// The nodes whose values reach memory, and those that decide whether they do.
     pub fn outputs(&self) -> Vec<Id> {
-        let writes = self.graph.ids().filter(|&id| matches!(self.graph[id].op, super::Op::Write(..)));
+        let writes = self.graph.ids().filter(|&id| matches!(self.graph[id].op, Op::Write(..)));
         writes.chain(self.variants.iter().flat_map(|v| &v.updates).flat_map(Update::operands)).collect()
     }
 }

@@ -16,6 +16,7 @@ impl Plan {
                 "label": layout.label,
                 "bytes_moved": number(self.bytes_moved(variant)),
                 "bytes_held": number(self.bytes_held(variant)),
+                "products": self.products(variant).count(),
                 "arrays": layout.arrays.iter().map(array).collect::<Value>(),
             })
         };
@@ -24,7 +25,7 @@ impl Plan {
             "launches": 1,
             "bytes_moved": number(self.bytes_moved(0)),
             "bytes_held": number(self.bytes_held(0)),
-            "phases": self.phases.iter().map(Phase::title).collect::<Value>(),
+            "phases": self.all_phases().map(Phase::title).collect::<Value>(),
             "variants": self.layouts.iter().enumerate().map(variant).collect::<Value>(),
         })
     }
@@ -51,6 +52,8 @@ impl Phase {
         match self {
             Self::Pass(_) => "pass over the elements".to_owned(),
             Self::Exchange(_) => "sum over the ranks".to_owned(),
+            Self::Products(_) => "matrix products".to_owned(),
+            Self::Waves(_) => "the rest for each wave of tensors".to_owned(),
             Self::Sweep(Level::Run, _) => "values of the run".to_owned(),
             Self::Sweep(level, _) => format!("values of each {}", level.noun()),
         }
@@ -65,16 +68,21 @@ fn number(value: f64) -> Value {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.passes().count(), self.exchanges().count()) {
+            (passes, 0) if self.wave().is_some() => write!(f, "plan: {passes} passes, and matrix products in waves")?,
             (passes, 0) => write!(f, "plan: {passes} passes in one launch")?,
             (passes, exchanges) => write!(f, "plan: {passes} passes, with {exchanges} all-reduce")?,
         }
         for (variant, layout) in self.layouts.iter().enumerate() {
             let (moved, held) = (self.bytes_moved(variant), self.bytes_held(variant));
             write!(f, "\n  {}: {moved} bytes moved and {held} held per parameter", layout.label)?;
-            for array in &layout.arrays {
+            for array in layout.arrays.iter().filter(|array| !array.role.is_scratch()) {
                 let level =
                     if array.level == Level::Element { String::new() } else { format!(" per {}", array.level.noun()) };
                 write!(f, "\n    {:<12} {}{level}", array.name, array.format)?;
+            }
+            if let count @ 1.. = self.products(variant).count() {
+                let symmetric = self.products(variant).filter(|product| product.is_mirrored).count();
+                write!(f, "\n    products     {count}, of which {symmetric} are symmetric")?;
             }
             for (n, pass) in self.passes().enumerate() {
                 for code in pass[variant].iter().filter(|code| !code.seldom) {

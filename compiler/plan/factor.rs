@@ -26,17 +26,17 @@ pub struct Factored {
 }
 
 impl Factored {
-    /// Takes apart a node of this level.
-    pub fn new(graph: &mut Graph, id: Id, level: Level) -> Self {
-        Splitter { graph, level, known: HashMap::new() }.split(id)
+    /// Takes apart a node of the first level, which is to be reduced to the second.
+    pub fn new(graph: &mut Graph, id: Id, levels: [Level; 2]) -> Self {
+        Splitter { graph, levels, known: HashMap::new() }.split(id)
     }
 
     /// The same for the operand of a reduction, with each factor as it acts on the result. The sum of a
     /// square becomes another kind of reduction.
-    pub fn for_reduction(graph: &mut Graph, kind: Reduction, id: Id, level: Level) -> (Reduction, Self) {
-        let whole = Self::new(graph, id, level).outside(graph, kind);
+    pub fn for_reduction(graph: &mut Graph, kind: Reduction, id: Id, levels: [Level; 2]) -> (Reduction, Self) {
+        let whole = Self::new(graph, id, levels).outside(graph, kind);
         let Some((a, b)) = graph.factors(whole.base).filter(|_| kind == Reduction::Sum) else { return (kind, whole) };
-        let [left, right] = [a, b].map(|side| Self::new(graph, side, level));
+        let [left, right] = [a, b].map(|side| Self::new(graph, side, levels));
         let mut square = match (left.factor(graph), right.factor(graph)) {
             (Some(x), Some(y)) if left.base == right.base => Self::plain(left.base).times(graph.mul(x, y), graph),
             _ if a == b => left.outside(graph, Reduction::SumSquares),
@@ -79,7 +79,7 @@ impl Factored {
 
 struct Splitter<'a> {
     graph: &'a mut Graph,
-    level: Level,
+    levels: [Level; 2],
     /// Both sides of a choice may lead to one node, so without this a chain of choices takes exponential time.
     known: HashMap<Id, Factored>,
 }
@@ -100,14 +100,17 @@ impl Splitter<'_> {
         self.known[&root].clone()
     }
 
+    /// Whether a factor or a condition can leave the reduction. A row's cannot leave that of a column.
+    fn can_leave(&self, id: Id) -> bool {
+        self.graph[id].level < self.levels[0] && !self.graph[id].level.crosses(self.levels[1])
+    }
+
     /// A node's parts if it has any, or an operand that must be split first.
     fn split_node(&mut self, id: Id) -> Result<Option<Factored>, Id> {
         let (node, parts_of) = (self.graph[id].clone(), |operand| self.known.get(&operand).cloned().ok_or(operand));
         Ok(match (&node.op, node.op.operands()) {
-            _ if node.level < self.level => None,
-            (Op::Apply(Prim::Mul, _), &[a, b]) if self.graph[b].level < self.level => {
-                Some(parts_of(a)?.times(b, self.graph))
-            }
+            _ if node.level < self.levels[0] => None,
+            (Op::Apply(Prim::Mul, _), &[a, b]) if self.can_leave(b) => Some(parts_of(a)?.times(b, self.graph)),
             (Op::Apply(Prim::Abs, _), &[a]) => {
                 let parts = parts_of(a)?.outside(self.graph, Reduction::AbsMax);
                 Some(Factored { base: self.graph.apply(Prim::Abs, &[parts.base]), ..parts })
@@ -120,18 +123,18 @@ impl Splitter<'_> {
     }
 
     fn choice(&mut self, condition: Id, [a, b]: [Id; 2], [yes, no]: [Factored; 2]) -> Option<Factored> {
-        let (g, is_coarse) = (&mut *self.graph, |g: &Graph| g[condition].level < self.level);
+        let (is_coarse, g) = (self.can_leave(condition), &mut *self.graph);
         let zero = g.number(0.0);
         if a != zero && b != zero {
             let [x, y] = [yes.factor(g)?, no.factor(g)?];
-            return if is_coarse(g) {
+            return if is_coarse {
                 (yes.base == no.base).then(|| Factored::plain(yes.base).times(g.select(condition, x, y), g))
             } else {
                 (yes.layers == no.layers).then(|| Factored { base: g.select(condition, yes.base, no.base), ..yes })
             };
         }
         let (mut kept, holds) = if b == zero { (yes, condition) } else { (no, g.not(condition)) };
-        if is_coarse(g) {
+        if is_coarse {
             kept.layers.push(Layer::Gate(holds));
             return Some(kept);
         }

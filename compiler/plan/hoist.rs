@@ -5,11 +5,11 @@
 //! sharded step `Post` and `Collect`.
 
 use super::factor::{Factored, Layer};
-use crate::compiler::ir::{Cover, Graph, Id, Input, Level, Op, Prim, Program, Reduction, Variant};
+use crate::compiler::ir::{Cover, Domain, Graph, Id, Input, Level, Op, Prim, Program, Reduction};
 
 pub fn hoist(program: &Program, sharded: bool) -> Program {
     let old = &program.graph;
-    let mut graph = Graph::default();
+    let mut graph = Graph::new(&program.variants);
     let mut moved: Vec<Id> = Vec::new();
     let mut totals: Vec<(Reduction, Vec<Id>)> = Vec::new();
     let in_totals = old.ancestors(old.ids().filter(|&id| matches!(old[id].op, Op::Total(..))), |_| true);
@@ -28,12 +28,7 @@ pub fn hoist(program: &Program, sharded: bool) -> Program {
         };
         moved.push(old.name_of(id).map_or(new, |name| graph.name(new, name)));
     }
-    let variant = |variant: &Variant| Variant {
-        updates: variant.updates.iter().map(|update| update.map(|id| moved[id.index()])).collect(),
-        ..variant.clone()
-    };
-    let variants = program.variants.iter().map(variant).collect();
-    Program { graph, variants, variables: program.variables.clone(), fused: program.fused, halves: None }
+    program.moved_to(graph, &moved)
 }
 
 /// Merges a value with that of the other ranks.
@@ -74,13 +69,13 @@ struct Reducer<'a> {
 impl Reducer<'_> {
     fn reduce(&mut self, kind: Reduction, operand: Id, to: Level) -> Id {
         let from = self.graph[operand].level;
-        let (kind, Factored { base, layers }) = Factored::for_reduction(self.graph, kind, operand, from);
+        let (kind, Factored { base, layers }) = Factored::for_reduction(self.graph, kind, operand, [from, to]);
         // Layers that vary within the scope are applied half-way, at their own level.
         let levels = layers.iter().map(|layer| match *layer {
             Layer::Times(id) | Layer::Gate(id) => self.graph[id].level,
             Layer::Mask(_) => to,
         });
-        let half_way = levels.fold(to, Level::max);
+        let half_way = levels.fold(to, Level::join);
         let mut result = self.directly(kind, base, [from, half_way]);
         for layer in layers {
             result = match layer {
@@ -108,10 +103,13 @@ impl Reducer<'_> {
     /// A reduction with nothing moved out of it.
     fn directly(&mut self, kind: Reduction, operand: Id, [from, to]: [Level; 2]) -> Id {
         let (own_kind, variant) = (if kind == Reduction::Bound { Reduction::AbsMax } else { kind }, Some(self.variant));
+        let is_crossed = self.graph[operand].level.crosses(to);
+        let operand = if is_crossed { self.graph.spread(self.variant, operand, Domain::Block) } else { operand };
         if self.graph[operand].level < Level::Element {
             return self.graph.reduce(self.variant, own_kind, operand, [from, to], Cover::Active);
         }
-        let partial = self.graph.insert(Op::Fold(own_kind, operand, self.cover), from, variant);
+        let fold = if to == Level::Column { Op::ColumnFold } else { Op::Fold };
+        let partial = self.graph.insert(fold(own_kind, operand, self.cover), from, variant);
         let own = self.graph.insert(Op::Reduce(own_kind.merge(), partial, self.cover), to, variant);
         if self.sharded { self.over_ranks(kind.merge(), own) } else { own }
     }
@@ -141,8 +139,10 @@ impl Reducer<'_> {
 /// A reduction over all tensors, with the layers that every variant has moved out of it.
 fn total(graph: &mut Graph, kind: Reduction, operands: Vec<Id>, totals: &mut Vec<(Reduction, Vec<Id>)>) -> Id {
     let zero = graph.number(0.0);
-    let parts: Vec<Factored> =
-        operands.iter().map(|&operand| Factored::new(graph, operand, Level::Tensor).outside(graph, kind)).collect();
+    let parts: Vec<Factored> = operands
+        .iter()
+        .map(|&operand| Factored::new(graph, operand, [Level::Tensor, Level::Run]).outside(graph, kind))
+        .collect();
     let used = || parts.iter().filter(|part| part.base != zero).map(|part| &part.layers);
     let agree = |pair: (&Layer, &Layer)| matches!(pair, (Layer::Mask(_), Layer::Mask(_))) || pair.0 == pair.1;
     let is_common =

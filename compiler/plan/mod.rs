@@ -8,6 +8,9 @@
 //! once, and later phases find it in a *cell* of f64 scratch memory. Element-level values are
 //! computed again by each pass that needs them.
 //!
+//! A plan with matrix products ends in *waves*. Each is a run of tensors whose matrices fit in scratch memory together.
+//! A block's pieces also share out any square matrix of that block, so passes and sweeps need nothing new for those.
+//!
 //! In a sharded plan a rank has the pieces of its own shards, and every item of the coarser levels.
 //! Reductions of elements go through a *shared buffer*, of which an exchange adds a stretch over the
 //! ranks. So each rank computes the same values above element level, wherever the shards are cut.
@@ -16,9 +19,12 @@ mod describe;
 mod emit;
 mod exchange;
 mod factor;
+mod fuse;
 mod hoist;
 mod place;
+mod prune;
 mod schedule;
+mod scratch;
 mod staging;
 mod unfuse;
 
@@ -29,7 +35,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::ir::{
-    Array, Cover, DivergenceCheck, Fusion, Input, Level, PerLevel, Place, Prim, Program, Reduction, is_wide,
+    Array, Cover, Dim, DivergenceCheck, Domain, Fusion, Input, Level, MatrixOp, PerLevel, Place, Prim, Product,
+    Program, Reduction, Role, Variant, is_wide,
 };
 
 /// A value above element level that a phase does not compute itself.
@@ -62,6 +69,12 @@ pub enum Scalar {
     /// Reduces a cell of the item's children at a finer level. The children at element level are
     /// pieces, of which a tensor that is not covered has none.
     Gather(Reduction, Level, usize, Cover),
+    /// Reduces a column's entries in an array of [partial results](Role::Partials).
+    GatherStrips(Reduction, usize, Cover),
+    /// One of the sizes of the item's block, or of a tensor's first.
+    Size(Dim),
+    /// Puts a column's value in an array, for passes to load.
+    Spread(usize, usize),
     /// Arithmetic.
     Apply(Prim, Vec<usize>),
     /// Puts a value in a cell of the item.
@@ -86,7 +99,7 @@ pub enum Arg {
 /// An instruction of a loop, in f32.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Instr {
-    /// Decodes an array's element.
+    /// Decodes an array's entry for the element, or for its column.
     Load(usize),
     /// A number in `[0, 1)` from one of [`Loop::keys`].
     Noise(usize),
@@ -102,15 +115,24 @@ impl Instr {
     }
 }
 
-/// Reduces a value over a piece, into one of the piece's cells.
-#[derive(Clone, Debug, PartialEq)]
+/// Where a pass leaves its part of a reduction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Partial {
+    /// In one of the piece's cells.
+    Cell(usize),
+    /// In an array of [partial results](Role::Partials), with an entry for each column.
+    Strips(usize),
+}
+
+/// Reduces a value over a piece, or over each column of a strip.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fold {
     /// How.
     pub kind: Reduction,
     /// The instruction.
     pub value: usize,
-    /// The cell.
-    pub cell: usize,
+    /// Where to.
+    pub into: Partial,
     /// Whether the value is an fp16, so that f32 holds the sum of its squares.
     pub narrow: bool,
 }
@@ -134,6 +156,8 @@ pub struct Put {
 pub struct Loop {
     /// It runs for the tensors where this is not 0.
     pub guard: ScalarOperand,
+    /// The elements that it runs over.
+    pub domain: Domain,
     /// Whether an ordinary step leaves it out.
     pub seldom: bool,
     /// Values rounded to f32 once for the piece.
@@ -180,6 +204,26 @@ impl Loop {
     }
 }
 
+/// Work on whole blocks, in arrays of [matrices](Role::Matrix).
+#[derive(Clone, Debug, PartialEq)]
+pub enum MatrixStep {
+    /// Sets an array from others.
+    Compute(MatrixOp, usize, Vec<usize>),
+    /// Brings the ranks' rows of each block to the rank that multiplies it.
+    Gather(usize),
+    /// Takes them back.
+    Scatter(usize),
+}
+
+/// One variant's steps in a phase of products.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Products {
+    /// Where this is 0, nothing reads the results. A back end may compute them all the same.
+    pub guard: ScalarOperand,
+    /// In order.
+    pub steps: Vec<MatrixStep>,
+}
+
 /// Work that needs everything before it to have ended.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Phase {
@@ -189,6 +233,10 @@ pub enum Phase {
     Sweep(Level, Vec<Vec<Named<Scalar>>>),
     /// The caller adds this stretch of the shared buffer over all ranks.
     Exchange(Range<Offset>),
+    /// The work on each variant's matrices. It occurs within waves only.
+    Products(Vec<Products>),
+    /// These phases run on one wave's tensors, then on the next's. It is a plan's last phase.
+    Waves(Vec<Phase>),
 }
 
 /// The memory of one variant.
@@ -196,10 +244,27 @@ pub enum Phase {
 pub struct Layout {
     /// A description for people.
     pub label: String,
-    /// The program's arrays, then any temporary ones of a baseline.
+    /// The program's arrays, then any scratch or temporary ones.
     pub arrays: Vec<Array>,
     /// Which levels it has values at.
     pub uses: PerLevel<bool>,
+    /// Whether it needs the table of where each block starts.
+    pub has_extents: bool,
+}
+
+impl Layout {
+    fn new(variant: &Variant) -> Self {
+        let mut uses = PerLevel::default();
+        variant.arrays.iter().for_each(|array| uses[array.level as usize] = true);
+        Self { label: variant.label.clone(), arrays: variant.arrays.clone(), uses, has_extents: false }
+    }
+
+    /// Its arrays of matrices, each with its index and its domain.
+    pub fn matrices(&self) -> impl Iterator<Item = (usize, &Array, Domain)> {
+        self.arrays.iter().enumerate().filter_map(|(n, array)| {
+            if let Role::Matrix(domain) = array.role { Some((n, array, domain)) } else { None }
+        })
+    }
 }
 
 /// Everything that a back end needs. Only the planner makes one.
@@ -230,24 +295,59 @@ impl Plan {
 
     /// Plans a fused program, sharded if there is a number of ranks.
     pub fn for_ranks(program: &Program, ranks: Option<usize>) -> Self {
-        let program = hoist::hoist(program, ranks.is_some());
-        emit::emit(&program, &schedule::schedule(&program), ranks.unwrap_or(1))
+        Self::in_layouts(program, ranks, program.variants.iter().map(Layout::new).collect())
+    }
+
+    /// The same in the memory of another plan of these variants, to which it adds any arrays that it lacks.
+    pub fn in_layouts(program: &Program, ranks: Option<usize>, layouts: Vec<Layout>) -> Self {
+        let program = fuse::fuse(hoist::hoist(program, ranks.is_some()));
+        emit::emit(&program, &schedule::schedule(&program), ranks, layouts)
+    }
+
+    /// The phases of each wave, if it has waves.
+    pub fn wave(&self) -> Option<&[Phase]> {
+        if let Some(Phase::Waves(phases)) = self.phases.last() { Some(phases) } else { None }
+    }
+
+    /// Its phases, and after them those of a wave.
+    pub fn all_phases(&self) -> impl Iterator<Item = &Phase> {
+        self.phases.iter().chain(self.wave().unwrap_or_default())
+    }
+
+    /// The products of a variant.
+    pub fn products(&self, variant: usize) -> impl Iterator<Item = &Product> {
+        let steps = self.all_phases().flat_map(move |phase| {
+            if let Phase::Products(variants) = phase { &variants[variant].steps[..] } else { &[] }
+        });
+        steps.filter_map(|step| {
+            if let MatrixStep::Compute(MatrixOp::Product(product), ..) = step { Some(product) } else { None }
+        })
+    }
+
+    /// Whether any variant needs the table of where each block starts.
+    pub fn has_extents(&self) -> bool {
+        self.layouts.iter().any(|layout| layout.has_extents)
+    }
+
+    /// Whether any variant has values for columns.
+    pub fn has_columns(&self) -> bool {
+        self.layouts.iter().any(|layout| layout.uses[Level::Column as usize])
     }
 
     /// The stretches of the shared buffer that a step exchanges, in order.
     pub fn exchanges(&self) -> impl Iterator<Item = &Range<Offset>> {
-        self.phases.iter().filter_map(|phase| if let Phase::Exchange(stretch) = phase { Some(stretch) } else { None })
+        self.all_phases().filter_map(|phase| if let Phase::Exchange(stretch) = phase { Some(stretch) } else { None })
     }
 
     /// The passes.
     pub fn passes(&self) -> impl Iterator<Item = &Vec<Vec<Loop>>> {
-        self.phases.iter().filter_map(|phase| if let Phase::Pass(loops) = phase { Some(loops) } else { None })
+        self.all_phases().filter_map(|phase| if let Phase::Pass(loops) = phase { Some(loops) } else { None })
     }
 
     /// Whether a sweep writes this place.
     pub fn writes(&self, place: Place) -> bool {
         let writes = |step: &Named<Scalar>| matches!(step.op, Scalar::Write(to, _) if to == place);
-        self.phases.iter().any(|phase| matches!(phase, Phase::Sweep(_, bodies) if bodies.iter().flatten().any(writes)))
+        self.all_phases().any(|phase| matches!(phase, Phase::Sweep(_, bodies) if bodies.iter().flatten().any(writes)))
     }
 
     /// The loops of a variant that an ordinary step runs.
@@ -260,8 +360,9 @@ impl Plan {
     pub fn traffic(&self, variant: usize) -> [f64; 2] {
         let bytes = |array: usize| self.layouts[variant].arrays[array].format.bytes();
         let mut traffic = [0.0; 2];
-        for code in self.usual_loops(variant) {
-            for array in code.loads().chain(code.stores()) {
+        let has_elements = |&array: &usize| self.layouts[variant].arrays[array].level == Level::Element;
+        for code in self.usual_loops(variant).filter(|code| code.domain == Domain::Block) {
+            for array in code.loads().chain(code.stores()).filter(has_elements) {
                 traffic[usize::from(code.stores().any(|stored| stored == array))] += bytes(array);
             }
         }
@@ -275,7 +376,10 @@ impl Plan {
 
     /// The bytes held for each element of a variant, weight and gradient included.
     pub fn bytes_held(&self, variant: usize) -> f64 {
-        let arrays = self.layouts[variant].arrays.iter().filter(|array| array.level == Level::Element);
+        let arrays = self.layouts[variant]
+            .arrays
+            .iter()
+            .filter(|array| array.level == Level::Element && !array.role.is_scratch());
         arrays.map(|array| array.format.bytes()).sum()
     }
 

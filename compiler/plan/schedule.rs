@@ -4,6 +4,8 @@
 //! sweeps before pass `n`. The longest chain of jobs sets the number of passes. A job runs as late
 //! as it may, unless an earlier pass loads its arrays anyway. An exchange between ranks also waits until
 //! it is needed, and then takes every `Post` that is ready.
+//!
+//! If there are matrix products, *waves* take the last pass's place. All that needs no product comes before them.
 
 use std::collections::BTreeSet;
 
@@ -17,6 +19,10 @@ pub enum PhaseNodes {
     Pass(Vec<Id>, Vec<Turn>),
     /// The posts that the ranks exchange.
     Exchange(Vec<Id>),
+    /// Matrix operations, in order.
+    Products(Vec<Id>),
+    /// The phases after it are those of each wave.
+    Waves,
 }
 
 /// Constants and host inputs need no scheduling, because every phase can read them.
@@ -26,7 +32,11 @@ pub fn is_always_available(graph: &Graph, id: Id) -> bool {
 
 /// Whether the node takes a pass.
 pub fn is_job(graph: &Graph, id: Id) -> bool {
-    matches!(graph[id].op, Op::Fold(..) | Op::Keep(_))
+    matches!(graph[id].op, Op::Fold(..) | Op::ColumnFold(..) | Op::Keep(_) | Op::Pack(..))
+}
+
+pub fn is_matrix(graph: &Graph, id: Id) -> bool {
+    matches!(graph[id].op, Op::Matrix(..))
 }
 
 fn is_post(graph: &Graph, id: Id) -> bool {
@@ -35,13 +45,14 @@ fn is_post(graph: &Graph, id: Id) -> bool {
 
 pub fn schedule(program: &Program) -> Vec<PhaseNodes> {
     let graph = &program.graph;
-    let live = graph.ancestors(program.outputs(), |_| true);
+    let all = graph.ancestors(program.outputs(), |_| true);
+    let (in_waves, live): (Vec<Id>, Vec<Id>) = all.iter().partition(|&&id| graph.follows_matrix(id));
     let writes: Vec<Id> = live.iter().copied().filter(|&id| matches!(graph[id].op, Op::Write(..))).collect();
     let updates = |turns: &[Turn]| -> Vec<Id> {
         let updates = program.variants.iter().flat_map(|variant| &variant.updates);
         updates.filter(|update| turns.contains(&update.turn)).flat_map(Update::operands).collect()
     };
-    let stored = updates(&[Turn::Step, Turn::Seldom, Turn::After]);
+    let stored = if in_waves.is_empty() { updates(&[Turn::Step, Turn::Seldom, Turn::After]) } else { live.clone() };
 
     // For each node, the earliest gap in which its value can be computed.
     let mut earliest = vec![0_usize; graph.ids().len()];
@@ -67,7 +78,7 @@ pub fn schedule(program: &Program) -> Vec<PhaseNodes> {
             .for_each(|operand| latest[operand.index()] = needed.min(latest[operand.index()]));
     }
 
-    let posts = live.iter().copied().filter(|&id| is_post(graph, id)).collect();
+    let posts = all.iter().copied().filter(|&id| is_post(graph, id)).collect();
     let mut planner =
         Planner { graph, posts, done: graph.ids().map(|id| is_always_available(graph, id)).collect(), phases: vec![] };
     for pass in 0..=last {
@@ -83,10 +94,14 @@ pub fn schedule(program: &Program) -> Vec<PhaseNodes> {
         let turns = [(Turn::Before, 0), (Turn::Step, last), (Turn::Seldom, last)];
         let turns: Vec<Turn> = turns.into_iter().filter(|turn| turn.1 == pass).map(|turn| turn.0).collect();
         let mut needed = [jobs.clone(), updates(&turns)].concat();
+        needed.retain(|&id| !graph.follows_matrix(id));
         if pass == last {
             needed.extend(writes.iter().chain(&stored).filter(|id| latest[id.index()] <= last));
         }
         planner.sweep(&needed);
+        if pass == last && !in_waves.is_empty() {
+            planner.waves(&in_waves);
+        }
         jobs.iter().for_each(|job| planner.done[job.index()] = true);
         planner.phases.push(PhaseNodes::Pass(jobs, turns));
     }
@@ -124,6 +139,35 @@ impl Planner<'_> {
         ids.into_iter().filter(|&id| is_element(id) && matches!(self.graph[id].op, Op::Read(_))).collect()
     }
 
+    /// Adds all of the waves' phases but their last pass. Each operation and job runs as early as it can.
+    fn waves(&mut self, nodes: &[Id]) {
+        let graph = self.graph;
+        self.phases.push(PhaseNodes::Waves);
+        loop {
+            let (mut products, mut jobs, mut waits) = (Vec::new(), Vec::new(), vec![false; graph.ids().len()]);
+            for &id in nodes {
+                let is_ready = graph[id].op.operands().iter().all(|operand| !waits[operand.index()]);
+                match (self.done[id.index()], is_ready) {
+                    (true, _) => {}
+                    (_, true) if is_matrix(graph, id) => products.push(id),
+                    (_, true) if !is_job(graph, id) => {}
+                    _ => {
+                        waits[id.index()] = true;
+                        jobs.extend(is_ready.then_some(id));
+                    }
+                }
+            }
+            products.iter().for_each(|id| self.done[id.index()] = true);
+            self.phases.extend((!products.is_empty()).then_some(PhaseNodes::Products(products)));
+            if jobs.is_empty() {
+                return self.sweep(nodes);
+            }
+            self.sweep(&jobs);
+            jobs.iter().for_each(|job| self.done[job.index()] = true);
+            self.phases.push(PhaseNodes::Pass(jobs, vec![]));
+        }
+    }
+
     /// Adds the sweeps and the exchanges that these nodes need.
     fn sweep(&mut self, roots: &[Id]) {
         while self.pending(roots).into_iter().any(|id| is_post(self.graph, id)) {
@@ -151,7 +195,7 @@ impl Planner<'_> {
         }
         let is_ready = |done: &[bool], id: Id| graph[id].op.operands().iter().all(|operand| done[operand.index()]);
         // On a tie the run level goes first: it needs no barrier of its own.
-        let urgency = |id: &&Id| (changes[id.index()], graph[**id].level == Level::Run, graph[**id].level);
+        let urgency = |id: &&Id| (changes[id.index()], graph[**id].level == Level::Run, graph[**id].level.depth());
         while let Some(&head) = waiting.iter().filter(|&&id| is_ready(&self.done, id)).max_by_key(urgency) {
             let (level, mut nodes) = (graph[head].level, Vec::new());
             waiting.retain(|&id| {

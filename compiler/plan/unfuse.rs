@@ -1,31 +1,38 @@
 //! The per-op baseline: every operation of a staged plan becomes a pass of its own.
 
-use super::{Arg, Fold, Instr, Location, Loop, Named, Need, Phase, Plan, Put, assign};
-use crate::compiler::ir::{Array, Format, Prim, Role};
+use super::{Arg, Fold, Instr, Layout, Location, Loop, Named, Need, Phase, Plan, Put, assign};
+use crate::compiler::ir::{Array, Domain, Format, Prim, Role};
 
 pub fn split_loops(plan: &mut Plan) {
     let firsts: Vec<usize> = plan.layouts.iter().map(|layout| layout.arrays.len()).collect();
-    for phase in std::mem::take(&mut plan.phases) {
-        let Phase::Pass(variants) = phase else {
-            plan.phases.push(phase);
-            continue;
-        };
-        let mut lists: Vec<Vec<Loop>> = Vec::new();
-        for ((loops, layout), &first) in variants.iter().zip(&mut plan.layouts).zip(&firsts) {
-            lists.push(loops.iter().flat_map(|code| split(code, &mut layout.arrays, first)).collect());
-        }
-        for n in 0..lists.iter().map(Vec::len).max().unwrap_or(0) {
-            plan.phases
-                .push(Phase::Pass(lists.iter().map(|list| list.get(n).cloned().into_iter().collect()).collect()));
+    plan.phases = split_phases(std::mem::take(&mut plan.phases), &mut plan.layouts, &firsts);
+}
+
+fn split_phases(phases: Vec<Phase>, layouts: &mut [Layout], firsts: &[usize]) -> Vec<Phase> {
+    let mut all = Vec::new();
+    for phase in phases {
+        match phase {
+            Phase::Pass(variants) => {
+                let mut lists: Vec<Vec<Loop>> = Vec::new();
+                for ((loops, layout), &first) in variants.iter().zip(layouts.iter_mut()).zip(firsts) {
+                    lists.push(loops.iter().flat_map(|code| split(code, &mut layout.arrays, first)).collect());
+                }
+                let pass =
+                    |n| Phase::Pass(lists.iter().map(|list| list.get(n).cloned().into_iter().collect()).collect());
+                all.extend((0..lists.iter().map(Vec::len).max().unwrap_or(0)).map(pass));
+            }
+            Phase::Waves(phases) => all.push(Phase::Waves(split_phases(phases, layouts, firsts))),
+            phase => all.push(phase),
         }
     }
+    all
 }
 
 /// One loop for each operation. Temporary arrays start at `first`, and are added as needed.
 fn split(code: &Loop, arrays: &mut Vec<Array>, first: usize) -> Vec<Loop> {
     let computes = |instr: &&Named<Instr>| !matches!(instr.op, Instr::Load(_));
     // The inf check shares the pass of the unscale, as it does in every framework.
-    if code.seldom || code.instrs.iter().filter(computes).count() <= 1 {
+    if code.seldom || code.domain != Domain::Block || code.instrs.iter().filter(computes).count() <= 1 {
         return vec![code.clone()];
     }
     let is_f32 = |array: &usize| arrays[*array].format == Format::F32;

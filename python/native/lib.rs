@@ -1,5 +1,6 @@
 //! `recipe_optim._native`. It is private: the package checks every tensor before its address gets here.
 
+mod collectives;
 mod finish;
 mod recipes;
 mod step;

@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use recipe::internal::embed::{self, Allocation, EmbeddedOptimizer, ExternalAllocator};
-use recipe::{Device, ErrorKind, Optimizer, Partials};
+use recipe::{Device, ErrorKind, Optimizer, Partials, Transfers};
 
+use crate::collectives::{Ranks, all_reduce, all_to_all};
 use crate::finish::finish;
 use crate::recipes::{Recipe, Settings, read_group, read_groups, read_specs};
 use crate::tensors::Tensors;
@@ -23,21 +24,6 @@ impl Raised {
     fn or(&self, error: recipe::Error) -> PyErr {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_else(|| raise(error))
     }
-}
-
-/// This rank, their number, their process group, the device on which that adds, and a list to which `lend` adds its
-/// f64 tensors, the tables first.
-type Ranks = (usize, usize, Py<PyAny>, Py<PyAny>, Py<PyAny>);
-
-/// Adds a stretch of the tables over a process group. It runs no Python code, in which a signal could end
-/// a step halfway.
-fn all_reduce(py: Python<'_>, (_, _, group, device, blocks): &Ranks, partials: &Partials<'_>) -> PyResult<()> {
-    let tables = blocks.bind(py).get_item(0)?;
-    let first = (partials.address() - tables.call_method0("data_ptr")?.extract::<u64>()?) / 8;
-    let stretch = tables.call_method1("narrow", (0, first, partials.len()))?;
-    let sums = stretch.call_method1("to", (device,))?;
-    group.bind(py).call_method1("allreduce", (vec![&sums],))?.call_method0("wait")?;
-    if sums.is(&stretch) { Ok(()) } else { stretch.call_method1("copy_", (sums,)).map(drop) }
 }
 
 #[pyclass(module = "recipe_optim._native")]
@@ -79,7 +65,12 @@ impl Step {
             if let Some(rows) = head_dim {
                 builder = builder.head_dim(rows);
             }
-            if let Some(ranks) = ranks {
+            if let Some(ranks) = ranks.map(Arc::new) {
+                let (own, raised) = (ranks.clone(), for_reduce.clone());
+                builder = builder.all_to_all(move |transfers: &mut Transfers<'_>| {
+                    let called = Python::attach(|py| all_to_all(py, &own, transfers));
+                    raised.keep(called).ok_or_else(|| "it raised an exception".into())
+                });
                 builder = builder.sharded(ranks.0, ranks.1, move |partials: &mut Partials<'_>| {
                     let called = Python::attach(|py| all_reduce(py, &ranks, partials));
                     for_reduce.keep(called).ok_or_else(|| "it raised an exception".into())

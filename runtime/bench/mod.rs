@@ -15,7 +15,7 @@ use self::floor::Floor;
 use super::device::Device;
 use super::exec::Options;
 use super::optimizer::Optimizer;
-use super::verify::compare::Difference;
+use super::verify::compare::{Difference, tolerance};
 use super::verify::synthetic::{SyntheticModel, random};
 use crate::Result;
 use crate::compiler::front::{ParamSpec, Recipe};
@@ -122,6 +122,7 @@ fn check_agreement(models: &mut [SyntheticModel], forms: &[(&str, Fusion)]) -> R
     let tensors = &models[0].optimizer.binding.tensors;
     let small: Vec<usize> =
         tensors.iter().filter(|tensor| tensor.spec.elements() <= 1 << 23).map(|tensor| tensor.position).collect();
+    let agreement = tensors.iter().map(|tensor| tolerance(&models[0], tensor.variant)).fold(AGREEMENT, f64::max);
     let sample: Vec<usize> = small.iter().copied().step_by((small.len() / 12) | 1).collect();
     let before = sample.iter().map(|&n| models[0].weights(n)).collect::<Result<Vec<_>>>()?;
     for n in (0..CHECKED_STEPS).flat_map(|_| 0..forms.len()) {
@@ -133,7 +134,7 @@ fn check_agreement(models: &mut [SyntheticModel], forms: &[(&str, Fusion)]) -> R
         sample
             .iter()
             .zip(&before)
-            .try_for_each(|(&n, before)| difference.weights(&models[0], model, n, before, AGREEMENT))?;
+            .try_for_each(|(&n, before)| difference.weights(&models[0], model, n, before, agreement))?;
         if let Some(failure) = difference.failure {
             bail!(Device, "the fused step and `{name}` disagree, so nothing was timed: {failure}");
         }

@@ -3,7 +3,7 @@
 //! A checkpoint is a safetensors file. Its one metadata key, `recipe`, holds JSON: `format`, the
 //! `metadata` strings, and a `sha256` of those and of every tensor's name, type, shape and bytes.
 
-pub(super) mod reconcile;
+pub mod reconcile;
 pub(super) mod variables;
 
 use std::collections::{BTreeMap, HashMap};

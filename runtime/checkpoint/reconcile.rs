@@ -78,7 +78,7 @@ pub fn edited_rules(recipe: &Recipe, saved: &BTreeMap<String, String>) -> Vec<St
 }
 
 /// Lists a resolved recipe's values under the dotted keys that set them.
-fn flatten(key: &str, value: &Value, values: &mut BTreeMap<String, Value>) {
+pub fn flatten(key: &str, value: &Value, values: &mut BTreeMap<String, Value>) {
     let child = |name: &dyn std::fmt::Display| {
         if key.is_empty() { name.to_string() } else { format!("{key}.{name}") }
     };

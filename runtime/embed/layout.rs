@@ -32,6 +32,8 @@ struct TensorLayout {
     parts: Vec<PartLayout>,
     /// Whether the step needs each row's elements together.
     by_row: bool,
+    /// Whether it needs all of them in order.
+    in_order: bool,
     /// The variables that restart its rule's run-level state.
     restarts: Vec<String>,
 }
@@ -75,7 +77,7 @@ pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> 
 }
 
 fn lay_out(tensor: &front::Tensor, choice: &front::Choice, plan: &Plan) -> TensorLayout {
-    let Layout { arrays, uses, .. } = &plan.layouts[tensor.variant];
+    let Layout { arrays, uses, has_extents, .. } = &plan.layouts[tensor.variant];
     let part = |Part { array, index, name, dtype, shape, .. }| {
         let array = &arrays[array];
         let per = if index == 1 && array.format.is_grouped() { "group" } else { array.level.noun() };
@@ -90,6 +92,7 @@ fn lay_out(tensor: &front::Tensor, choice: &front::Choice, plan: &Plan) -> Tenso
         position: tensor.position,
         parts: parts(tensor, arrays, |_| 0..0).into_iter().map(part).collect(),
         by_row: uses[Level::Row as usize] || uses[Level::Block as usize],
+        in_order: tensor.spec.is_stack || *has_extents || uses[Level::Column as usize],
         restarts: lower::restarts(&choice.bound.rule).filter(|name| plan.variables.contains(name)).collect(),
     }
 }

@@ -26,6 +26,8 @@ pub struct HostParam {
     group: usize,
     shard: Option<[usize; 2]>,
     copies: usize,
+    #[serde(default)]
+    shards: Vec<[usize; 2]>,
 }
 
 fn dtype(name: &str) -> Result<DType> {
@@ -42,9 +44,10 @@ fn read<T: DeserializeOwned>(json: &str, what: &str) -> Result<T> {
 
 /// Checks a framework's parameters.
 pub fn specs(params: Vec<HostParam>) -> Result<Vec<ParamSpec>> {
-    let convert = |HostParam { label, names, shape, dtype: own, grad_dtype, group, shard, copies }| {
+    let convert = |HostParam { label, names, shape, dtype: own, grad_dtype, group, shard, copies, shards }| {
         let (dtype, grad, shard) = (dtype(&own)?, dtype(&grad_dtype)?, shard.map(|[start, end]| start..end));
-        Ok(ParamSpec { names, shape, dtype, grad, shard, copies, label: Some(label), group })
+        let shards = shards.into_iter().map(|[start, end]| start..end).collect();
+        Ok(ParamSpec { names, shape, dtype, grad, shard, copies, shards, is_stack: false, label: Some(label), group })
     };
     params.into_iter().map(convert).collect()
 }
@@ -72,6 +75,8 @@ pub struct Description {
     derived: Vec<String>,
     /// Every variable that a model may give the run.
     variables: Vec<String>,
+    /// Whether it has matrix products.
+    multiplies: bool,
 }
 
 /// Describes a recipe.
@@ -82,13 +87,16 @@ pub fn describe(recipe: &Recipe) -> Result<Description> {
         let rule = &class.bound.rule;
         rule.hypers.iter().filter(|hyper| !hyper.is_const && rule.is_derived(hyper)).map(|hyper| hyper.name.text())
     });
+    let program = lower::step(recipe.config(), &classes, Fusion::Fused)?;
+    let multiplies = program.multiplies().next().is_some();
     Ok(Description {
         name: recipe.name().to_owned(),
         tables: recipe.config().to_json(),
         rules: recipe.config().rule_texts(),
         hypers: hypers.chain([front::LR_SCALE]).map(str::to_owned).collect(),
         derived: derived.map(str::to_owned).collect(),
-        variables: lower::step(recipe.config(), &classes, Fusion::Fused)?.variables,
+        variables: program.variables,
+        multiplies,
     })
 }
 

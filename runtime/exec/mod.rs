@@ -2,6 +2,7 @@
 
 pub mod cpu;
 pub(super) mod cuda;
+mod matrices;
 pub(super) mod reference;
 pub(super) mod view;
 
@@ -9,6 +10,7 @@ use std::ops::Range;
 
 use super::device::Stream;
 use super::device::isa::Isa;
+use super::layout::waves::Message;
 use crate::Result;
 use crate::compiler::back::abi::Frame;
 use crate::compiler::back::cuda::Tuning;
@@ -57,8 +59,15 @@ pub struct Options {
     pub fused_blocks: Option<usize>,
 }
 
-/// Adds a stretch of the shared buffer over all ranks.
-pub(super) type Exchange<'a> = &'a mut dyn FnMut(&Range<Offset>) -> Result<()>;
+/// Something that all ranks do together.
+pub(crate) enum Collective<'a> {
+    /// Adds a stretch of the shared buffer over them.
+    Sum(&'a Range<Offset>),
+    /// Sends the first parts of the arena, and receives the second.
+    AllToAll(&'a [Message], &'a [Message]),
+}
+
+pub(super) type Exchange<'a> = &'a mut dyn FnMut(Collective<'_>) -> Result<()>;
 
 /// A plan, made ready for one way of running it.
 pub(super) trait Executor: Send + Sync {

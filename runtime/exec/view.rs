@@ -1,8 +1,9 @@
 //! A frame in host memory, as the CPU back end and the reference evaluator see it.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::compiler::back::abi::{Frame, Job, Record};
+use crate::compiler::back::abi::{Extent, Frame, Job, Record};
 use crate::compiler::ir::{Array, Flag, HISTORY, Input, Level, Place, TensorField, Var};
 use crate::compiler::plan::{Offset, ScalarOperand};
 
@@ -35,6 +36,54 @@ impl<'a> View<'a> {
 
     pub fn jobs(&self, level: Level) -> &'a [Job] {
         Self::table(self.frame.jobs[level as usize], self.frame.job_count[level as usize] as usize)
+    }
+
+    pub fn frame(&self) -> &'a Frame {
+        self.frame
+    }
+
+    /// The same with another frame's jobs.
+    ///
+    /// # Safety
+    ///
+    /// The frame must differ in nothing else.
+    pub unsafe fn with_jobs<'b>(self, frame: &'b Frame) -> View<'b>
+    where
+        'a: 'b,
+    {
+        View { frame, ..self }
+    }
+
+    /// Where each of a tensor's blocks starts and the last ends, if the plan has that table.
+    #[inline(always)]
+    pub fn extents(&self, tensor: usize) -> Option<&'a [Extent]> {
+        let (record, at) = (&self.records()[tensor], Level::Block as usize);
+        let first = record.first[at] as usize + 2 * tensor;
+        (self.frame.extents != 0)
+            .then(|| &Self::table(self.frame.extents, first + record.items[at].max(1) as usize + 1)[first..])
+    }
+
+    /// The item of a coarser level that holds a tensor's `index`-th of `level`.
+    #[inline(always)]
+    pub fn parent(&self, tensor: usize, level: Level, index: usize, coarse: Level) -> usize {
+        let record = &self.records()[tensor];
+        if record.items[coarse as usize] <= 1 {
+            return 0;
+        }
+        match self.extents(tensor).filter(|_| coarse == Level::Block && matches!(level, Level::Row | Level::Element)) {
+            Some(extents) => extents.partition_point(|extent| extent.first(level) <= index) - 1,
+            None => record.parent(level, index, coarse),
+        }
+    }
+
+    /// This rank's items of a finer level in a tensor's `index`-th of `level`.
+    pub fn children(&self, tensor: usize, level: Level, index: usize, fine: Level) -> Range<usize> {
+        let record = &self.records()[tensor];
+        match self.extents(tensor).filter(|_| level == Level::Block && fine != Level::Column) {
+            _ if record.items[level as usize] <= 1 => 0..record.items[fine as usize] as usize,
+            Some(extents) => extents[index].first(fine)..extents[index + 1].first(fine),
+            None => record.children(level, index, fine),
+        }
     }
 
     /// The addresses of an array's two parts.
@@ -90,8 +139,11 @@ impl<'a> View<'a> {
             ScalarOperand::Const(value) => value,
             ScalarOperand::Input(input) => self.input(tensor, input),
             ScalarOperand::Cell(coarse, cell) => {
-                let index =
-                    if coarse <= Level::Tensor { 0 } else { self.records()[tensor].parent(level, index, coarse) };
+                let index = if matches!(coarse, Level::Run | Level::Tensor) {
+                    0
+                } else {
+                    self.parent(tensor, level, index, coarse)
+                };
                 // SAFETY: a plan names only cells that exist, and that an earlier phase wrote.
                 unsafe { *self.cell(coarse, cell, tensor, index) }
             }

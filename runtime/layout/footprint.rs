@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::parts::{Part, parts};
+use super::waves::Waves;
 use crate::Result;
 use crate::compiler::front::{Binding, ParamSpec, StepMode};
 use crate::compiler::ir::{Array, DType, Format, Level, Role};
@@ -98,6 +99,19 @@ impl Footprint {
             .map(|spec| Line::new("", Some(1), spec.elements(), [(spec.elements() * spec.dtype.size()) as f64, 0.0]))
             .collect();
         lines.extend((!frozen.is_empty()).then(|| Line::sum("frozen", frozen.iter())));
+        // Without the other ranks' shards, the owners of blocks are not known.
+        let ranks = binding.tensors.iter().map(|tensor| tensor.spec.shards.len()).fold(1, usize::max);
+        let own = |rank: &usize| {
+            binding
+                .tensors
+                .iter()
+                .all(|t| t.spec.shards.get(*rank).is_none_or(|shard| t.spec.shard.as_ref() == Some(shard)))
+        };
+        let waves = Waves::new(plan, &binding.tensors, mode, [(0..ranks).find(own).unwrap_or(0), ranks]);
+        if let bytes @ 1.. = waves.map_or(0, |waves| waves.bytes) {
+            let bytes = [!mode.offload, mode.offload].map(|is_there| if is_there { bytes as f64 } else { 0.0 });
+            lines.push(Line::new("scratch for matrix products", None, 0, bytes));
+        }
         if mode.release {
             // Two buckets, each of which one of the largest tensors closes, or without offload just those tensors.
             let mut sizes: Vec<_> = binding.tensors.iter().map(|t| t.spec.elements() * t.spec.grad.size()).collect();

@@ -2,5 +2,7 @@
 
 pub mod footprint;
 pub mod geometry;
+pub(super) mod owners;
 pub(super) mod parts;
+pub(super) mod waves;
 pub(super) mod workspace;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 
-use crate::compiler::front::Tensor;
+use crate::compiler::front::{ParamSpec, Tensor};
 use crate::compiler::ir::{Array, DType, Encoding, EntryType, GROUP, Level, Role};
 
 /// The main or the extra part of one of a tensor's arrays. The parameter's and the gradient's own
@@ -32,13 +32,14 @@ impl Part {
 /// A tensor's parts. `reserve` finds room for a number of bytes.
 pub fn parts(tensor: &Tensor, arrays: &[Array], mut reserve: impl FnMut(usize) -> Range<usize>) -> Vec<Part> {
     let (spec, mut parts) = (&tensor.spec, Vec::new());
+    let flat = ParamSpec { is_stack: false, ..spec.clone() };
     for (array, Array { name, level, format, role }) in arrays.iter().enumerate() {
         let Encoding { main, extra, .. } = format.encoding();
         let extra = extra.map(|(extra, entry)| (extra.suffix(), entry));
         for (index, (suffix, entry)) in [("", main)].into_iter().chain(extra).enumerate() {
             let shape = match level {
-                _ if (array <= Array::GRAD && index == 0) || *role == Role::Preview => continue,
-                _ if index == 1 && format.is_grouped() => vec![spec.own_rows(), spec.row_length().div_ceil(GROUP)],
+                _ if (array <= Array::GRAD && index == 0) || *role == Role::Preview || role.is_scratch() => continue,
+                _ if index == 1 && format.is_grouped() => vec![flat.own_rows(), flat.row_length().div_ceil(GROUP)],
                 Level::Element => spec.own_shape(),
                 level => vec![tensor.items(*level)],
             };

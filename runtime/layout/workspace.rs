@@ -1,13 +1,15 @@
 //! All the memory that an optimizer works in, and the [`Frame`] that describes it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::geometry::Geometry;
 use super::parts::{Part, parts};
+use super::waves::Waves;
 use crate::Result;
 use crate::compiler::back::abi::Frame;
 use crate::compiler::front::Tensor;
-use crate::compiler::ir::{HISTORY, TensorField};
+use crate::compiler::ir::{HISTORY, Level, Role, TensorField};
 use crate::compiler::plan::{Offset, Plan};
 use crate::error::bail;
 use crate::runtime::device::allocator::{Allocation, ExternalAllocator};
@@ -22,6 +24,7 @@ pub struct Workspace {
     pub frame: Frame,
     /// Each tensor's parts.
     pub parts: Vec<Vec<Part>>,
+    pub waves: Arc<Waves>,
     /// A copy of the table of pointers.
     pointers: Vec<u64>,
     /// Whether that copy has changes that the device's table lacks.
@@ -48,6 +51,7 @@ impl Workspace {
         plans: &[&Plan],
         tensors: &[Tensor],
         geometry: &Geometry,
+        mut waves: Waves,
         settings: usize,
     ) -> Result<Self> {
         let (plan, mut size) = (plans[0], 0_usize);
@@ -59,6 +63,8 @@ impl Workspace {
         let cells = |level: usize| plans.iter().map(|plan| plan.cells[level]).max().unwrap_or(0);
         let shared = plans.iter().flat_map(|plan| plan.exchanges()).map(|stretch| stretch.end.index(&geometry.items));
         let pointers = vec![0_u64; tensors.len() * plan.arrays() * 2];
+        let multiplies = |tensor: usize, block: usize| waves.is_own[tensor].get(block) == Some(&true);
+        let extents = if plan.has_extents() { geometry.extents(tensors, multiplies) } else { vec![] };
         let mut offset = |bytes: usize| reserve(bytes).start as u64;
         let mut frame = Frame {
             records: offset(size_of_val(&geometry.records[..])),
@@ -72,7 +78,20 @@ impl Workspace {
             jobs: std::array::from_fn(|level| offset(size_of_val(&geometry.jobs[level][..]))),
             items: geometry.items,
             job_count: std::array::from_fn(|level| geometry.jobs[level].len() as u32),
+            extents: offset(size_of_val(&extents[..])),
         };
+        let arena = offset(waves.bytes);
+        let mut scratch: Vec<_> =
+            waves.pointers.iter().map(|&[tensor, array, at]| (tensor, array, arena + at as u64)).collect();
+        for (n, (tensor, record)) in tensors.iter().zip(&geometry.records).enumerate() {
+            for (index, array) in plan.layouts[tensor.variant].arrays.iter().enumerate() {
+                match array.role {
+                    Role::Spread => scratch.push((n, index, offset(4 * record.items[Level::Column as usize] as usize))),
+                    Role::Partials => scratch.push((n, index, offset(8 * record.partials()))),
+                    _ => {}
+                }
+            }
+        }
         let mut room = |bytes: usize| reserve(if allocator.is_some() { 0 } else { bytes });
         let parts: Vec<_> = tensors.iter().map(|t| parts(t, &plan.layouts[t.variant].arrays, &mut room)).collect();
 
@@ -80,6 +99,10 @@ impl Workspace {
         let variables = allocate(device, allocator, Allocation::Variables, 8 * plan.variables.len() * (1 + HISTORY))?;
         let (base, setup) = (memory.address(), device.setup_stream());
         memory.write(frame.records as usize, &geometry.records, setup)?;
+        if !extents.is_empty() {
+            memory.write(frame.extents as usize, &extents, setup)?;
+        }
+        frame.extents = if extents.is_empty() { 0 } else { base + frame.extents };
         frame
             .jobs
             .iter()
@@ -89,12 +112,14 @@ impl Workspace {
             [&mut frame.records, &mut frame.pointers, &mut frame.settings, &mut frame.columns, &mut frame.shared];
         tables.into_iter().chain(&mut frame.cells).chain(&mut frame.jobs).for_each(|offset| *offset += base);
         frame.variables = variables.address();
+        waves.place(base + arena, &frame, geometry);
         let mut workspace = Self {
             device: device.clone(),
             memory,
             variables,
             frame,
             parts: parts.clone(),
+            waves: Arc::new(waves),
             pointers,
             moved: true,
             zeros: None,
@@ -105,6 +130,7 @@ impl Workspace {
                 .iter()
                 .for_each(|part| workspace.point_at(tensor, part.array, part.index, base + part.bytes.start as u64));
         }
+        scratch.into_iter().for_each(|(tensor, array, offset)| workspace.point_at(tensor, array, 0, base + offset));
         Ok(workspace)
     }
 
@@ -149,7 +175,8 @@ impl Workspace {
 
     /// The most jobs that a phase has, and at least 1.
     pub fn most_jobs(&self) -> usize {
-        self.frame.job_count.into_iter().fold(1, u32::max) as usize
+        // A product's tile is worth a thread from about this many of the arena's bytes.
+        (self.frame.job_count.into_iter().fold(1, u32::max) as usize).max(self.waves.bytes >> 17)
     }
 
     /// The address of a field's first entry.

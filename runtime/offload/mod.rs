@@ -122,7 +122,7 @@ impl Offload {
             });
         }
         let host = Host {
-            stages: Stages::new(staged, workspace.frame, geometry, threads, isa),
+            stages: Stages::new(staged, workspace, geometry, threads, isa),
             link: link.clone(),
             buffers,
             releases: mode.release,
@@ -322,7 +322,11 @@ impl Offload {
             host.stages.frame = *frame;
             host.stages.grads.copy_from_slice(grads);
             host.settle(buckets, exchange)?;
-            let previewed = self.upload_new_weights()?;
+            let has_waves = !host.stages.waves.list.is_empty();
+            let previewed =
+                if has_waves { self.upload_waves(exchange).map(|()| vec![]) } else { self.upload_new_weights() }?;
+            let spans: Vec<Span> = self.uploaded.iter().map(|&n| self.tensors[n].weights()).collect();
+            self.link.checksums(self.sums.address() + 2 * 8 * self.tensors.len() as u64, &spans)?;
             self.link.hold_stream(stream)?;
             self.tensors.iter_mut().for_each(|tensor| tensor.is_offered = false);
             (self.in_flight, self.landed) = (VecDeque::new(), 0);
@@ -393,15 +397,33 @@ impl Offload {
                 tensors.iter().try_for_each(|&n| self.upload(n, self.tensors[n].buffers.spare))?;
             }
             for tensors in self.in_buckets(&others) {
-                let host = self.worker.host()?;
-                host.commit(tensors)?;
-                let updated: Vec<usize> = tensors.iter().copied().filter(|&n| host.stages.updates(n)).collect();
-                updated.into_iter().try_for_each(|n| self.upload(n, self.tensors[n].buffers.weights.address))?;
+                self.worker.host()?.commit(tensors)?;
+                self.upload_updated(tensors.iter().copied())?;
             }
-            let spans: Vec<Span> = self.uploaded.iter().map(|&n| self.tensors[n].weights()).collect();
-            self.link.checksums(self.sums.address() + 2 * 8 * self.tensors.len() as u64, &spans)?;
         }
         Ok(previewed)
+    }
+
+    /// The same for a step with matrix products, which has no previews of its weights. It goes wave by wave.
+    unsafe fn upload_waves(&mut self, exchange: Exchange<'_>) -> Result<()> {
+        for wave in &self.worker.host()?.stages.waves.clone().list {
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.worker.host()?.stages.run_wave(wave.tensors.clone(), exchange)?;
+                self.upload_updated(wave.tensors.clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Uploads those of some committed tensors whose weights have changed.
+    unsafe fn upload_updated(&mut self, tensors: impl Iterator<Item = usize>) -> Result<()> {
+        let stages = &self.worker.host()?.stages;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let updated: Vec<usize> = tensors.filter(|&n| stages.updates(n)).collect();
+            updated.into_iter().try_for_each(|n| self.upload(n, self.tensors[n].buffers.weights.address))
+        }
     }
 
     unsafe fn upload(&mut self, n: usize, from: u64) -> Result<()> {

@@ -4,16 +4,19 @@
 //! the step would run that pass on the same operands, bit for bit. That test needs no knowledge of any rule.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::Result;
 use crate::compiler::back::abi::{Frame, Job};
-use crate::compiler::ir::{Array, Level, PerLevel};
-use crate::compiler::plan::{Loop, Phase, Plan, ScalarOperand};
+use crate::compiler::ir::{Array, Level, PerLevel, Place, Role};
+use crate::compiler::plan::{Loop, Partial, Phase, Plan, ScalarOperand};
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::cpu::{Cpu, Pool};
 use crate::runtime::exec::view::View;
 use crate::runtime::exec::{Exchange, Executor};
 use crate::runtime::layout::geometry::Geometry;
+use crate::runtime::layout::waves::Waves;
+use crate::runtime::layout::workspace::Workspace;
 
 /// Whose code runs, and on whose cells.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +37,7 @@ pub struct Stages {
     pub frame: Frame,
     /// The address of each tensor's gradient, or 0.
     pub grads: Vec<u64>,
+    pub waves: Arc<Waves>,
     /// The step's phases, and then as many of the preview.
     plan: Plan,
     cpu: Cpu,
@@ -44,13 +48,14 @@ pub struct Stages {
 }
 
 impl Stages {
-    pub fn new(staged: &Plan, frame: Frame, geometry: &Geometry, threads: usize, isa: Isa) -> Self {
+    pub fn new(staged: &Plan, workspace: &Workspace, geometry: &Geometry, threads: usize, isa: Isa) -> Self {
         let mut plan = staged.clone();
         plan.phases.extend(staged.preview());
         Self {
-            frame,
+            frame: workspace.frame,
+            waves: workspace.waves.clone(),
             grads: vec![0; geometry.records.len()],
-            cpu: Cpu::new(&plan, threads, isa),
+            cpu: Cpu::new(&plan, &workspace.waves, threads, isa),
             preview_cells: std::array::from_fn(|level| vec![0.0; plan.cells[level] * geometry.items[level] as usize]),
             plan,
             geometry: geometry.clone(),
@@ -89,7 +94,8 @@ impl Stages {
     }
 
     fn loops(&self, side: Side, phase: usize, tensor: usize) -> &[Loop] {
-        match &self.plan.phases[self.first_phase(side) + phase] {
+        let phase = &self.plan.phases[self.first_phase(side) + phase];
+        match if let Phase::Waves(phases) = phase { phases.last().unwrap_or(phase) } else { phase } {
             Phase::Pass(variants) => &variants[self.geometry.records[tensor].variant as usize],
             _ => &[],
         }
@@ -108,6 +114,12 @@ impl Stages {
         unsafe { self.cpu.run_phases(self.cpu.view(&self.frame, &self.grads), phase..phase + 1, exchange) }
     }
 
+    /// Runs the step's last phase on the tensors of one wave.
+    pub unsafe fn run_wave(&mut self, tensors: Range<usize>, exchange: Exchange<'_>) -> Result<()> {
+        let (frame, last) = (self.geometry.narrowed(&self.frame, tensors), self.last());
+        unsafe { self.cpu.run_phases(self.cpu.view(&frame, &self.grads), last..last + 1, exchange) }
+    }
+
     /// Runs phases that exchange nothing on some tensors.
     pub unsafe fn run(&mut self, side: Side, phases: Range<usize>, tensors: &[usize]) -> Result<()> {
         let (mut frame, first) = (self.frame_of(side), self.first_phase(side));
@@ -122,7 +134,7 @@ impl Stages {
         unsafe { self.cpu.run_phases(self.cpu.view(&frame, &self.grads), phases, &mut |_| Ok(())) }
     }
 
-    /// The bits of all that a preview's pass takes for a tensor beside its arrays, as one side has computed it.
+    /// The bits of all that a preview's pass takes for a tensor beside its elements, as one side has computed it.
     pub unsafe fn operands(&mut self, side: Side, phase: usize, tensor: usize) -> Vec<u64> {
         let frame = self.frame_of(side);
         let (view, mut bits) = (unsafe { self.cpu.view(&frame, &self.grads) }, Vec::new());
@@ -130,9 +142,14 @@ impl Stages {
             let uniforms = code.uniforms.iter().map(|uniform| uniform.op);
             for operand in uniforms.chain(code.keys.iter().copied()).chain([code.guard]) {
                 let level =
-                    if let ScalarOperand::Cell(level, _) = operand { level.max(Level::Tensor) } else { Level::Tensor };
+                    if let ScalarOperand::Cell(level, _) = operand { level.join(Level::Tensor) } else { Level::Tensor };
                 let items = 0..view.records()[tensor].items[level as usize] as usize;
                 bits.extend(items.map(|item| view.get(operand, level, tensor, item).to_bits()));
+            }
+            let arrays = &self.plan.layouts[view.records()[tensor].variant as usize].arrays;
+            for array in code.loads().filter(|&array| arrays[array].role == Role::Spread) {
+                let columns = 0..view.records()[tensor].items[Level::Column as usize] as usize;
+                bits.extend(columns.map(|column| unsafe { view.read(Place::Array(array), tensor, column) }.to_bits()));
             }
         }
         bits
@@ -144,7 +161,9 @@ impl Stages {
         let (to, from) = unsafe { (self.view(), self.cpu.view(&preview, &self.grads)) };
         let pieces = to.records()[tensor].items[Level::Element as usize] as usize;
         for fold in self.loops(Side::Step, phase, tensor).iter().flat_map(|code| &code.folds) {
-            let [to, from] = [to, from].map(|view| view.cell(Level::Element, fold.cell, tensor, 0));
+            // Both sides share the arrays of columns, which each writes before it reads them.
+            let Partial::Cell(cell) = fold.into else { continue };
+            let [to, from] = [to, from].map(|view| view.cell(Level::Element, cell, tensor, 0));
             unsafe { to.copy_from_nonoverlapping(from, pieces) };
         }
     }

@@ -125,7 +125,7 @@ impl Optimizer {
                 self.warnings.push(format!(
                     "`step.eager` has been of no use for {PATIENCE} steps in a row, and only costs time and memory. A \
                      preview is lost when a global clip acts, when gradients or settings change after the backward \
-                     pass, and under DDP. Turn `step.eager` off, or raise the clip's limit"
+                     pass, under DDP, and always with matrix products. Turn `step.eager` off, or raise the clip's limit"
                 ));
             }
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::ranks::{Partials, Ranks};
+use super::ranks::{Courier, Partials, Ranks, Transfers};
 use super::release::Release;
 use super::runner::Runner;
 use super::{CompiledStep, Optimizer};
@@ -21,6 +21,7 @@ use crate::runtime::exec::reference::Reference;
 use crate::runtime::exec::{Executor, ExecutorKind, Options};
 use crate::runtime::layout::footprint::{Footprint, require_host_memory};
 use crate::runtime::layout::geometry::{Geometry, Tiling};
+use crate::runtime::layout::waves::Waves;
 use crate::runtime::layout::workspace::Workspace;
 use crate::runtime::offload::link::Link;
 use crate::runtime::offload::{self, Compiled, Offload};
@@ -36,6 +37,7 @@ pub struct OptimizerBuilder {
     steps: Option<u64>,
     head_dim: Option<usize>,
     ranks: Option<Ranks>,
+    all_to_all: Courier,
     pub(crate) allocator: Option<ExternalAllocator>,
     pub(crate) options: Options,
     link: Option<Arc<dyn Link>>,
@@ -44,7 +46,17 @@ pub struct OptimizerBuilder {
 impl OptimizerBuilder {
     pub(crate) fn new(recipe: &Recipe) -> Self {
         let (recipe, device, options) = (recipe.clone(), Device::cpu(), Options::default());
-        Self { recipe, device, steps: None, head_dim: None, ranks: None, allocator: None, options, link: None }
+        Self {
+            recipe,
+            device,
+            steps: None,
+            head_dim: None,
+            ranks: None,
+            all_to_all: Courier(None),
+            allocator: None,
+            options,
+            link: None,
+        }
     }
 
     /// Where the parameters are, and the step runs. The default is [`Device::cpu`].
@@ -76,7 +88,22 @@ impl OptimizerBuilder {
         ranks: usize,
         reduce: impl Fn(&mut Partials<'_>) -> Result<(), Box<dyn std::error::Error + Send + Sync>> + Send + Sync + 'static,
     ) -> Self {
-        self.ranks = Some(Ranks { own: rank, count: ranks, reduce: Arc::new(reduce) });
+        self.ranks = Some(Ranks { own: rank, count: ranks, reduce: Arc::new(reduce), all_to_all: Courier(None) });
+        self
+    }
+
+    /// For a [sharded](Self::sharded) step with matrix products: how the ranks pass rows to one another.
+    ///
+    /// One rank multiplies each block that the shards cut. The step calls `all_to_all` on every rank to bring the
+    /// rows there, and again to take the results back. Each parameter must list [`all_shards`](ParamSpec::all_shards).
+    pub fn all_to_all(
+        mut self,
+        all_to_all: impl Fn(&mut Transfers<'_>) -> Result<(), Box<dyn std::error::Error + Send + Sync>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.all_to_all = Courier(Some(Arc::new(all_to_all)));
         self
     }
 
@@ -106,26 +133,39 @@ impl OptimizerBuilder {
     pub fn build(self, params: &[ParamSpec]) -> Result<Optimizer> {
         let _ieee = Ieee::enter();
         let params = self.placed(params)?;
-        let Self { recipe, device, steps, head_dim, ranks, allocator, mut options, link } = self;
+        let Self { recipe, device, steps, head_dim, ranks, all_to_all, allocator, mut options, link } = self;
+        let ranks = ranks.map(|ranks| Ranks { all_to_all, ..ranks });
         let recipe = steps.map_or(Ok(recipe.clone()), |steps| recipe.for_steps(steps))?;
         let binding = Binding::new(recipe.config(), &params, head_dim)?;
         let program = lower::step(recipe.config(), &binding.classes, options.fusion)?;
         let count = ranks.as_ref().map(|ranks| ranks.count);
-        let plan = if count.is_some() { Plan::for_ranks(&program, count) } else { Plan::new(&program, options.fusion) };
+        let mut plan =
+            if count.is_some() { Plan::for_ranks(&program, count) } else { Plan::new(&program, options.fusion) };
 
         // The baselines and the reference evaluator take the whole step at once, where the parameters are.
         let mode = recipe.config().step.mode;
         let isa = options.executor.isa().filter(|_| program.fused);
-        let staged = isa.filter(|_| mode.offload).map(|isa| (plan.staged(), isa));
-        let widest = staged.as_ref().map_or(&plan, |(staged, _)| staged);
-        // All plans work in one workspace.
-        let beside = |program: &Program| {
-            let mut other = Plan::for_ranks(program, count);
-            other.layouts.clone_from(&widest.layouts);
+        // All plans work in one workspace, and so must have the same arrays.
+        let mut beside = |program: &Program| {
+            let other = Plan::in_layouts(program, count, plan.layouts.clone());
+            plan.layouts.clone_from(&other.layouts);
             (program.clone(), other)
         };
-        let search = lower::threshold_search(recipe.config(), &program).as_ref().map(beside);
-        let halves = program.halves.as_ref().filter(|_| isa.is_some()).map(|halves| halves.each_ref().map(beside));
+        let mut search = lower::threshold_search(recipe.config(), &program).as_ref().map(&mut beside);
+        let mut halves = program.halves.as_ref().filter(|_| isa.is_some()).map(|halves| halves.each_ref().map(beside));
+        let staged = isa.filter(|_| mode.offload).map(|isa| (plan.staged(), isa));
+        let widest = staged.as_ref().map_or(&plan, |(staged, _)| staged);
+        search
+            .iter_mut()
+            .chain(halves.iter_mut().flatten())
+            .for_each(|(_, other)| other.layouts.clone_from(&widest.layouts));
+        let waves =
+            Waves::new(&plan, &binding.tensors, mode, ranks.as_ref().map_or([0, 1], |ranks| [ranks.own, ranks.count]))?;
+        if waves.list.iter().any(|wave| !wave.routes.is_empty())
+            && ranks.as_ref().is_some_and(|ranks| ranks.all_to_all.0.is_none())
+        {
+            bail!(Usage, "the recipe multiplies matrices that the shards cut, so the optimizer needs `all_to_all`");
+        }
         let host = if device.is_cuda() && staged.is_some() { Device::cpu() } else { device.clone() };
         if staged.is_some() && allocator.is_none() {
             require_host_memory(Footprint::new(mode, &binding, &params, &plan).total().host.0)?;
@@ -137,24 +177,27 @@ impl OptimizerBuilder {
         let settings = Settings::new(recipe.config(), &binding.choices);
         let mut geometry = Geometry::new(&binding.tensors, &plan.layouts, &settings.rows, tiling)?;
         geometry.records.iter_mut().for_each(|record| record.rank = ranks.as_ref().map_or(0, |ranks| ranks.own as u32));
-        let threads = host.threads().min(geometry.jobs.iter().map(Vec::len).max().unwrap_or(1));
-        let make = |program: &Program, plan: &Plan| -> Result<Box<dyn Executor>> {
-            Ok(match (options.executor, host.context()) {
-                (ExecutorKind::Native, Some(context)) => {
-                    Box::new(Kernel::new(&host, context, plan, &geometry, &options)?)
-                }
-                (ExecutorKind::Native, None) => Box::new(Cpu::new(plan, threads, Isa::best())),
-                (ExecutorKind::Cpu(isa), None) => Box::new(Cpu::new(plan, threads, isa)),
-                (executor, None) if program.fused && count.is_none() => {
-                    Box::new(Reference::new(program, &binding.tensors, executor == ExecutorKind::Reference32))
-                }
-                (executor, _) => bail!(Usage, "{executor:?} runs only a fused, unsharded step on the CPU"),
-            })
-        };
         let others = search.iter().chain(halves.iter().flatten()).map(|(_, plan)| plan);
         let (plans, tensors): (Vec<&Plan>, _) = ([widest].into_iter().chain(others).collect(), &binding.tensors);
         let mut workspace =
-            Workspace::new(&host, allocator.as_ref(), &plans, tensors, &geometry, settings.values.len())?;
+            Workspace::new(&host, allocator.as_ref(), &plans, tensors, &geometry, waves, settings.values.len())?;
+        let (threads, waves) = (host.threads().min(workspace.most_jobs()), workspace.waves.clone());
+        let make = |program: &Program, plan: &Plan| -> Result<Box<dyn Executor>> {
+            Ok(match (options.executor, host.context()) {
+                (ExecutorKind::Native, Some(context)) => {
+                    Box::new(Kernel::new(&host, context, plan, (&geometry, &waves), mode.products, &options)?)
+                }
+                (ExecutorKind::Native, None) => Box::new(Cpu::new(plan, &waves, threads, Isa::best())),
+                (ExecutorKind::Cpu(isa), None) => Box::new(Cpu::new(plan, &waves, threads, isa)),
+                (executor, None) if program.fused && count.is_none() => Box::new(Reference::new(
+                    program,
+                    &binding.tensors,
+                    widest.arrays(),
+                    executor == ExecutorKind::Reference32,
+                )),
+                (executor, _) => bail!(Usage, "{executor:?} runs only a fused, unsharded step on the CPU"),
+            })
+        };
         let runner = match (&staged, &halves) {
             (&Some((ref staged, isa)), _) => {
                 let link = link.map_or_else(|| offload::link_to(&device, tensors.len()), Ok)?;

@@ -12,7 +12,6 @@ pub mod stats;
 
 use std::collections::VecDeque;
 use std::fmt::{self, Display};
-use std::ops::Range;
 
 use self::builder::OptimizerBuilder;
 use self::param::{Param, RawParam};
@@ -20,14 +19,14 @@ use self::ranks::Ranks;
 use self::runner::Runner;
 use self::stats::Stats;
 use super::device::{Device, Stream};
-use super::exec::Executor;
 use super::exec::cpu::Ieee;
+use super::exec::{Collective, Executor};
 use super::layout::footprint::explain;
 use super::layout::workspace::Workspace;
 use crate::Result;
 use crate::compiler::front::{Binding, ParamSpec, Recipe, Settings, Tensor, lower};
 use crate::compiler::ir::{Array, Flag, Fusion, HISTORY, Program, TensorField, Var};
-use crate::compiler::plan::{Offset, Plan};
+use crate::compiler::plan::Plan;
 use crate::error::bail;
 
 /// A recipe, compiled for one model on one device, with the state of the optimizer, the scaler and
@@ -356,17 +355,14 @@ impl Optimizer {
     }
 }
 
-/// Adds a stretch of a workspace's shared buffer over all ranks.
+/// Runs collectives on a workspace.
 fn exchange(
     workspace: &mut Workspace,
     ranks: &Option<Ranks>,
     stream: Stream,
-) -> impl FnMut(&Range<Offset>) -> Result<()> {
+) -> impl FnMut(Collective<'_>) -> Result<()> {
     let stream = if workspace.device.is_cuda() { stream } else { 0 };
-    move |stretch| {
-        let bytes = workspace.shared(stretch);
-        ranks.as_ref().map_or(Ok(()), |ranks| ranks.add(&mut workspace.memory, bytes, stream))
-    }
+    move |collective| ranks.as_ref().map_or(Ok(()), |ranks| ranks.run(collective, workspace, stream))
 }
 
 impl fmt::Debug for Optimizer {

@@ -8,6 +8,16 @@ use crate::compiler::ir::{Array, DType, Format, GROUP, Program, TensorField, Var
 /// that is the largest change, so that a wrong update cannot hide behind a large weight.
 pub const TOLERANCE: f64 = 1e-5;
 
+/// The same for a tensor whose rule multiplies matrices, in fp32 and in 16 bits. An iteration such as Newton-Schulz's
+/// magnifies the last bits of its input a hundredfold, and in 16 bits those decide some of its roundings.
+const PRODUCT_TOLERANCES: [f64; 2] = [2e-4, 5e-2];
+
+/// The tolerance for a trained tensor.
+pub(crate) fn tolerance(model: &SyntheticModel, variant: usize) -> f64 {
+    let products = model.optimizer.compiled.plan.products(variant);
+    products.map(|product| PRODUCT_TOLERANCES[usize::from(product.operands != DType::F32)]).fold(TOLERANCE, f64::max)
+}
+
 /// How far two synthetic models are apart.
 #[derive(Clone, Debug, Default)]
 pub struct Difference {
@@ -68,8 +78,8 @@ impl Difference {
         self.values("the update counts", pairs(TensorField::Count)?, |_, _| [0.0; 2], 0);
         self.values("the tensors' norms", pairs(TensorField::Norm)?, |_, norm| [TOLERANCE * norm; 2], 0);
         for (n, tensor) in own.binding.tensors.iter().enumerate() {
-            let at = tensor.position;
-            self.weights(found, expected, at, &before[at], TOLERANCE)?;
+            let (at, tolerance) = (tensor.position, tolerance(found, tensor.variant));
+            self.weights(found, expected, at, &before[at], tolerance)?;
             for array in &own.arrays(n)[Array::GRAD + 1..] {
                 let [found, expected] =
                     [own.state(&tensor.name, &array.name)?, other.state(&tensor.name, &array.name)?];
@@ -79,7 +89,7 @@ impl Difference {
                     [&found, &expected],
                     tensor.spec.row_length(),
                     array.format,
-                    TOLERANCE * size,
+                    tolerance * size,
                 );
             }
         }

@@ -12,8 +12,8 @@ use super::device::Device;
 use super::exec::{ExecutorKind, Options};
 use super::optimizer::Optimizer;
 use crate::Result;
-use crate::compiler::front::{ParamSpec, Recipe};
-use crate::compiler::ir::DType;
+use crate::compiler::front::{Binding, ParamSpec, Recipe, foreseen, lower};
+use crate::compiler::ir::{DType, Fusion};
 use crate::error::bail;
 
 /// What is special about one step's gradients.
@@ -45,46 +45,63 @@ const EVENTS: [Event; 10] = [
 /// Tensors that are empty, tiny, ragged, longer than a piece, and made of short and of long rows,
 /// and one for each of the recipe's globs. Matrices have a multiple of `rows` rows.
 pub fn awkward_model(recipe: &Recipe) -> Result<Vec<ParamSpec>> {
-    let (names, rows) = recipe.config().examples();
+    let (config, dtype) = (recipe.config(), recipe.dtype());
+    let (names, rows) = config.examples();
     if rows > 1 << 12 {
         bail!(Usage, "a model that all the recipe's blocks divide needs {rows} rows, which is too large to verify");
     }
     let tall = |at_least: usize| at_least.next_multiple_of(rows);
-    let wide = |elements: usize| (elements / rows) | 1;
+    // The reference takes its time over a product, and so does one through a long side.
+    let has_products = has_products(recipe)?;
+    let length = if has_products { 150 } else { 17_000 };
     let shapes: [&[usize]; 10] = [
-        &[tall(18), 241],
+        &[tall(18), 241.min(length / 4)],
         &[],
         &[0],
         &[rows, 0],
         &[3],
         &[70_001],
-        &[tall(300), 16],
-        &[rows, wide(17_000)],
-        &[tall(6), 4, 192],
+        &[tall(300.min(length / 2)), 16],
+        &[rows, (length / rows) | 1],
+        &[tall(6), tall(4), 192.min(length / 12)],
         &[tall(40), 1],
     ];
     let mut specs: Vec<_> =
-        shapes.iter().enumerate().map(|(n, shape)| ParamSpec::new(format!("t{n}"), shape, recipe.dtype())).collect();
+        shapes.iter().enumerate().map(|(n, shape)| ParamSpec::new(format!("t{n}"), shape, dtype)).collect();
     specs.retain(|spec| !names.contains(&spec.names[0]));
     specs.extend(
-        names
-            .iter()
-            .zip([0, 7, 8, 6].iter().cycle())
-            .map(|(name, &shape)| ParamSpec::new(name, shapes[shape], recipe.dtype())),
+        names.iter().zip([0, 7, 8, 6].iter().cycle()).map(|(name, &shape)| ParamSpec::new(name, shapes[shape], dtype)),
     );
+    for spec in specs.iter_mut().filter(|spec| spec.shape.len() > 1) {
+        config.listed_rows(&spec.names, spec.shape.len()).into_iter().for_each(|rows| spec.shape = vec![rows, 5]);
+    }
+    // A rule with products may be for matrices only. A reset's globs have no say in that.
+    let plain = recipe.with("reset", false)?.for_steps(EVENTS.len() as u64)?;
+    let is_refused = |spec: &ParamSpec| {
+        let binding = Binding::new(plain.config(), std::slice::from_ref(spec), Some(2));
+        binding.is_ok_and(|binding| lower::step(plain.config(), &binding.classes, Fusion::Fused).is_err())
+    };
+    specs.retain(|spec| !has_products || spec.shape.len() > 1 || !is_refused(spec));
     Ok(specs)
 }
 
-/// Checks a recipe with its resets brought forward, or, if it has none, both as it is and with some.
+fn has_products(recipe: &Recipe) -> Result<bool> {
+    let program = lower::step(recipe.config(), &foreseen(recipe.config())?, Fusion::Fused)?;
+    Ok(program.multiplies().next().is_some())
+}
+
+/// Checks a recipe with its resets brought forward, or, if it has none, both as it is and with some. One with products
+/// is also checked without its casts, whose rounding allows only a loose comparison.
 pub fn verify(recipe: &Recipe, device: &Device, options: Options) -> Result<Difference> {
     let mut difference = Difference::default();
     let specs = awkward_model(recipe)?;
     let mut changes = vec![("step.max_skips", "100")];
     changes.extend(recipe.config().scaler.as_ref().map(|_| ("scaler.growth_interval", "2")));
-    if recipe.config().reset.is_none() {
+    let has_products = has_products(recipe)?;
+    if recipe.config().reset.is_none() || has_products {
         run(&recipe.with_all(changes.clone())?, &specs, device, options, ExecutorKind::Reference32, &mut difference)?;
     }
-    changes.push(("reset.every", "3"));
+    changes.extend([("reset.every", "3")].into_iter().chain(has_products.then_some(("precision.casts", "false"))));
     run(&recipe.with_all(changes)?, &specs, device, options, ExecutorKind::Reference32, &mut difference)?;
     Ok(difference)
 }

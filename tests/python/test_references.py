@@ -1,6 +1,7 @@
 """The library's rules against their outside references, which run in float64."""
 
 import adam_mini
+import came_pytorch
 import jax
 import numpy as np
 import optax
@@ -150,6 +151,108 @@ def test_adam_mini(compare, settings):
         for step in problem.in_torch(params, optimizer)
     )
     compare(problem, problem.ours({"optimizer": {"rule": "adam_mini", **settings}}, ["m", "vmean"]), theirs)
+
+
+FACTORED = SHAPES | {"stack": (3, 5, 6), "pointwise": (6, 4, 1, 1)}
+HF_TRAINER = {"lr": 0.01, "scale_parameter": False, "relative_step": False}
+
+
+@pytest.mark.parametrize(
+    ("rule", "reference", "states", "fixed", "settings"),
+    [
+        case("adafactor", torch.optim.Adafactor, ["col_var"], {"eps": (2**-23, 1e-3)}),
+        case(
+            "adafactor", torch.optim.Adafactor, [], lr=0.3, beta2_decay=-0.5, eps=(1e-2, 0.1), d=1.1, weight_decay=0.1
+        ),
+        case("adafactor_hf", transformers.Adafactor, ["exp_avg_sq_col"]),
+        case("adafactor_hf", transformers.Adafactor, ["exp_avg"], **HF_TRAINER, beta1=0.9, weight_decay=0.1),
+        case("adafactor_hf", transformers.Adafactor, [], warmup_init=True, eps=(1e-4, 10), clip_threshold=0.5),
+        case("came", came_pytorch.CAME, ["exp_avg", "exp_avg_sq_col"], lr=2e-4),
+        case("came", came_pytorch.CAME, [], lr=0.01, betas=(0.8, 0.9, 0.95), eps=(1e-6, 1e-3), weight_decay=0.1),
+    ],
+)
+def test_factored_optimizer(compare, rule, reference, states, fixed, settings):
+    problem = Problem(FACTORED)
+    params = problem.parameters()
+    theirs = (
+        {
+            name: dict.fromkeys(["col_var", "exp_avg_sq_col"], own.get("variance", own.get("exp_avg_sq"))) | own
+            for name, own in step.items()
+        }
+        for step in problem.in_torch(params, reference(params.values(), **fixed, **settings))
+    )
+    compare(problem, problem.ours({"optimizer": {"rule": rule, **settings}}, states), theirs)
+
+
+MATRICES = {"wide": (12, 37), "tall": (30, 7), "square": (9, 9), "row": (1, 5)}
+EXACT = {"precision": {"casts": False}}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"lr": 0.01, "momentum": 0.8, "nesterov": False, "adjust_lr_fn": "match_rms_adamw"},
+        {"ns_steps": 3, "ns_coefficients": (3, -3.2, 1.2), "eps": 0.5, "adjust_lr_fn": "spectral_unclamped"},
+    ],
+    ids=["defaults", "tuned", "iteration"],
+)
+def test_muon(compare, monkeypatch, settings):
+    problem = Problem(MATRICES)
+    params = problem.parameters()
+    ours = problem.ours({"optimizer": {"rule": "muon", **settings}} | EXACT, ["momentum_buffer"])
+    # torch's iteration stays in float64.
+    monkeypatch.setattr(torch, "bfloat16", torch.float64)
+    compare(problem, ours, problem.in_torch(params, torch.optim.Muon(params.values(), **settings)))
+
+
+class ByItsSingularValues(torch.optim.Optimizer):
+    """The variants of Muon, which apply each polynomial to singular values and so multiply no matrices."""
+
+    def __init__(self, params, polynomials, margin=1, start=1, beta2=None):
+        super().__init__(params, {})
+        self.polynomials, self.margin, self.start, self.beta2 = polynomials, margin, start, beta2
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            state = self.state[param]
+            state["momentum_buffer"] = 0.95 * state.get("momentum_buffer", 0) + 0.05 * param.grad
+            left, values, right = torch.linalg.svd(0.95 * state["momentum_buffer"] + 0.05 * param.grad, False)
+            values = values / values.norm() / self.start
+            for a, b, c in self.polynomials:
+                values = values / self.margin
+                values = a * values + b * values**3 + c * values**5
+            update = left * values @ right
+            if self.beta2:
+                state["rows"] = self.beta2 * state.get("rows", 0) + (1 - self.beta2) * update.square().mean(1, True)
+                evened = update / (state["rows"].sqrt() + 1e-10)
+                update = evened * update.norm() / evened.norm()
+            param -= 1e-3 * (0.1 * param + max(1, param.shape[0] / param.shape[1]) ** 0.5 * update)
+
+
+POLAR = [
+    (8.287212, -23.595887, 17.300387),
+    (4.107059, -2.947850, 0.544843),
+    (3.948691, -2.908902, 0.551819),
+    (3.318420, -2.488488, 0.510049),
+    (2.300652, -1.668904, 0.418807),
+]
+
+
+@pytest.mark.parametrize(
+    ("rule", "variant"),
+    [
+        ("normuon", {"polynomials": [(3.4445, -4.775, 2.0315)] * 5, "beta2": 0.95}),
+        ("polar_muon", {"polynomials": POLAR, "margin": 1.01, "start": 1.01}),
+        ("gram_muon", {"polynomials": POLAR, "margin": 1.05}),
+    ],
+)
+def test_variant_of_muon(compare, rule, variant):
+    problem = Problem(MATRICES)
+    params = problem.parameters()
+    ours = problem.ours({"optimizer": {"rule": rule, "lr": 1e-3, "weight_decay": 0.1}} | EXACT, ["momentum_buffer"])
+    compare(problem, ours, problem.in_torch(params, ByItsSingularValues(params.values(), **variant)))
 
 
 LAMB = {"exp_avg": "mu", "exp_avg_sq": "nu"}

@@ -53,7 +53,7 @@ enum Needs {
 }
 
 /// Runs a call, and turns a fault or a panic into a line on stderr and a `CUresult`.
-fn report(name: &str, body: impl FnOnce(&mut Control) -> Result) -> u32 {
+pub fn report(name: &str, body: impl FnOnce(&mut Control) -> Result) -> u32 {
     let outcome = catch_unwind(AssertUnwindSafe(|| control::with(body)));
     let Err(fault) = outcome.unwrap_or_else(|_| bail!(UNKNOWN, "the stand-in itself panicked")) else {
         return 0;

@@ -3,10 +3,12 @@
 //! Loading a module runs `parse`, then `decode`, which makes a `kernel` out of the operations of `arithmetic` and
 //! `float`. A `launch` hands it to `schedule`, which gives turns to each `warp`, whose accesses `memory` checks.
 //! `driver` is the C interface, `control` holds the settings and counters, and `capture` the streams and graphs.
+//! `cublas` stands in for the one product that the step asks of cuBLAS.
 
 mod arithmetic;
 mod capture;
 mod control;
+mod cublas;
 mod decode;
 mod driver;
 mod fault;

@@ -88,7 +88,9 @@ fn all_that_is_listed_can_be_shown() {
     sandbox.run("list").exits(0).prints("adam_fp16").prints("cosine");
     let list = sandbox.json("list");
     let sections = [("recipes", "toml"), ("optimizers", "rule"), ("clips", "rule"), ("schedules", "rule")];
-    let mut listed = BTreeSet::new();
+    let functions = "recipes/shared/functions.rule";
+    assert_eq!(sandbox.run("show functions").exits(0).stdout, fs::read_to_string(functions).unwrap());
+    let mut listed = BTreeSet::from([PathBuf::from(functions)]);
     for (section, ending) in sections {
         assert!(column(&list[section], "summary").iter().all(|&summary| summary != ""), "{section}");
         for name in column(&list[section], "name").iter().map(|name| name.as_str().unwrap()) {

@@ -58,6 +58,15 @@ pub fn rule(name: &str, settings: &str) -> Recipe {
     with(Recipe::parse(&format!("[optimizer]\nrule = \"{name}\"")).unwrap(), settings)
 }
 
+/// The same, but an optimizer that multiplies matrices leaves vectors to `adamw`.
+pub fn rule_for_any_shape(name: &str, settings: &str) -> Recipe {
+    with(rule(name, if multiplies(name) { "group=[{max_ndim=1,rule='adamw'}]" } else { "" }), settings)
+}
+
+pub fn multiplies(name: &str) -> bool {
+    plan(&rule(name, ""), Fusion::Fused).products(0).next().is_some()
+}
+
 /// A recipe of the library, with such settings.
 pub fn shipped(name: &str, settings: &str) -> Recipe {
     with(Recipe::load(name).unwrap(), settings)

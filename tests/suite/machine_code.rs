@@ -107,10 +107,18 @@ fn check_library(arch: u32, tuned: bool) {
     // It is the only kernel of an offloaded step.
     let checksum = Nvrtc::load().unwrap().compile(cuda::CHECKSUM, arch).unwrap();
     assert_eq!(checksum.usage().iter().map(|usage| usage.spill_bytes).collect::<Vec<_>>(), [0]);
+    let is_lean =
+        |compiled: &CompiledModule| compiled.usage().iter().all(|usage| usage.spill_bytes + usage.stack_bytes == 0);
+    assert!(is_lean(&Nvrtc::load().unwrap().compile(&cuda::products(), arch).unwrap()));
     let mut found = Vec::new();
     for recipe in recipes_without_offload() {
         let (name, plan) = (recipe.name(), plan(&recipe, Fusion::Fused));
         let compiled = compile(&plan, Form::default(), arch);
+        if plan.products(0).next().is_some() {
+            // Products come between its kernels, so it has several.
+            assert!(compiled.usage().len() > 1 && is_lean(&compiled), "{name}: {:?}", compiled.usage());
+            continue;
+        }
         let (usage, ptx) = (compiled.usage(), String::from_utf8_lossy(&compiled.ptx));
         assert!(usage.len() == 1 && usage[0].entry == ENTRY && usage[0].registers > 0, "{name}: {usage:?}");
         assert!(compiled.cubin.starts_with(b"\x7fELF") && ptx.matches(".entry ").count() == 1, "{name}");

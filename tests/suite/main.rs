@@ -21,6 +21,7 @@ mod independent;
 mod interpreter;
 mod library;
 mod machine_code;
+mod matrices;
 mod names;
 mod offload;
 mod plan;

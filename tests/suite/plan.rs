@@ -5,7 +5,7 @@ use recipe::internal::exec::cpu;
 use recipe::internal::front::{Binding, Settings, lower};
 use recipe::internal::ir::{Fusion, Level};
 use recipe::internal::layout::geometry::{Geometry, Tiling};
-use recipe::internal::plan::Plan;
+use recipe::internal::plan::{Loop, Plan};
 use recipe::{DType, ParamSpec};
 
 use crate::harness::*;
@@ -40,8 +40,12 @@ fn the_baselines_move_more() {
 fn only_the_last_pass_stores() {
     for recipe in every_recipe() {
         let plan = plan(&recipe, Fusion::Fused);
-        let stores: Vec<bool> =
-            plan.passes().map(|pass| pass.iter().flatten().any(|code| !code.puts.is_empty())).collect();
+        let lasts = |variant: usize, array: usize| !plan.layouts[variant].arrays[array].role.is_scratch();
+        let stores = |pass: &[Vec<Loop>]| {
+            let mut variants = pass.iter().enumerate();
+            variants.any(|(variant, loops)| loops.iter().flat_map(Loop::stores).any(|array| lasts(variant, array)))
+        };
+        let stores: Vec<bool> = plan.passes().map(|pass| stores(pass)).collect();
         assert_eq!(stores.iter().position(|&stores| stores), Some(stores.len() - 1), "{plan}");
     }
 }

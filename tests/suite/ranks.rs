@@ -12,32 +12,54 @@ use recipe::{DType, ErrorKind, OptimizerBuilder, ParamSpec, Recipe, Stats};
 use crate::harness::Backend::{Cpu, CudaSplit};
 use crate::harness::*;
 
-/// Builders for ranks that add their partial results over channels, and a count of rank 0's sums.
-fn connected(backend: Backend, recipe: &Recipe, ranks: usize) -> (Vec<OptimizerBuilder>, Arc<AtomicUsize>) {
-    let (senders, receivers): (Vec<Vec<_>>, Vec<Vec<_>>) =
-        (0..ranks).map(|_| (0..ranks).map(|_| mpsc::channel::<Vec<f64>>()).unzip()).unzip();
+/// One rank's channels to and from each rank. Once a rank has failed, those that wait for it fail too.
+#[derive(Default)]
+struct Post {
+    to: Vec<mpsc::Sender<Vec<u8>>>,
+    from: Mutex<Vec<mpsc::Receiver<Vec<u8>>>>,
+}
+
+impl Post {
+    fn swap(&self, letters: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
+        self.to.iter().zip(letters).try_for_each(|(to, letter)| to.send(letter))?;
+        self.from.lock().unwrap().iter().map(|from| Ok(from.recv_timeout(Duration::from_secs(300))?)).collect()
+    }
+}
+
+/// Builders for ranks that add their partial results and swap rows over channels, and a count of rank 0's sums.
+pub fn connected(backend: Backend, recipe: &Recipe, ranks: usize) -> (Vec<OptimizerBuilder>, Arc<AtomicUsize>) {
+    let mut posts: Vec<Post> = (0..ranks).map(|_| Post::default()).collect();
+    for (from, to) in (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))) {
+        let (sender, receiver) = mpsc::channel();
+        posts[from].to.push(sender);
+        posts[to].from.get_mut().unwrap().push(receiver);
+    }
     let sums = Arc::new(AtomicUsize::new(0));
-    let builder = |(rank, from): (usize, Vec<mpsc::Receiver<Vec<f64>>>)| {
-        let to: Vec<_> = senders.iter().map(|senders| senders[rank].clone()).collect();
-        let (from, sums) = (Mutex::new(from), sums.clone());
-        backend.builder(recipe).sharded(rank, ranks, move |partials| {
+    let builder = |(rank, for_sums): (usize, Arc<Post>)| {
+        let (for_rows, sums) = (for_sums.clone(), sums.clone());
+        let builder = backend.builder(recipe).sharded(rank, ranks, move |partials| {
             sums.fetch_add(usize::from(rank == 0), Ordering::Relaxed);
-            let own = partials.read()?;
-            to.iter().try_for_each(|to| to.send(own.clone()))?;
-            let mut total = vec![0.0; own.len()];
-            for from in from.lock().unwrap().iter() {
-                let theirs = from.recv_timeout(Duration::from_secs(300))?;
+            let mut total = vec![0.0; partials.len()];
+            for bytes in for_sums.swap(vec![bytemuck::cast_slice(&partials.read()?).to_vec(); ranks])? {
+                let theirs: Vec<f64> = bytemuck::pod_collect_to_vec(&bytes);
                 assert_eq!(theirs.len(), total.len());
                 total.iter_mut().zip(theirs).for_each(|(total, value)| *total += value);
             }
             Ok(partials.write(&total)?)
+        });
+        builder.all_to_all(move |transfers| {
+            let received = for_rows.swap((0..ranks).map(|to| transfers.read(to)).collect::<Result<_, _>>()?)?;
+            Ok(received.iter().enumerate().try_for_each(|(from, bytes)| transfers.write(from, bytes))?)
         })
     };
-    (receivers.into_iter().enumerate().map(builder).collect(), sums)
+    (posts.into_iter().map(Arc::new).enumerate().map(builder).collect(), sums)
 }
 
 /// Runs `work` for each rank at once.
-fn together<T: Send>(builders: Vec<OptimizerBuilder>, work: impl Fn(usize, OptimizerBuilder) -> T + Sync) -> Vec<T> {
+pub fn together<T: Send>(
+    builders: Vec<OptimizerBuilder>,
+    work: impl Fn(usize, OptimizerBuilder) -> T + Sync,
+) -> Vec<T> {
     std::thread::scope(|scope| {
         let work = &work;
         let start = |(rank, builder)| scope.spawn(move || work(rank, builder));
@@ -76,7 +98,9 @@ fn train(
     rank: Option<usize>,
 ) -> (Vec<Stats>, Vec<Vec<f32>>) {
     let specs = TENSORS.map(|(name, shape, cuts)| match (ParamSpec::new(name, shape, dtype), cuts.zip(rank)) {
-        (spec, Some((cuts, rank))) => spec.shard(cuts[rank]..cuts[rank + 1]),
+        (spec, Some((cuts, rank))) => {
+            spec.shard(cuts[rank]..cuts[rank + 1]).all_shards(cuts.windows(2).map(|cut| cut[0]..cut[1]))
+        }
         (spec, None) => spec,
     });
     let mut model = Model::new(builder, backend.options(), &specs);
@@ -138,7 +162,7 @@ fn shipped_recipes(backend: Backend, keep: impl Fn(&str) -> bool) {
         }
         let sums = agree(backend, &with(recipe.clone(), &settings), recipe.name());
         let expected = match recipe.name() {
-            "lamb_fp16" => 2 * STEPS,
+            "lamb_fp16" | "adafactor_bf16" | "muon_bf16" | "muon_fp16" => 2 * STEPS,
             // The search for its one threshold takes 11 rounds.
             "relora_fp16" => STEPS + 11,
             _ => STEPS,
@@ -177,7 +201,7 @@ fn with_peaks() -> Recipe {
 
 #[test]
 fn every_rule_reset_and_format_equals_the_unsharded_run() {
-    library_names(Kind::Optimizer).into_iter().for_each(|name| _ = agree(Cpu, &rule(name, ""), name));
+    library_names(Kind::Optimizer).into_iter().for_each(|name| _ = agree(Cpu, &rule_for_any_shape(name, ""), name));
     let clips = library_names(Kind::Clip).into_iter().map(|name| format!("clip.rule={name}"));
     let others = [
         "reset.every=3",

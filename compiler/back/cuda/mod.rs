@@ -2,7 +2,7 @@
 //!
 //! The fused form is one persistent kernel with a grid barrier after each phase. A run-level sweep
 //! is run inside the barrier before it, by the last block to arrive. The split form is the same code
-//! cut at the barriers, one kernel for each. A sharded plan always takes that form.
+//! cut at the barriers, one kernel for each. A plan with shards or products always takes that form.
 
 mod phase;
 mod text;
@@ -18,7 +18,7 @@ use serde::Serialize;
 use self::phase::PhaseView;
 use super::abi;
 use crate::compiler::ir::{Flag, GROUP, HISTORY, Level, Var};
-use crate::compiler::plan::{Offset, Phase, Plan};
+use crate::compiler::plan::{Offset, Phase, Plan, Products};
 
 /// The name of the fused kernel. Those of the split form add `_0`, `_1` and so on.
 pub const ENTRY: &str = "recipe_step";
@@ -39,7 +39,12 @@ macro_rules! templates {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("../../../templates/", $name)))),+] };
 }
 
-const TEMPLATES: [(&str, &str); 8] = templates![
+const TEMPLATES: [(&str, &str); 13] = templates![
+    "products.cu.j2",
+    "strip.cu.j2",
+    "structs.cuh",
+    "floats.cuh",
+    "matrices.cuh",
     "step.cu.j2",
     "pass.cu.j2",
     "sweep.cu.j2",
@@ -101,8 +106,19 @@ pub struct CudaSource {
     pub text: String,
     /// The kernels that make up a step, in order.
     pub entries: Vec<String>,
-    /// For each barrier, the exchange that follows it.
-    pub exchanges: Vec<Option<Range<Offset>>>,
+    /// What the host does in the split form: once, and then for each wave.
+    pub tasks: [Vec<Task>; 2],
+}
+
+/// Something that the host queues.
+#[derive(Clone, Debug)]
+pub enum Task {
+    /// One of the entries.
+    Launch(usize),
+    /// See [`Phase::Exchange`].
+    Exchange(Range<Offset>),
+    /// See [`Phase::Products`].
+    Products(Vec<Products>),
 }
 
 /// What lies between two barriers, and in the second.
@@ -110,8 +126,6 @@ pub struct CudaSource {
 struct Stage {
     grid: Option<usize>,
     serial: Option<usize>,
-    #[serde(skip)]
-    exchange: Option<Range<Offset>>,
 }
 
 #[derive(Serialize)]
@@ -122,6 +136,9 @@ struct StepView<'a> {
     tuning: Tuning,
     split: bool,
     sharded: bool,
+    columns: bool,
+    extents: bool,
+    waves: bool,
     variables: usize,
     calls: usize,
     /// The variable of each flag, and its bit in the mail.
@@ -135,7 +152,7 @@ struct StepView<'a> {
     formats: BTreeSet<(String, usize, usize, bool)>,
     reductions: usize,
     resident: usize,
-    structs: [abi::Description; 4],
+    structs: Vec<abi::Description>,
     variants: Vec<&'a str>,
     phases: Vec<PhaseView>,
     stages: Vec<Stage>,
@@ -144,20 +161,27 @@ struct StepView<'a> {
 
 /// Prints a plan.
 pub fn print(plan: &Plan, form: Form) -> CudaSource {
-    let mut stages: Vec<Stage> = Vec::new();
-    for (number, phase) in plan.phases.iter().enumerate() {
-        match (phase, stages.last_mut().filter(|stage| stage.exchange.is_none())) {
-            (Phase::Exchange(stretch), Some(stage)) => stage.exchange = Some(stretch.clone()),
+    let form = Form { split: form.split || plan.wave().is_some(), ..form };
+    let (mut stages, mut tasks) = (Vec::<Stage>::new(), [Vec::new(), Vec::new()]);
+    for (number, phase) in plan.all_phases().enumerate() {
+        let tasks = &mut tasks[usize::from(number >= plan.phases.len())];
+        let open = stages.last_mut().filter(|_| matches!(tasks.last(), Some(Task::Launch(_))));
+        match (phase, open) {
+            (Phase::Waves(_), _) => {}
+            (Phase::Exchange(stretch), _) => tasks.push(Task::Exchange(stretch.clone())),
+            (Phase::Products(variants), _) => tasks.push(Task::Products(variants.clone())),
             (Phase::Sweep(Level::Run, _), Some(stage)) => stage.serial = Some(number),
-            (Phase::Sweep(Level::Run, _), None) => stages.push(Stage { serial: Some(number), ..Stage::default() }),
-            _ => stages.push(Stage { grid: Some(number), ..Stage::default() }),
+            (phase, _) => {
+                let is_serial = matches!(phase, Phase::Sweep(Level::Run, _));
+                tasks.push(Task::Launch(stages.len()));
+                stages.push(Stage { grid: (!is_serial).then_some(number), serial: is_serial.then_some(number) });
+            }
         }
     }
     let entries: Vec<String> =
         if form.split { (0..stages.len()).map(|n| format!("{ENTRY}_{n}")).collect() } else { vec![ENTRY.to_owned()] };
     let phases: Vec<PhaseView> =
-        (0..plan.phases.len()).filter_map(|number| PhaseView::new(plan, number, form.tuning)).collect();
-    let exchanges = stages.iter().map(|stage| stage.exchange.clone()).collect();
+        (0..plan.all_phases().count()).filter_map(|number| PhaseView::new(plan, number, form.tuning)).collect();
     let formats = plan.layouts.iter().flat_map(|layout| &layout.arrays).map(|array| array.format);
     let view = StepView {
         version: env!("CARGO_PKG_VERSION"),
@@ -165,6 +189,9 @@ pub fn print(plan: &Plan, form: Form) -> CudaSource {
         tuning: form.tuning,
         split: form.split,
         sharded: plan.exchanges().next().is_some(),
+        columns: plan.has_columns(),
+        extents: plan.has_extents(),
+        waves: plan.wave().is_some(),
         variables: plan.variables.len(),
         calls: Var::Calls as usize,
         flags: Flag::ALL.map(|flag| (flag.index(plan.variables.len()), flag.bit())),
@@ -176,20 +203,27 @@ pub fn print(plan: &Plan, form: Form) -> CudaSource {
         formats: formats.map(|own| (text::format(own), own.sizes()[0], own.sizes()[1], own.is_grouped())).collect(),
         reductions: phases.iter().map(PhaseView::reductions).max().unwrap_or(0).max(1),
         resident: RESIDENT[0],
-        structs: abi::describe(form.grads),
+        structs: abi::describe(form.grads, plan.has_extents()),
         variants: plan.layouts.iter().map(|layout| layout.label.as_str()).collect(),
         phases,
         stages,
         entries: &entries,
     };
-    let text = render(&view).expect("the templates are fixed, and fit the view");
-    CudaSource { text: format!("{}\n", text.trim_end()), entries, exchanges }
+    CudaSource { text: render("step.cu.j2", &view), entries, tasks }
 }
 
-fn render(view: &StepView<'_>) -> Result<String, minijinja::Error> {
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
-    TEMPLATES.into_iter().try_for_each(|(name, text)| environment.add_template(name, text))?;
-    environment.get_template("step.cu.j2")?.render(Serde(view))
+/// The source of the kernels that multiply, copy and mirror matrices. It is the same for every plan.
+pub fn products() -> String {
+    render("products.cu.j2", &serde_json::json!({ "structs": abi::describe_products() }))
+}
+
+fn render(template: &str, view: &impl Serialize) -> String {
+    let render = || {
+        let mut environment = Environment::new();
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
+        TEMPLATES.into_iter().try_for_each(|(name, text)| environment.add_template(name, text))?;
+        environment.get_template(template)?.render(Serde(view))
+    };
+    format!("{}\n", render().expect("the templates are fixed, and fit the view").trim_end())
 }

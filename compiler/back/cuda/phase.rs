@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use super::{Tuning, text};
-use crate::compiler::ir::{Array, Cover, DivergenceCheck, Level, Place, Prim, TensorField, Var};
-use crate::compiler::plan::{Arg, Instr, Loop, Named, Phase, Plan, Scalar};
+use crate::compiler::ir::{Array, Cover, DivergenceCheck, Domain, Level, Place, Prim, Reduction, TensorField, Var};
+use crate::compiler::plan::{Arg, Fold, Instr, Loop, Named, Partial, Phase, Plan, Scalar};
 
 #[derive(Serialize)]
 pub struct PhaseView {
@@ -21,6 +21,8 @@ pub struct PhaseView {
 struct Case {
     variant: usize,
     loops: Vec<LoopView>,
+    /// The loops that reduce over columns. They go down a job's rows before the others go along them.
+    strips: Vec<LoopView>,
     gathers: Vec<Children>,
     lines: Vec<String>,
     /// The new count of stalls, if this sweep computes it.
@@ -30,6 +32,7 @@ struct Case {
 /// The reductions over an item's children of one level.
 #[derive(Serialize)]
 struct Children {
+    /// Their level, or `STRIP` for the partial results of a column.
     level: String,
     /// Whether a tensor without a gradient has them too.
     always: bool,
@@ -48,6 +51,8 @@ struct LoopView {
     name: String,
     summary: String,
     guard: String,
+    /// The piece that it runs on.
+    piece: String,
     packs: usize,
     /// Whether the lanes of a group of elements must go round the loop together, to agree on its scale.
     grouped: bool,
@@ -72,6 +77,8 @@ struct Stream {
     array: usize,
     name: String,
     format: String,
+    /// The piece that says where it starts.
+    piece: &'static str,
     loaded: bool,
     streamed: bool,
 }
@@ -93,24 +100,33 @@ struct PutView {
 }
 
 impl PhaseView {
-    /// None for a phase that is the host's to run.
+    /// One of [`Plan::all_phases`], or None if that is the host's to run.
     pub fn new(plan: &Plan, number: usize, tuning: Tuning) -> Option<Self> {
-        let phase = &plan.phases[number];
+        let phases: Vec<&Phase> = plan.all_phases().collect();
+        let phase = phases[number];
         let (level, queue, cases) = match phase {
-            Phase::Exchange(_) => return None,
+            Phase::Exchange(_) | Phase::Products(_) | Phase::Waves(_) => return None,
             Phase::Sweep(level, bodies) => {
                 let bodies = bodies.iter().enumerate().filter(|(_, body)| !body.is_empty());
                 (*level, String::new(), bodies.map(|(variant, body)| sweep(variant, body)).collect())
             }
             Phase::Pass(variants) => {
-                let earlier = plan.phases[..number].iter().filter(|phase| matches!(phase, Phase::Pass(_))).count();
+                let earlier = phases[..number].iter().filter(|phase| matches!(phase, Phase::Pass(_))).count();
                 // A pass starts where the one before it ended, which is what the L2 cache holds.
                 let backwards = earlier % 2 == 1;
                 let is_short = variants.iter().flatten().all(|code| code.puts.is_empty());
-                let queue = format!("{}, {backwards}, {is_short}", usize::from(number + 1 == plan.phases.len()));
+                let queue = format!("{}, {backwards}, {is_short}", usize::from(number + 1 == phases.len()));
                 let case = |(variant, loops): (usize, &Vec<Loop>)| {
                     let view = |(n, code)| LoopView::new(plan, [number, variant, n], code, tuning);
-                    Case { variant, loops: loops.iter().enumerate().map(view).collect(), ..Case::default() }
+                    let (strips, loops): (Vec<_>, Vec<_>) = loops.iter().map(by_direction).unzip();
+                    let mut all = loops
+                        .iter()
+                        .chain(&strips)
+                        .enumerate()
+                        .filter_map(|(n, code)| Some((n, code.as_ref()?)))
+                        .map(view);
+                    let loops = all.by_ref().take(loops.iter().flatten().count()).collect();
+                    Case { variant, loops, strips: all.collect(), ..Case::default() }
                 };
                 (Level::Element, queue, variants.iter().enumerate().map(case).collect())
             }
@@ -123,6 +139,31 @@ impl PhaseView {
         let gathers = self.cases.iter().map(|case| case.gathers.iter().map(|range| range.gathers.len()).sum());
         let folds = self.cases.iter().flat_map(|case| &case.loops).map(|code| code.folds.len());
         gathers.chain(folds).max().unwrap_or(0)
+    }
+}
+
+/// The part of a loop that reduces over columns, and the rest.
+fn by_direction(code: &Loop) -> (Option<Loop>, Option<Loop>) {
+    let (down, along): (Vec<Fold>, Vec<Fold>) =
+        code.folds.iter().partition(|fold| matches!(fold.into, Partial::Strips(_)));
+    if down.is_empty() {
+        return (None, Some(code.clone()));
+    }
+    let has_rest = !along.is_empty() || !code.puts.is_empty();
+    (Some(code.with_only(down, vec![])), has_rest.then(|| code.with_only(along, code.puts.clone())))
+}
+
+impl Case {
+    /// Adds a reduction over an item's children, and gives the expression for its result.
+    fn gather(&mut self, kind: Reduction, level: String, cell: usize, cover: Cover) -> String {
+        let number = self.gathers.iter().map(|range| range.gathers.len()).sum();
+        let (kind, always) = (text::reduction(kind), cover == Cover::All);
+        let gather = Gather { number, kind, cell };
+        match self.gathers.iter_mut().find(|range| range.level == level && range.always == always) {
+            Some(range) => range.gathers.push(gather),
+            None => self.gathers.push(Children { level, always, gathers: vec![gather] }),
+        }
+        format!("result<{kind}>(item.width, {number}, part{number})")
     }
 }
 
@@ -143,15 +184,13 @@ fn sweep(variant: usize, body: &[Named<Scalar>]) -> Case {
             Scalar::Get(source) => lines.push(define(text::source(source))),
             Scalar::Read(from) => lines.push(define(place(from))),
             Scalar::Gather(kind, from, cell, cover) => {
-                let number = case.gathers.iter().map(|range| range.gathers.len()).sum();
-                let (level, kind, always) = (text::level(from), text::reduction(kind), cover == Cover::All);
-                let gather = Gather { number, kind, cell };
-                match case.gathers.iter_mut().find(|range| range.level == level && range.always == always) {
-                    Some(range) => range.gathers.push(gather),
-                    None => case.gathers.push(Children { level, always, gathers: vec![gather] }),
-                }
-                lines.push(define(format!("result<{kind}>(item.width, {number}, part{number})")));
+                lines.push(define(case.gather(kind, text::level(from), cell, cover)))
             }
+            Scalar::GatherStrips(kind, array, cover) => {
+                lines.push(define(case.gather(kind, "STRIP".to_owned(), array, cover)))
+            }
+            Scalar::Size(dim) => lines.push(define(format!("size(item, {})", text::side(dim)))),
+            Scalar::Spread(array, value) => lines.push(format!("item.state({array}) = {};", names[value])),
             Scalar::Apply(prim, ref operands) => {
                 let operands: Vec<&str> = operands.iter().map(|&operand| names[operand].as_str()).collect();
                 lines.push(define(text::apply(prim, &operands)));
@@ -214,16 +253,19 @@ impl LoopView {
             };
             format!("const float {} = {expression};", value(n))
         };
-        let later = plan.phases[phase + 1..]
-            .iter()
+        let later = plan
+            .all_phases()
+            .skip(phase + 1)
             .filter_map(|phase| if let Phase::Pass(loops) = phase { Some(loops) } else { None });
         let needed: Vec<usize> = later.flat_map(|loops| &loops[variant]).flat_map(Loop::loads).collect();
+        let is_strip = code.folds.iter().any(|fold| matches!(fold.into, Partial::Strips(_)));
         let stream = |array: usize| Stream {
             array,
             name: arrays[array].name.clone(),
             format: text::format(arrays[array].format),
+            piece: if arrays[array].level == Level::Column { "at_columns(item)" } else { "item" },
             loaded: code.loads().any(|load| load == array),
-            streamed: !needed.contains(&array),
+            streamed: !needed.contains(&array) && !arrays[array].role.is_scratch() && !is_strip,
         };
         let source = |n: usize| text::source(code.uniforms[n].op);
         let uniforms = (0..code.uniforms.len()).filter_map(|n| match &plain_uses(code, n)[..] {
@@ -236,10 +278,11 @@ impl LoopView {
         let declare = |(place, n)| format!("const Factor<WHOLE> {}({}, shifts, {place});", factor(n), source(n));
         let factors = code.factors().into_iter().enumerate().map(declare);
         let keys = code.keys.iter().enumerate().map(|(n, &key)| format!("const u32 key{n} = {};", text::source(key)));
-        let fold = |fold: &crate::compiler::plan::Fold| {
+        let fold = |fold: &Fold| {
             let kind = text::reduction(fold.kind);
-            let kind = if fold.narrow && kind == "SumSquares" { "NarrowSquares" } else { kind };
-            FoldView { kind, value: value(fold.value), cell: fold.cell }
+            let kind = if fold.narrow && !is_strip && kind == "SumSquares" { "NarrowSquares" } else { kind };
+            let (Partial::Cell(cell) | Partial::Strips(cell)) = fold.into;
+            FoldView { kind, value: value(fold.value), cell }
         };
         let put = |put: &crate::compiler::plan::Put| PutView {
             array: put.array,
@@ -251,6 +294,10 @@ impl LoopView {
             name: format!("Loop{phase}_{variant}_{n}"),
             summary: plan.describe(variant, code),
             guard: text::source(code.guard),
+            piece: match code.domain {
+                Domain::Block => "item".to_owned(),
+                Domain::Square(side) => format!("in_square(item, {})", text::side(side)),
+            },
             packs: packs(code, arrays, tuning),
             grouped: code.stores().any(|array| arrays[array].format.is_grouped()),
             streams: code.arrays().into_iter().map(stream).collect(),

@@ -1,6 +1,6 @@
 //! The C++ for names, numbers and operations. A user's words reach generated code only through here.
 
-use crate::compiler::ir::{DType, Format, Input, Level, Prim, Reduction};
+use crate::compiler::ir::{DType, Dim, Format, Input, Level, Prim, Reduction};
 use crate::compiler::plan::{ScalarOperand, Slots};
 
 /// A variable's name. The numbered prefix keeps it apart from every keyword, macro and other name, so no name in
@@ -12,6 +12,10 @@ pub fn identifier(prefix: char, number: usize, name: Option<&str>) -> String {
 
 pub fn level(level: Level) -> String {
     level.noun().to_uppercase()
+}
+
+pub fn side(dim: Dim) -> String {
+    dim.noun().to_uppercase()
 }
 
 pub fn reduction(kind: Reduction) -> &'static str {
@@ -63,7 +67,7 @@ pub fn source(source: ScalarOperand) -> String {
 pub fn slots(Slots { start, count }: Slots) -> String {
     let term = |(at, slots)| format!("{slots}ull * item.frame.items[{}]", level(at));
     let terms: Vec<String> =
-        Level::ALL.into_iter().zip(start.0).skip(Level::Tensor as usize).take(3).map(term).collect();
+        Level::ALL.into_iter().zip(start.0).filter(|&(at, slots)| at == Level::Tensor || slots > 0).map(term).collect();
     format!("{}, {count}", terms.join(" + "))
 }
 
@@ -90,6 +94,8 @@ pub fn apply(prim: Prim, operands: &[&str]) -> String {
         Prim::Exp => call("exp"),
         Prim::Log => call("log"),
         Prim::Cos => call("cosine"),
+        Prim::RoundBF16 => call("nearest<BF16>"),
+        Prim::RoundF16 => call("nearest<F16>"),
         Prim::Mix => call("mix"),
         Prim::FromBits => call("from_bits"),
         Prim::Scale => call("scaled"),

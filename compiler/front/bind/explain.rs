@@ -5,6 +5,7 @@ use std::fmt::Write;
 
 use super::Binding;
 use super::spec::ParamSpec;
+use crate::compiler::front::config::tables::View;
 
 /// Fewer equal lines than this are left apart.
 const MIN_GROUP: usize = 3;
@@ -45,7 +46,8 @@ impl Binding {
         let labels: Vec<String> = specs.iter().enumerate().map(|(position, spec)| spec.label(position)).collect();
         let (mut groups, mut known) = (Vec::<(String, Vec<Vec<&str>>)>::new(), HashMap::new());
         let settings = |choice: &super::Choice| {
-            format!("block {}, lr_scale {}, {}", choice.block.0, choice.lr_scale, choice.bound.to_json())
+            let view = if choice.view == View::Stack { ", view stack" } else { "" };
+            format!("block {}{view}, lr_scale {}, {}", choice.block.0, choice.lr_scale, choice.bound.to_json())
         };
         let settings: Vec<String> = self.choices.iter().map(settings).collect();
         let mut trained = self.tensors.iter().peekable();

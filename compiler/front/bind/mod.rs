@@ -5,16 +5,20 @@ pub mod settings;
 pub mod spec;
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use self::spec::ParamSpec;
 use super::config::Config;
 use super::config::groups::{Block, Choice, Group};
 use super::config::host::Host;
 use super::config::hypers::Bound;
-use super::config::tables::Storage;
+use super::config::tables::{Storage, View};
+use super::rule::ast::NamedDefault;
+use super::rule::inline::may_use;
 use super::text::limits;
+use super::text::span::Span;
 use crate::Result;
-use crate::compiler::ir::{DType, Format, Level};
+use crate::compiler::ir::{DType, Format, GROUP, Level};
 use crate::error::bail;
 
 /// Tensors smaller than this keep fp32 state under `state = "int8"`, as do vectors.
@@ -24,7 +28,15 @@ const MIN_QUANTISED: usize = 4096;
 #[derive(Clone, Debug)]
 pub struct Class {
     pub bound: Bound,
+    /// The levels that `block` and `row` mean.
     pub block: Level,
+    pub row: Level,
+    /// False for vectors and scalars, if a rule can tell them from matrices.
+    pub is_matrix: bool,
+    /// Whether a tensor's blocks differ in their rows.
+    pub is_uneven: bool,
+    /// The name of its first tensor, if it is a model's.
+    pub example: Option<String>,
     pub param: Format,
     pub grad: DType,
     pub storage: Storage,
@@ -34,7 +46,9 @@ pub struct Class {
 impl Class {
     /// The position of this class in a list, which it joins if it is new.
     fn position_in(self, classes: &mut Vec<Self>) -> usize {
-        let key = |class: &Self| (class.block, class.param, class.grad, class.storage, class.resets);
+        let key = |&Self { block, row, is_matrix, is_uneven, param, grad, storage, resets, .. }: &Self| {
+            (block, row, is_matrix, is_uneven, param, grad, storage, resets)
+        };
         classes.iter().position(|old| key(old) == key(&self) && old.bound.same_code(&self.bound)).unwrap_or_else(|| {
             classes.push(self);
             classes.len() - 1
@@ -52,8 +66,8 @@ pub struct Tensor {
     pub variant: usize,
     /// Its entry of [`Binding::choices`].
     pub choice: usize,
-    /// How many blocks it has.
-    pub blocks: usize,
+    /// The rows of its first blocks, which the others repeat.
+    pub block_rows: Vec<usize>,
 }
 
 impl Tensor {
@@ -62,9 +76,18 @@ impl Tensor {
         match level {
             Level::Element => self.spec.elements(),
             Level::Row => self.spec.rows(),
-            Level::Block => self.blocks,
+            Level::Block => self.spec.rows() / self.block_rows.iter().sum::<usize>() * self.block_rows.len(),
+            Level::Column => self.items(Level::Block) * self.spec.row_length(),
             _ => 1,
         }
+    }
+
+    /// The rows of each block.
+    pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
+        self.block_rows.iter().cycle().take(self.items(Level::Block)).scan(0, |end, rows| {
+            *end += rows;
+            Some(*end - rows..*end)
+        })
     }
 }
 
@@ -106,7 +129,9 @@ impl Binding {
             let shown = group.to_json();
             binding.warnings.push(format!("this [[group]] matches no parameter, and so does nothing: {shown}"));
         }
-        if specs.iter().any(|spec| spec.names.is_empty()) && !recipe.base.rule.defaults.is_empty() {
+        if specs.iter().any(|spec| spec.names.is_empty())
+            && recipe.base.rule.defaults.iter().any(|default| default.globs.is_some())
+        {
             let rule = recipe.base.rule.name.text();
             binding.warnings.push(format!("`{rule}` chooses settings by name, and some parameters have no name"));
         }
@@ -122,32 +147,32 @@ impl Binding {
         head_dim: Option<usize>,
     ) -> Result<()> {
         let name = spec.label(position);
-        let Choice { bound, storage, block: (block, asked), .. } = &self.choices[choice];
-        let rows = match (*block, head_dim) {
-            (Block::Rows(_) | Block::Head, _) if spec.shape.len() < 2 => 1,
-            (Block::Rows(rows), _) => rows as usize,
-            (Block::Head, Some(rows @ 1..)) => rows,
-            (Block::Head, _) => {
-                let message = format!("`{name}` is cut into heads, whose size is not known");
-                return Err(asked.error(message, "pass `head_dim` when making the optimizer"));
-            }
-            (Block::Tensor | Block::Element, _) => 1,
-        };
-        if !spec.rows().is_multiple_of(rows) {
-            let message = format!("blocks of {rows} rows do not divide `{name}`, which has {}", spec.rows());
-            return Err(asked.error(message, "give it another `block` in a [[group]]"));
-        }
-        let quantises = spec.shape.len() > 1 && spec.all_elements() >= MIN_QUANTISED;
+        let Choice { bound, storage, block: (block, asked), view, .. } = &self.choices[choice];
+        let spec = ParamSpec { is_stack: *view == View::Stack && spec.shape.len() > 2, ..spec.clone() };
+        let block_rows = block_rows(&spec, &name, block, asked, head_dim)?;
+        // A stack of single numbers, such as the kernels of a 1 by 1 convolution, needs no items above its elements.
+        let is_pointwise = spec.is_stack && spec.shape.ends_with(&[1, 1]);
+        // A stack's codes are grouped as a flat tensor's are, which takes rows of whole groups.
+        let has_groups = !spec.is_stack || spec.row_length().is_multiple_of(GROUP);
+        let quantises = spec.shape.len() > 1 && spec.all_elements() >= MIN_QUANTISED && has_groups;
         let class = Class {
             bound: bound.clone(),
-            block: level(*block),
+            block: match level(block) {
+                _ if is_pointwise => Level::Element,
+                Level::Tensor if spec.is_stack => Level::Block,
+                level => level,
+            },
+            row: if is_pointwise { Level::Element } else { Level::Row },
+            is_matrix: spec.shape.len() > 1 || !uses(recipe, bound, &["is_matrix", "column", "@"]),
+            is_uneven: block_rows.iter().any(|&rows| rows != block_rows[0]),
+            example: Some(name.clone()),
             param: recipe.precision.master.format(spec.dtype),
             grad: spec.grad,
             storage: if *storage == Storage::Int8 && !quantises { Storage::F32 } else { *storage },
             resets: recipe.reset.as_ref().is_some_and(|r| r.globs.as_ref().is_none_or(|g| g.matches(&spec.names))),
         };
         let variant = class.position_in(&mut self.classes);
-        self.tensors.push(Tensor { position, name, spec: spec.clone(), variant, choice, blocks: spec.rows() / rows });
+        self.tensors.push(Tensor { position, name, spec, variant, choice, block_rows });
         Ok(())
     }
 
@@ -174,7 +199,8 @@ pub fn choose(recipe: &Config, specs: &[ParamSpec]) -> Result<(Vec<Choice>, Vec<
     for spec in specs {
         let selected = indices(&recipe.groups, |group| group.selects(&spec.names, spec.shape.len()));
         let groups: Vec<&Group> = selected.iter().map(|&group| &recipe.groups[group]).collect();
-        let defaults = indices(&recipe.base.rule(&groups).defaults, |default| default.globs.matches(&spec.names));
+        let matches = |default: &NamedDefault| default.globs.as_ref().is_none_or(|globs| globs.matches(&spec.names));
+        let defaults = indices(&recipe.base.rule(&groups).defaults, matches);
         let key = (selected, defaults, spec.group);
         if !known.contains_key(&key) {
             known.insert(key.clone(), choices.len());
@@ -189,11 +215,47 @@ fn indices<T>(items: &[T], keep: impl Fn(&T) -> bool) -> Vec<usize> {
     (0..items.len()).filter(|&index| keep(&items[index])).collect()
 }
 
-fn level(block: Block) -> Level {
+/// Whether the clip rule or an optimizer may use one of these words.
+fn uses(recipe: &Config, optimizer: &Bound, words: &[&str]) -> bool {
+    recipe.clip.iter().chain([optimizer]).any(|bound| may_use(&bound.rule, words))
+}
+
+/// See [`Tensor::block_rows`]. In a stack, each matrix is cut in the same way.
+fn block_rows(
+    spec: &ParamSpec,
+    name: &str,
+    block: &Block,
+    asked: &Span,
+    head_dim: Option<usize>,
+) -> Result<Vec<usize>> {
+    let all = if spec.is_stack && spec.rows() > 0 { spec.shape[spec.shape.len() - 2] } else { spec.rows() };
+    let refuse = |what: String| {
+        asked.error(format!("{what} `{name}`, which has {all}"), "give it another `block` in a [[group]]")
+    };
+    let rows = match (block, head_dim) {
+        _ if spec.shape.len() < 2 => 1,
+        (Block::Listed(rows), _) if rows.iter().sum::<u64>() == all as u64 => {
+            return Ok(rows.iter().map(|&rows| rows as usize).collect());
+        }
+        (Block::Listed(rows), _) if all > 0 => {
+            return Err(refuse(format!("blocks of {rows:?} rows do not add up to those of")));
+        }
+        (&Block::Rows(rows), _) => rows as usize,
+        (Block::Head, Some(rows @ 1..)) => rows,
+        (Block::Head, _) => {
+            let message = format!("`{name}` is cut into heads, whose size is not known");
+            return Err(asked.error(message, "pass `head_dim` when making the optimizer"));
+        }
+        (Block::Tensor | Block::Element | Block::Listed(_), _) => all.max(1),
+    };
+    if all.is_multiple_of(rows) { Ok(vec![rows]) } else { Err(refuse(format!("blocks of {rows} rows do not divide"))) }
+}
+
+fn level(block: &Block) -> Level {
     match block {
         Block::Tensor => Level::Tensor,
         Block::Rows(1) => Level::Row,
-        Block::Head | Block::Rows(_) => Level::Block,
+        Block::Head | Block::Rows(_) | Block::Listed(_) => Level::Block,
         Block::Element => Level::Element,
     }
 }
@@ -231,10 +293,23 @@ pub fn foreseen(recipe: &Config) -> Result<Vec<Class>> {
             let Choice { bound, storage, block, .. } =
                 recipe.base.choose(&groups, &defaults, recipe.steps(), &Host::default(), 0)?;
             let (param, grad) = (recipe.precision.master.format(recipe.precision.dtype), recipe.precision.dtype);
-            let class = Class { bound, block: level(block.0), param, grad, storage, resets: recipe.reset.is_some() };
+            let class = Class {
+                bound,
+                block: level(&block.0),
+                row: Level::Row,
+                is_matrix: true,
+                is_uneven: matches!(&block.0, Block::Listed(rows) if rows.iter().any(|&own| own != rows[0])),
+                example: None,
+                param,
+                grad,
+                storage,
+                resets: recipe.reset.is_some(),
+            };
             class.clone().position_in(&mut classes);
-            if storage == Storage::Int8 {
-                Class { storage: Storage::F32, ..class }.position_in(&mut classes);
+            let small = Class { storage: if storage == Storage::Int8 { Storage::F32 } else { storage }, ..class };
+            small.clone().position_in(&mut classes);
+            if uses(recipe, &small.bound, &["is_matrix", "column"]) {
+                Class { is_matrix: false, is_uneven: false, ..small }.position_in(&mut classes);
             }
             limits::VARIANTS.check(classes.len(), groups.first().map_or(&block.1, |group| &group.header))?;
         }

@@ -15,6 +15,10 @@ pub struct ParamSpec {
     pub(crate) grad: DType,
     pub(crate) shard: Option<Range<usize>>,
     pub(crate) copies: usize,
+    /// Each rank's shard, or none.
+    pub(crate) shards: Vec<Range<usize>>,
+    /// Whether its rows are those of its last axis. Only a trained tensor's spec has this set.
+    pub(crate) is_stack: bool,
     /// What it is called, where its names serve globs alone and need not be unique.
     pub(crate) label: Option<String>,
     /// Its entry of [`Host::groups`](crate::compiler::front::Host::groups).
@@ -25,7 +29,19 @@ impl ParamSpec {
     /// A dense row-major parameter whose gradient has the same type. An empty name is no name.
     pub fn new(name: impl Into<String>, shape: &[usize], dtype: DType) -> Self {
         let names = Some(name.into()).filter(|name| !name.is_empty()).into_iter().collect();
-        Self { names, shape: shape.to_vec(), dtype, grad: dtype, shard: None, copies: 1, label: None, group: 0 }
+        let (shape, shards) = (shape.to_vec(), vec![]);
+        Self {
+            names,
+            shape,
+            dtype,
+            grad: dtype,
+            shard: None,
+            copies: 1,
+            shards,
+            is_stack: false,
+            label: None,
+            group: 0,
+        }
     }
 
     /// Sets the type of its gradient.
@@ -56,6 +72,13 @@ impl ParamSpec {
     pub fn copies(mut self, ranks: usize) -> Self {
         self.shard.get_or_insert(0..self.shape.first().copied().unwrap_or(1));
         self.copies = ranks;
+        self
+    }
+
+    /// For a sharded step with matrix products: every rank's [`shard`](Self::shard), in the order of the ranks.
+    #[must_use]
+    pub fn all_shards(mut self, shards: impl IntoIterator<Item = Range<usize>>) -> Self {
+        self.shards = shards.into_iter().collect();
         self
     }
 
@@ -90,7 +113,11 @@ impl ParamSpec {
 
     /// How many rows it has. A vector is one row, and an empty tensor has none.
     pub(crate) fn rows(&self) -> usize {
-        if self.shape.len() < 2 || self.all_elements() == 0 { self.all_elements().min(1) } else { self.shape[0] }
+        match self.shape[..] {
+            _ if self.shape.len() < 2 || self.all_elements() == 0 => self.all_elements().min(1),
+            [.., columns] if self.is_stack => self.all_elements() / columns,
+            _ => self.shape[0],
+        }
     }
 
     /// How many rows this rank has elements of.

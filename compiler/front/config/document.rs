@@ -205,6 +205,15 @@ impl KeyValue {
         })
     }
 
+    /// Its key, or if that is not known, the same member of a list whose name is no plural: `eps1` for `eps = [a, b]`.
+    pub fn key_among(&self, is_known: impl Fn(&str) -> bool) -> String {
+        let written = spelling::key(self.span.text().trim_matches(['"', '\'']));
+        let number = written.strip_suffix('s').and_then(|stem| self.key.strip_prefix(stem));
+        let whole =
+            number.map(|number| format!("{written}{number}")).filter(|key| !is_known(&self.key) && is_known(key));
+        whole.unwrap_or_else(|| self.key.clone())
+    }
+
     fn with(&self, item: &Item) -> Self {
         Self { key: self.key.clone(), span: self.span.clone(), item: item.clone() }
     }
@@ -261,11 +270,11 @@ impl KeyValue {
     }
 
     /// One of a few words.
-    pub fn word<T: Copy>(&self, words: &[(&str, T)]) -> Result<T> {
+    pub fn word<T: Clone>(&self, words: &[(&str, T)]) -> Result<T> {
         let known: Vec<&str> = words.iter().map(|word| word.0).collect();
         let text = self.text().map_err(|_| self.expected(&format!("one of {}", known.join(", "))))?;
         let found = words.iter().find(|word| word.0 == spelling::word(text));
-        found.map(|word| word.1).ok_or_else(|| self.item.span.unknown(&self.key, text, &known))
+        found.map(|word| word.1.clone()).ok_or_else(|| self.item.span.unknown(&self.key, text, &known))
     }
 
     /// One glob, or a list of them.

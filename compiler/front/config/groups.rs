@@ -9,19 +9,22 @@ use super::document::{KeyValue, Table, Value};
 use super::formula::Setting;
 use super::host::{Host, HostGroup, LR_SCALE, Precedence};
 use super::hypers::{self, Bound, Given};
-use super::tables::Storage;
+use super::tables::{Storage, View};
 use crate::Result;
 use crate::compiler::front::rule::ast::{Expr, Form, Hyper, Rule, Statement};
 use crate::compiler::front::rule::expr::evaluate;
 use crate::compiler::front::text::globs::Globs;
 use crate::compiler::front::text::span::Span;
+use crate::compiler::front::text::{limits, spelling};
 
 /// The elements that share a `per block` value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Block {
     Tensor,
     Head,
     Rows(u64),
+    /// The rows of each, in order.
+    Listed(Vec<u64>),
     Element,
 }
 
@@ -31,23 +34,44 @@ impl Block {
 
     fn read(entry: &KeyValue) -> Result<Self> {
         let Value::Table(table) = &entry.item.value else { return entry.word(&Self::WORDS) };
-        table.allow("key of `block`", &["rows"])?;
-        table.read("rows", |rows| rows.integer(1))?.map(Self::Rows).ok_or_else(|| entry.expected("{ rows = N }"))
+        let is_unknown = |entry: &&KeyValue| spelling::key(entry.span.text().trim_matches(['"', '\''])) != "rows";
+        Table(table.0.iter().filter(is_unknown).cloned().collect()).allow("key of `block`", &["rows"])?;
+        let expected = || entry.expected("{ rows = N }, or { rows = [A, B, C] }");
+        limits::BLOCKS.check(table.0.len(), &entry.item.span)?;
+        // A list under a plural key has been taken apart.
+        let entries = table.0.iter().flat_map(KeyValue::each);
+        let rows =
+            entries.map(|rows| KeyValue { key: "rows".to_owned(), ..rows }.integer(1)).collect::<Result<Vec<_>>>()?;
+        match table.get("rows").map(|rows| &rows.item.value) {
+            _ if rows.is_empty() => Err(expected()),
+            Some(_) if table.0.len() > 1 => Err(expected()),
+            Some(Value::List(_)) | None => Ok(Self::Listed(rows)),
+            Some(_) => Ok(Self::Rows(rows[0])),
+        }
     }
 
     /// Reads the value of a rule's `default block = ..`.
     pub fn from_rule(value: &Expr) -> Result<Self> {
-        let word = value.span.text();
-        let found = Self::WORDS.iter().find(|known| known.0 == word);
-        found.map(|known| known.1).ok_or_else(|| value.span.unknown("block", word, &Self::WORDS.map(|known| known.0)))
+        word_in_rule("block", value, &Self::WORDS)
     }
 }
+
+/// Reads the value of a rule's default for a key that takes words.
+fn word_in_rule<T: Clone>(key: &str, value: &Expr, words: &[(&str, T)]) -> Result<T> {
+    let (word, known): (_, Vec<&str>) = (value.span.text(), words.iter().map(|known| known.0).collect());
+    let found = words.iter().find(|known| known.0 == word);
+    found.map(|known| known.1.clone()).ok_or_else(|| value.span.unknown(key, word, &known))
+}
+
+/// A group's key, unless a rule has a hyperparameter of this name.
+pub const VIEW: &str = "view";
 
 impl fmt::Display for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (Self::WORDS.iter().find(|word| word.1 == *self), self) {
             (Some(word), _) => f.pad(word.0),
             (None, Self::Rows(rows)) => f.pad(&format!("{rows} rows")),
+            (None, Self::Listed(rows)) => f.pad(&format!("{rows:?} rows")),
             (None, _) => Ok(()),
         }
     }
@@ -68,14 +92,17 @@ pub struct Group {
     lr_scale: Option<f64>,
     storage: Option<Storage>,
     pub block: Option<(Block, Span)>,
+    view: Option<View>,
     frozen: Option<bool>,
 }
 
 impl Group {
     /// Reads a group that chooses `rule`, in a recipe whose optimizers are `rules`.
     pub fn read(table: &Table, header: &Span, rule: Option<Arc<Rule>>, rules: &[&Arc<Rule>]) -> Result<Self> {
-        let own = ["match", "max_ndim", "rule", "source", "lr_scale", "state", "block", "frozen"];
+        let mut own = vec!["match", "max_ndim", "rule", "source", "lr_scale", "state", "block", "frozen"];
         let rules = rule.as_ref().map_or(rules.to_vec(), |rule| vec![rule]);
+        let has_view = rules.iter().all(|rule| rule.hyper(VIEW).is_none());
+        own.extend(has_view.then_some(VIEW));
         let group = Self {
             header: header.clone(),
             given: hypers::given(table, "key of [[group]]", &own, &rules)?,
@@ -84,6 +111,7 @@ impl Group {
             lr_scale: table.read(LR_SCALE, read_lr_scale)?,
             storage: table.read("state", Storage::read)?,
             block: table.read("block", |entry| Ok((Block::read(entry)?, entry.item.span.clone())))?,
+            view: table.get(VIEW).filter(|_| has_view).map(View::read).transpose()?,
             frozen: table.read("frozen", KeyValue::truth)?,
             rule: rule.clone(),
         };
@@ -102,6 +130,7 @@ impl Group {
     pub fn to_json(&self) -> Json {
         let block = |(block, _): &(Block, Span)| match block {
             Block::Rows(rows @ 2..) => json!({ "rows": rows }),
+            Block::Listed(rows) => json!({ "rows": rows }),
             block => json!(block.to_string()),
         };
         let fixed = [
@@ -111,6 +140,7 @@ impl Group {
             ("lr_scale", json!(self.lr_scale)),
             ("state", json!(self.storage)),
             ("block", json!(self.block.as_ref().map(block))),
+            (VIEW, json!(self.view)),
             ("frozen", json!(self.frozen)),
         ];
         let mut table: Map<_, _> =
@@ -139,6 +169,7 @@ pub struct Choice {
     pub storage: Storage,
     /// The block, and where it was asked for.
     pub block: (Block, Span),
+    pub view: View,
     pub frozen: bool,
     /// The host's group that it is for.
     pub group: usize,
@@ -206,8 +237,8 @@ impl Choice {
                 && hyper.default.as_ref().is_some_and(is_derived)
                 && self.given.iter().all(|(key, _)| key != hyper.name.text())
         };
-        let listed = hypers.iter().zip(&self.bound.settings).filter(|(hyper, _)| !follows(hyper));
-        let entries = listed.map(|(hyper, setting)| (hyper.name.text().to_owned(), setting.to_json()));
+        let listed = hypers.iter().zip(self.bound.entries()).filter(|(hyper, _)| !follows(hyper));
+        let entries = listed.map(|(_, entry)| entry);
         entries.chain([(LR_SCALE.to_owned(), json!(self.lr_scale))]).collect::<Map<_, _>>().into()
     }
 }
@@ -242,10 +273,11 @@ impl Base {
     ) -> Result<Choice> {
         let rule = self.rule(groups);
         let mut given = self.given.clone();
-        let mut block = (Block::Tensor, rule.name.clone());
+        let (mut block, mut view) = ((Block::Tensor, rule.name.clone()), View::Flat);
         for default in defaults.iter().rev().map(|&index| &rule.defaults[index]) {
             match default.key.text() {
                 "block" => block = (Block::from_rule(&default.value)?, default.value.span.clone()),
+                VIEW if rule.hyper(VIEW).is_none() => view = word_in_rule(VIEW, &default.value, View::WORDS)?,
                 key => given.push((key.to_owned(), default.value.clone())),
             }
         }
@@ -269,6 +301,7 @@ impl Base {
             own_lr_scale: lr_scale,
             storage: last().find_map(|group| group.storage).unwrap_or(self.storage),
             block: last().find_map(|group| group.block.clone()).unwrap_or(block),
+            view: last().find_map(|group| group.view).unwrap_or(view),
             frozen: last().find_map(|group| group.frozen).unwrap_or(false),
             group,
             given,

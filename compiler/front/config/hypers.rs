@@ -16,7 +16,10 @@ pub type Given = Vec<(String, Expr)>;
 /// Reads the entries of a table other than `own`, each of which one of the rules must declare.
 pub fn given(table: &Table, what: &str, own: &[&str], rules: &[&Arc<Rule>]) -> Result<Given> {
     let declared = rules.iter().flat_map(|rule| &rule.hypers).map(|hyper| hyper.name.text());
-    table.allow(what, &declared.chain(own.iter().copied()).collect::<Vec<_>>())?;
+    let known: Vec<&str> = declared.chain(own.iter().copied()).collect();
+    let mut table = table.clone();
+    table.0.iter_mut().for_each(|entry| entry.key = entry.key_among(|key| known.contains(&key)));
+    table.allow(what, &known)?;
     let entries = table.0.iter().filter(|entry| !own.contains(&entry.key.as_str()));
     entries.map(|entry| Ok((entry.key.clone(), entry.formula()?))).collect()
 }
@@ -47,10 +50,14 @@ impl Bound {
 
         let mut bound = Self { rule: rule.clone(), settings: vec![], conditions: vec![], warnings: vec![] };
         // A default or a range may use the hyperparameters that are declared before it.
-        let mut earlier = Known(vec![]);
+        let mut earlier =
+            Known(rule.words().filter_map(|word| Some((word, Setting::Value(rule.word(word)?)))).collect());
         for hyper in &rule.hypers {
             let name = hyper.name.text();
             let (setting, span) = match (user(name), &hyper.default) {
+                (Some(expr), _) | (None, Some(expr)) if !hyper.words.is_empty() => {
+                    (word(rule, hyper, expr)?, &expr.span)
+                }
                 (Some(expr), _) if name == STEPS => (known(&run).setting(expr)?, &expr.span),
                 (Some(expr), _) if hyper.of_steps => (outside.stretch(expr, &length)?, &expr.span),
                 (None, Some(expr)) if hyper.of_steps => (earlier.stretch(expr, &length)?, &expr.span),
@@ -141,7 +148,22 @@ impl Bound {
 
     pub fn to_json(&self) -> Value {
         let mut table = Map::from_iter([("rule".to_owned(), json!(self.rule.name.text()))]);
-        table.extend(self.rule.hypers.iter().zip(&self.settings).map(|(h, s)| (h.name.text().to_owned(), s.to_json())));
+        table.extend(self.entries());
         table.into()
     }
+
+    /// Each hyperparameter's name and value.
+    pub fn entries(&self) -> impl Iterator<Item = (String, Value)> {
+        self.rule.hypers.iter().zip(&self.settings).map(|(hyper, setting)| {
+            let word = self.rule.words().nth(setting.number() as usize).filter(|_| !hyper.words.is_empty());
+            (hyper.name.text().to_owned(), word.map_or_else(|| setting.to_json(), |word| json!(word)))
+        })
+    }
+}
+
+/// The value of a hyperparameter that is one of some words.
+fn word(rule: &Rule, hyper: &Hyper, expr: &Expr) -> Result<Setting> {
+    let (text, words): (_, Vec<&str>) = (expr.span.text(), hyper.words.iter().map(Span::text).collect());
+    let value = words.iter().find(|word| word.eq_ignore_ascii_case(text)).and_then(|word| rule.word(word));
+    value.map(Setting::Value).ok_or_else(|| expr.span.unknown(hyper.name.text(), text, &words))
 }

@@ -130,7 +130,9 @@ impl Config {
     pub(crate) fn examples(&self) -> (Vec<String>, usize) {
         let defaults = self.groups.iter().map(|group| self.base.rule(&[group]).clone()).chain([self.base.rule.clone()]);
         let mut names = std::collections::BTreeSet::new();
-        defaults.for_each(|rule| names.extend(rule.defaults.iter().map(|default| default.globs.example())));
+        defaults.for_each(|rule| {
+            names.extend(rule.defaults.iter().flat_map(|default| &default.globs).map(|globs| globs.example()))
+        });
         let globs = self.groups.iter().map(|group| &group.globs).chain(self.reset.iter().map(|reset| &reset.globs));
         names.extend(globs.flatten().map(|globs| globs.example()));
         let blocks = self.groups.iter().filter_map(|group| {
@@ -140,6 +142,14 @@ impl Config {
             names.into_iter().collect(),
             blocks.fold(2, |rows, block| if rows.is_multiple_of(block) { rows } else { rows.saturating_mul(block) }),
         )
+    }
+
+    /// The rows that a made-up matrix must have, if its group lists its blocks.
+    pub(crate) fn listed_rows(&self, names: &[String], ndim: usize) -> Option<usize> {
+        let mut blocks =
+            self.groups.iter().rev().filter(|group| group.selects(names, ndim)).flat_map(|group| &group.block);
+        let (Block::Listed(rows), _) = blocks.next()? else { return None };
+        Some(rows.iter().sum::<u64>() as usize)
     }
 
     pub(crate) fn is_from_library(&self) -> bool {

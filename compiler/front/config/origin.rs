@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Config;
 use super::document::{KeyValue, Table, Value};
-use super::groups::{Base, Group};
+use super::groups::{Base, Group, VIEW};
 use super::host::Host;
 use super::hypers::{self, Bound};
 use super::rules::{RESERVED, Rules, library_names};
@@ -105,8 +105,9 @@ impl Origin {
 
     /// Leaves out the text's hyperparameters that none of these rules has. They were for a rule that has been replaced.
     fn drop_stale(&self, table: &mut Table, rules: &[&Arc<Rule>]) {
-        let is_known = |key: &str| RESERVED.contains(&key) || rules.iter().any(|rule| rule.hyper(key).is_some());
-        table.0.retain(|entry| is_known(&entry.key) || entry.span.within(&self.file).is_none());
+        let is_known =
+            |key: &str| RESERVED.contains(&key) || key == VIEW || rules.iter().any(|rule| rule.hyper(key).is_some());
+        table.0.retain(|entry| is_known(&entry.key_among(is_known)) || entry.span.within(&self.file).is_none());
     }
 
     pub fn table(&self, name: &str) -> Result<Option<Table>> {

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::document::{KeyValue, Table};
+use super::groups::VIEW;
 use crate::Result;
 use crate::compiler::front::rule::ast::{Hyper, Kind, Rule};
-use crate::compiler::front::rule::parse;
+use crate::compiler::front::rule::{inline, parse};
 use crate::compiler::front::text::encoding::read_text;
 use crate::compiler::front::text::span::{Span, suggest};
 use crate::compiler::front::text::{habits, library, spelling};
@@ -126,6 +127,16 @@ fn check_header(rule: &Rule) -> Result<()> {
             return Err(name.error(format!("`{text}` is declared twice"), "remove one of the two"));
         }
     }
+    for hyper in &rule.hypers {
+        inline::check_distinct(&hyper.words)?;
+        let is_taken = |word: &&Span| {
+            rule.hyper(word.text()).is_some() || ["grad", "param", "t", "step", "factor"].contains(&word.text())
+        };
+        if let Some(word) = hyper.words.iter().find(is_taken) {
+            return Err(word.error(format!("a word cannot be `{}`", word.text()), "that name has another use"));
+        }
+    }
+    inline::check_definitions(&rule.definitions)?;
     if rule.kind == Kind::Optimizer && rule.hyper("lr").is_none() {
         return Err(rule
             .name
@@ -137,7 +148,7 @@ fn check_header(rule: &Rule) -> Result<()> {
                 .key
                 .error("only an optimizer has defaults by name", "other rules see every tensor alike"));
         }
-        let known: Vec<&str> = rule.hypers.iter().map(|hyper| hyper.name.text()).chain(["block"]).collect();
+        let known: Vec<&str> = rule.hypers.iter().map(|hyper| hyper.name.text()).chain(["block", VIEW]).collect();
         if !known.contains(&default.key.text()) {
             return Err(default.key.unknown("hyperparameter", default.key.text(), &known));
         }

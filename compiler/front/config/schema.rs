@@ -48,13 +48,16 @@ fn hypers(rule: &Rule) -> Vec<(String, Value)> {
         let members = (1..).map_while(|n| rule.hyper(&format!("{stem}{n}"))).map(|at| setting(&rule.hypers[at]));
         let list =
             json!({ "type": "array", "minItems": 2, "items": members.collect::<Value>(), "additionalItems": false });
-        keys.push((format!("{stem}s"), list));
+        keys.push((format!("{}s", stem.trim_end_matches('s')), list));
     }
     keys
 }
 
 /// A default or a bound that depends on another hyperparameter is left out.
 fn setting(hyper: &Hyper) -> Value {
+    if !hyper.words.is_empty() {
+        return json!({ "enum": hyper.words.iter().map(Span::text).collect::<Value>() });
+    }
     let number = |expr| evaluate(expr, &[]).ok().filter(|value| value.is_finite());
     let mut setting = json!({ "type": ["number", "string", "boolean"] });
     if let Some(default) = hyper.default.as_ref().and_then(number) {

@@ -44,6 +44,14 @@ words! {
     /// Which calls the clock counts.
     Clock { Applied = "applied", Attempted = "attempted" }
 }
+words! {
+    /// How a tensor of more than two axes is taken as matrices.
+    View { Flat = "flat", Stack = "stack" }
+}
+words! {
+    /// What multiplies matrices on a GPU.
+    Products { Auto = "auto", Cublas = "cublas", Tiles = "tiles" }
+}
 
 impl Master {
     /// How a parameter of this type is stored.
@@ -63,10 +71,11 @@ pub struct Precision {
     pub dtype: DType,
     pub master: Master,
     pub state: Storage,
+    pub casts: bool,
 }
 
 impl Precision {
-    pub const KEYS: &[&str] = &["dtype", "master", "state"];
+    pub const KEYS: &[&str] = &["dtype", "master", "state", "casts"];
 
     pub fn read(table: &Table) -> Result<Self> {
         table.allow("key of [precision]", Self::KEYS)?;
@@ -75,11 +84,14 @@ impl Precision {
             dtype: table.read("dtype", |entry| entry.word(&dtypes))?.unwrap_or(DType::F32),
             master: table.read("master", Master::read)?.unwrap_or(Master::Full),
             state: table.read("state", Storage::read)?.unwrap_or(Storage::F32),
+            casts: table.read("casts", KeyValue::truth)?.unwrap_or(true),
         })
     }
 
     pub fn to_json(&self) -> Value {
-        json!({ "dtype": self.dtype.to_string(), "master": self.master, "state": self.state })
+        // Left out while it is on, so that checkpoints which lack the key show no difference.
+        let casts = (!self.casts).then_some(false);
+        json!({ "dtype": self.dtype.to_string(), "master": self.master, "state": self.state, "casts": casts })
     }
 }
 
@@ -200,6 +212,8 @@ pub struct StepMode {
     pub eager: bool,
     pub release: bool,
     pub bucket: u64,
+    pub scratch: u64,
+    pub products: Products,
 }
 
 impl StepMode {
@@ -208,7 +222,10 @@ impl StepMode {
     fn read(table: &Table) -> Result<Self> {
         let is_on = |key| table.read(key, KeyValue::truth).map(|value| value == Some(true));
         let bucket = table.read("bucket", |entry| entry.integer(1))?.unwrap_or(1 << 24);
-        let mode = Self { offload: is_on("offload")?, eager: is_on("eager")?, release: is_on("release")?, bucket };
+        let scratch = table.read("scratch", |entry| entry.integer(0))?.unwrap_or(1 << 28);
+        let products = table.read("products", Products::read)?.unwrap_or(Products::Auto);
+        let (offload, eager, release) = (is_on("offload")?, is_on("eager")?, is_on("release")?);
+        let mode = Self { offload, eager, release, bucket, scratch, products };
         match table.get("eager").filter(|_| mode.eager && !mode.offload) {
             Some(entry) => Err(entry.item.span.error(
                 "`step.eager` previews the step on the host, and so needs `step.offload`",
@@ -225,7 +242,8 @@ impl StepMode {
 }
 
 impl Step {
-    pub const KEYS: &[&str] = &["clock", "max_skips", "seed", "offload", "eager", "release", "bucket"];
+    pub const KEYS: &[&str] =
+        &["clock", "max_skips", "seed", "offload", "eager", "release", "bucket", "scratch", "products"];
 
     pub fn read(table: &Table) -> Result<Self> {
         table.allow("key of [step]", Self::KEYS)?;

@@ -43,10 +43,23 @@ pub fn step(recipe: &Config, classes: &[Class], fusion: Fusion) -> Result<Progra
             let Lowering { graph, variants, variables, active, .. } = lowering;
             let program = Program { graph, variants, variables, fused: fusion == Fusion::Fused, halves: None };
             let halves = is_per_tensor.then(|| Box::new(release::halves(&program, verdict.applied, &active)));
+            check_vectors(&program, classes)?;
             return Ok(Program { halves, ..program });
         }
         absent = lowering.absent;
     }
+}
+
+/// Refuses a model in which a vector or a scalar reaches a product.
+fn check_vectors(program: &Program, classes: &[Class]) -> Result<()> {
+    let mut vectors = program.multiplies().map(|(variant, _)| &classes[variant]).filter(|class| !class.is_matrix);
+    let Some((name, rule)) = vectors.find_map(|class| Some((class.example.as_ref()?, &class.bound.rule.name))) else {
+        return Ok(());
+    };
+    Err(rule.error(
+        format!("`{name}` has fewer than two axes, and `{}` multiplies it as a matrix", rule.text()),
+        "give such parameters another rule, in a [[group]] with `max_ndim = 1` and `rule = \"adamw\"`",
+    ))
 }
 
 /// A program under construction.
@@ -89,9 +102,12 @@ impl<'a> Lowering<'a> {
             baseline::add_master_copy(&mut arrays, fusion);
             let block =
                 if class.block == Level::Tensor { String::new() } else { format!(" by {}", class.block.noun()) };
-            Variant { label: format!("{}{block}", class.bound.rule.name.text()), arrays, updates: vec![] }
+            let kind = if class.is_matrix { "" } else { " for vectors" };
+            let label = format!("{}{block}{kind}", class.bound.rule.name.text());
+            Variant { label, block: class.block, is_uneven: class.is_uneven, arrays, updates: vec![] }
         };
-        let mut graph = Graph::default();
+        let variants: Vec<Variant> = classes.iter().map(variant).collect();
+        let mut graph = Graph::new(&variants);
         Self {
             recipe,
             classes,
@@ -102,7 +118,7 @@ impl<'a> Lowering<'a> {
             active: (0..classes.len()).map(|variant| graph.input(variant, Input::Active)).collect(),
             graph,
             restarts: vec![],
-            variants: classes.iter().map(variant).collect(),
+            variants,
             variables: Var::NAMES.iter().map(|&name| name.to_owned()).collect(),
             absent,
         }
@@ -220,6 +236,7 @@ impl<'a> Lowering<'a> {
 
     fn store(&mut self, variant: usize, array: usize, value: Id) -> Store {
         let stochastic = self.variants[variant].arrays[array].format.is_stochastic();
+        let value = self.graph.at_level(value, Level::Element);
         Store { array, value, key: stochastic.then(|| self.key(variant, array)), may_be_infinite: false }
     }
 
@@ -241,7 +258,7 @@ impl<'a> Lowering<'a> {
                 _ if hyper.is_const => (self.graph.number(setting.number()), Level::Run),
                 _ => (stored(&mut self.graph, n), level),
             };
-            Ok(Typed { id: self.graph.name(id, hyper.name.text()), level })
+            Ok(Typed::new(self.graph.name(id, hyper.name.text()), level))
         };
         bound.settings.iter().enumerate().map(hyper).collect()
     }
@@ -263,12 +280,13 @@ impl<'a> Lowering<'a> {
         let scaled = self.graph.mul(lr.id, lr_scale);
         let scheduled = self.graph.mul(scaled, factor);
         self.graph.name(lr_scale, "lr_scale");
-        *lr = Typed { id: self.graph.name(scheduled, "lr"), level: Level::Tensor };
+        *lr = Typed::new(self.graph.name(scheduled, "lr"), Level::Tensor);
         Ok(hypers)
     }
 
     fn rule_variant(&self, variant: usize) -> RuleVariant {
-        RuleVariant { index: variant, block: self.classes[variant].block }
+        let Class { block, row, is_matrix, .. } = self.classes[variant];
+        RuleVariant { index: variant, block, row, is_matrix }
     }
 
     fn commit(&mut self, rule: &Lowered, verdict: &Verdict) -> Result<()> {

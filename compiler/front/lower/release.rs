@@ -73,7 +73,7 @@ struct Rewritten<'a> {
 impl<'a> Rewritten<'a> {
     /// The writes are left for the caller to add.
     fn new(old: &'a Program, mut replace: impl FnMut(&mut Graph, Id) -> Option<Id>) -> Self {
-        let (mut graph, mut moved) = (Graph::default(), Vec::<Id>::new());
+        let (mut graph, mut moved) = (Graph::new(&old.variants), Vec::<Id>::new());
         for id in old.graph.ids() {
             let node = &old.graph[id];
             let new = replace(&mut graph, id).unwrap_or_else(|| match node.op.map(|operand| moved[operand.index()]) {

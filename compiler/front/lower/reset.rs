@@ -85,7 +85,7 @@ pub const SEARCH_ROUNDS: usize = 11;
 /// ordered as their bits are, so counting the magnitudes below seven candidates settles three bits.
 pub fn threshold_search(recipe: &Config, step: &Program) -> Option<Program> {
     recipe.reset.as_ref().filter(|reset| reset.mode == Mode::Magnitude)?;
-    let mut g = Graph::default();
+    let mut g = Graph::new(&step.variants);
     for (variant, array) in step.variants.iter().enumerate().filter_map(|(n, v)| Some((n, first_state(v)?))) {
         let fields = [TensorField::Digit, TensorField::Threshold].map(Place::TensorField);
         let [digit, found] = fields.map(|place| g.insert(Op::Read(place), Level::Tensor, Some(variant)));

@@ -1,12 +1,11 @@
 //! Checks and lowers the statements of one rule.
 
-use std::collections::HashMap;
-
 use super::state::Declared;
 use super::{Inputs, Lowering};
 use crate::Result;
-use crate::compiler::front::rule::ast::{Expr, Kind, Rule, State, Statement};
+use crate::compiler::front::rule::ast::{Expr, Kind, Repeat, Rule, State, Statement};
 use crate::compiler::front::rule::expr::{Scope, Typed, Value, is_constant};
+use crate::compiler::front::rule::inline::Visible;
 use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{Cover, Id, Level, Var};
 
@@ -37,11 +36,16 @@ impl Lowering<'_> {
         inputs: &[Inputs],
     ) -> Result<Lowered> {
         let own = variants.iter().map(|&variant| self.rule_variant(variant)).collect();
-        let mut scope =
-            Scope { variants: own, covered: self.active.clone(), names: HashMap::new(), cover: Cover::Active };
+        let mut scope = Scope {
+            visible: Visible::new(&rule.definitions),
+            sees_tensors: rule.kind != Kind::Schedule,
+            casts: self.recipe.precision.casts,
+            without_products: (rule.kind == Kind::Clip).then_some("a clip rule"),
+            ..Scope::new(own, self.active.clone())
+        };
         let step = self.var(Var::Step);
         let input =
-            |pick: fn(&Inputs) -> Id, level| variants.iter().map(|&v| Typed { id: pick(&inputs[v]), level }).collect();
+            |pick: fn(&Inputs) -> Id, level| variants.iter().map(|&v| Typed::new(pick(&inputs[v]), level)).collect();
         let mut names: Vec<(&str, Value)> = vec![("step", scope.broadcast(step))];
         if rule.kind != Kind::Schedule {
             names.push(("grad", input(|inputs| inputs.grad, Level::Element)));
@@ -51,11 +55,14 @@ impl Lowering<'_> {
         names.extend(
             rule.hypers.iter().enumerate().map(|(n, h)| (h.name.text(), hypers.iter().map(|own| own[n]).collect())),
         );
+        let words = rule.words().filter_map(|word| Some((word, rule.word(word)?)));
+        names.extend(words.map(|(word, value)| (word, scope.broadcast(self.graph.number(value)))));
         scope.names = names.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         // A start value is also needed for a tensor without a gradient.
         let covered = vec![self.graph.number(1.0); self.classes.len()];
-        let mut at_start = Scope { cover: Cover::All, covered, ..scope.clone() };
-        at_start.names.retain(|name, _| name == "param" || rule.hyper(name).is_some());
+        let mut at_start =
+            Scope { cover: Cover::All, covered, without_products: Some("a start value"), ..scope.clone() };
+        at_start.names.retain(|name, _| name == "param" || rule.hyper(name).is_some() || rule.word(name).is_some());
 
         let is_optimizer = rule.kind == Kind::Optimizer;
         let mut lowered = Lowered { is_optimizer, result: vec![], states: vec![], reports: vec![], skips: vec![] };
@@ -73,6 +80,11 @@ impl Lowering<'_> {
                     check_new(rule, name, &lowered)?;
                     (name, scope.lower(&mut self.graph, expr)?)
                 }
+                Statement::Repeat(repeat) => {
+                    check_loop(rule, repeat, &lowered)?;
+                    scope.repeat(&mut self.graph, repeat)?;
+                    continue;
+                }
                 Statement::Assign(name, expr) => (name, self.assign(rule, &scope, name, expr, &mut lowered)?),
                 Statement::Report(name, expr) => {
                     lowered.reports.push((name.clone(), self.run_value(&scope, expr, "a report")?));
@@ -88,8 +100,7 @@ impl Lowering<'_> {
                         .error("only a clip rule may skip a step", "move this to the recipe's clip rule"));
                 }
             };
-            value.iter().for_each(|typed| _ = self.graph.name(typed.id, name.text()));
-            scope.names.insert(name.text().to_owned(), value);
+            scope.bind(&mut self.graph, name, value);
         }
         if lowered.result.is_empty() {
             if rule.kind != Kind::Clip {
@@ -123,7 +134,12 @@ impl Lowering<'_> {
             }
         };
         for (new, old) in value.iter_mut().zip(&*target) {
-            if new.level > old.level {
+            if !new.matrix.is_block() {
+                return Err(expr
+                    .span
+                    .error(format!("`{text}` is rows by columns, and this is {}", new.matrix), new.matrix.hint()));
+            }
+            if new.level.join(old.level) != old.level {
                 let message = format!(
                     "`{text}` has one value per {}, and this has one per {}",
                     old.level.noun(),
@@ -131,7 +147,7 @@ impl Lowering<'_> {
                 );
                 return Err(expr.span.error(message, mismatch_hint(new.level)));
             }
-            new.level = old.level;
+            *new = Typed::new(new.id, old.level);
         }
         target.clone_from(&value);
         Ok(value)
@@ -175,6 +191,20 @@ fn check_start(state: &State, body: &Scope, at_start: &Scope) -> Result<()> {
     let per = state_level.map(|level| format!(" per {}", level.text())).unwrap_or_default();
     let hint = format!("to set it in every step, write `state {state}{per}`, and on the next line `{state} = {value}`");
     Err(span.error(format!("a start value may use `param` and hyperparameters, but not `{name}`"), hint))
+}
+
+/// Refuses a loop that binds a name which the rule must assign.
+fn check_loop(rule: &Rule, repeat: &Repeat, lowered: &Lowered) -> Result<()> {
+    let check = |name: &Span| {
+        let hint = "a loop assigns nothing: give the value a name of its own, and assign it after the loop";
+        check_new(rule, name, lowered).map_err(|_| name.error(format!("`{}` already exists", name.text()), hint))
+    };
+    repeat.names.iter().try_for_each(check)?;
+    repeat.body.iter().try_for_each(|statement| match statement {
+        Statement::Let(name, _) => check(name),
+        Statement::Repeat(inner) => check_loop(rule, inner, lowered),
+        _ => Ok(()),
+    })
 }
 
 /// Refuses a new name that would hide something that the rule must assign.

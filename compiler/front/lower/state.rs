@@ -8,7 +8,7 @@ use crate::compiler::front::rule::ast::{Kind, Rule, State, Statement};
 use crate::compiler::front::rule::expr::{RuleVariant, Scope, Typed, Value};
 use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{
-    Array, DType, Format, Id, Level, Op, Place, Prim, Program, Reduction, Role, Store, Turn, Update, Var,
+    Array, Cover, DType, Format, Id, Level, Op, Place, Prim, Program, Reduction, Role, Store, Turn, Update, Var,
 };
 
 /// One state of a rule.
@@ -74,7 +74,13 @@ impl Lowering<'_> {
         for (position, ((&RuleVariant { index: variant, .. }, &level), start)) in
             scope.variants.iter().zip(&levels).zip(start).enumerate()
         {
-            if start.level > level {
+            if !start.matrix.is_block() {
+                return Err(state.name.error(
+                    format!("`{name}` is rows by columns, and its start is {}", start.matrix),
+                    start.matrix.hint(),
+                ));
+            }
+            if start.level.join(level) != level {
                 let message = format!(
                     "`{name}` has one value per {}, and its start has one per {}",
                     level.noun(),
@@ -83,7 +89,7 @@ impl Lowering<'_> {
                 return Err(state.name.error(message, "start it from a number, or give it a finer level"));
             }
             if self.absent.contains(&(variant, declared.stored_as.clone())) {
-                declared.value.push(Typed { id: zero, level });
+                declared.value.push(Typed::new(zero, level));
                 continue;
             }
             let place = variable
@@ -113,7 +119,7 @@ impl Lowering<'_> {
             let (again, restarts) = (self.graph.or(fresh, cleared), self.graph.or(fresh, due));
             let first = self.graph.select(again, start.id, old);
             self.graph.name(old, name);
-            declared.value.push(Typed { id: first, level });
+            declared.value.push(Typed::new(first, level));
             declared.held.push(Held { position, variant, place, old, first, again, restarts, start: start.id });
         }
         Ok(declared)
@@ -166,6 +172,8 @@ impl Lowering<'_> {
 
     fn new_array(&mut self, rule: &Rule, state: &State, variant: usize, level: Level, name: &str) -> Place {
         let format = match self.classes[variant].storage {
+            // Column state is exact even where each column is one element.
+            _ if state.level.as_ref().is_some_and(|word| matches!(word.text(), "row" | "column")) => Format::F32,
             _ if state.exact || level < Level::Element || rule.kind != Kind::Optimizer => Format::F32,
             Storage::F32 => Format::F32,
             Storage::BF16 => Format::Stochastic(DType::BF16),
@@ -183,7 +191,7 @@ impl Lowering<'_> {
         let [zero, one] = [0.0, 1.0].map(|n| self.graph.number(n));
         for held in &state.held {
             let &Held { variant, place, old, first, .. } = held;
-            let Typed { id: new, level } = state.value[held.position];
+            let Typed { id: new, level, .. } = state.value[held.position];
             let mut active = self.active[variant];
             if let Some(restart) = state.restart {
                 shared(&state.value, &state.name)?;
@@ -210,7 +218,7 @@ impl Lowering<'_> {
                 let value = self.graph.select(applied, value, old);
                 self.graph.write(place, level, Some(variant), value);
                 if new != old {
-                    let is_sound = self.is_sound(new, held.start, level);
+                    let is_sound = self.is_sound(variant, new, held.start, level);
                     // Under release, a tensor is updated before the run's new state is known.
                     let is_late = level == Level::Run && self.is_per_tensor();
                     let sound = if is_late { &mut self.run_is_sound } else { &mut self.sound[variant] };
@@ -223,14 +231,21 @@ impl Lowering<'_> {
 
     /// Whether a value above element level is finite once it is stored, or is the infinity that it started from, as
     /// a running minimum's is.
-    fn is_sound(&mut self, new: Id, start: Id, level: Level) -> Id {
+    fn is_sound(&mut self, variant: usize, new: Id, start: Id, level: Level) -> Id {
         let g = &mut self.graph;
         let [size, start_size] = [new, start].map(|value| g.apply(Prim::Abs, &[value]));
         let is_finite = g.with(Prim::AtMost, size, if level == Level::Run { f64::MAX } else { f32::MAX.into() });
         let starts_infinite = g.with(Prim::Equal, start_size, f64::INFINITY);
         let is_start = g.apply(Prim::Equal, &[new, start]);
         let is_meant = g.only(starts_infinite, is_start);
-        g.or(is_meant, is_finite)
+        let is_sound = g.or(is_meant, is_finite);
+        if g[is_sound].level != Level::Column {
+            return is_sound;
+        }
+        // A pass can ask this of a piece's row, but not of its columns.
+        let is_unsound = g.not(is_sound);
+        let any = g.reduce(variant, Reduction::AbsMax, is_unsound, [level, Level::Tensor], Cover::Active);
+        g.not(any)
     }
 
     fn restart_when_idle(&mut self, held: &Held, array: usize, applied: Id) {
@@ -254,18 +269,12 @@ impl Lowering<'_> {
 }
 
 fn level(rule: &Rule, state: &State, variant: &RuleVariant) -> Result<Level> {
-    let levels = [
-        ("element", Level::Element),
-        ("row", Level::Row),
-        ("block", variant.block),
-        ("tensor", Level::Tensor),
-        ("run", Level::Run),
-    ];
-    let level = match &state.level {
-        None => Level::Element,
-        Some(word) => {
-            let found = levels.iter().find(|level| level.0 == word.text());
-            found.ok_or_else(|| word.unknown("level", word.text(), &levels.map(|level| level.0)))?.1
+    let level = match state.level.as_ref().map(|word| (word, word.text())) {
+        None | Some((_, "element")) => Level::Element,
+        Some((_, "run")) => Level::Run,
+        Some((word, text)) => {
+            let known = ["element", "row", "column", "block", "tensor", "run"];
+            variant.level(text).ok_or_else(|| word.unknown("level", text, &known))?
         }
     };
     if rule.kind == Kind::Schedule && level > Level::Run {

@@ -51,9 +51,21 @@ pub struct Rule {
     pub hypers: Vec<Hyper>,
     pub defaults: Vec<NamedDefault>,
     pub body: Vec<Statement>,
+    /// Those of its own file.
+    pub definitions: Definitions,
 }
 
 impl Rule {
+    /// The words that its hyperparameters can be. A word's value is its first position here.
+    pub fn words(&self) -> impl Iterator<Item = &str> {
+        self.hypers.iter().flat_map(|hyper| &hyper.words).map(Span::text)
+    }
+
+    /// The value of one of them.
+    pub fn word(&self, word: &str) -> Option<f64> {
+        self.words().position(|known| known == word).map(|position| position as f64)
+    }
+
     /// Whether a hyperparameter's default follows other hyperparameters.
     pub fn is_derived(&self, hyper: &Hyper) -> bool {
         hyper.default.iter().flat_map(Expr::names).any(|(name, _)| self.hyper(name).is_some())
@@ -83,6 +95,8 @@ pub struct Hyper {
     pub is_const: bool,
     pub default: Option<Expr>,
     pub range: Option<Interval>,
+    /// The words that it can be, if it is no number.
+    pub words: Vec<Span>,
     /// Whether it is a stretch of the run, which a number below 1 gives as a share.
     pub of_steps: bool,
 }
@@ -95,12 +109,45 @@ pub struct Interval {
     pub closed: [bool; 2],
 }
 
-/// `default key = value for "glob", ...`
+/// `default key = value for "glob", ...`, or without the globs
 #[derive(Debug)]
 pub struct NamedDefault {
     pub key: Span,
     pub value: Expr,
-    pub globs: Globs,
+    /// None for every parameter.
+    pub globs: Option<Globs>,
+}
+
+/// The functions and the tables of a file, in order.
+#[derive(Debug, Default)]
+pub struct Definitions {
+    pub functions: Vec<Function>,
+    pub tables: Vec<Table>,
+}
+
+/// `fn name(parameters) { body return result }`. The body has only `let` and `repeat`.
+#[derive(Debug)]
+pub struct Function {
+    pub name: Span,
+    pub parameters: Vec<Span>,
+    pub body: Vec<Statement>,
+    pub result: Expr,
+}
+
+/// `const name = [[a, b], [c, d]]`. Its rows have the same length.
+#[derive(Debug)]
+pub struct Table {
+    pub name: Span,
+    pub rows: Vec<Vec<Expr>>,
+}
+
+/// `repeat count { body }`, or `repeat names in table { body }`. The body has only `let` and `repeat`.
+#[derive(Debug)]
+pub struct Repeat {
+    pub names: Vec<Span>,
+    /// The count or the table.
+    pub over: Expr,
+    pub body: Vec<Statement>,
 }
 
 /// One line of a rule's body.
@@ -111,6 +158,25 @@ pub enum Statement {
     Assign(Span, Expr),
     Report(Span, Expr),
     Skip(Expr),
+    Repeat(Repeat),
+}
+
+impl Statement {
+    /// Its expressions, with those of the statements within it.
+    pub fn exprs(&self) -> Vec<&Expr> {
+        match self {
+            Self::State(state) => state.start.iter().collect(),
+            Self::Let(_, expr) | Self::Assign(_, expr) | Self::Report(_, expr) | Self::Skip(expr) => vec![expr],
+            Self::Repeat(repeat) => repeat.body.iter().flat_map(Self::exprs).chain([&repeat.over]).collect(),
+        }
+    }
+}
+
+impl Function {
+    /// All of its expressions.
+    pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        self.body.iter().flat_map(Statement::exprs).chain([&self.result])
+    }
 }
 
 /// `state name per level nonnegative exact = start`
@@ -149,6 +215,12 @@ impl Expr {
             Form::Name(own) => own == name,
             Form::Call(_, operands) => operands.iter().any(|operand| operand.mentions(name)),
         }
+    }
+
+    /// Each function and operator that it calls.
+    pub fn calls(&self) -> Vec<&str> {
+        let Form::Call(function, operands) = &self.form else { return vec![] };
+        operands.iter().flat_map(Self::calls).chain([function.text()]).collect()
     }
 
     /// Each name that occurs in it, with its place.

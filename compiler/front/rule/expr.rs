@@ -3,19 +3,31 @@
 //! A rule is lowered for all of its variants at once, because a reduction over `all` needs
 //! every variant's operand.
 
+use std::cell::Cell;
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use super::ast::{Expr, Form};
+use super::inline::Visible;
+use super::matrix::{self, MatrixType};
+use super::reduce::{REDUCTIONS, SCOPES};
 use crate::Result;
 use crate::compiler::front::text::span::{Span, suggest};
 use crate::compiler::front::text::{habits, limits};
-use crate::compiler::ir::{Cover, Graph, Id, Level, Op, Prim, Reduction};
+use crate::compiler::ir::{Cover, Dim, Graph, Id, Level, Prim};
 
-/// A node, and the level that the rule's text gives it. Folding may have made the node coarser.
+/// A node, and the level and the type that the rule's text gives it. Folding may have made the node coarser.
 #[derive(Clone, Copy, Debug)]
 pub struct Typed {
     pub id: Id,
     pub level: Level,
+    pub matrix: MatrixType,
+}
+
+impl Typed {
+    pub fn new(id: Id, level: Level) -> Self {
+        Self { id, level, matrix: MatrixType::BLOCK }
+    }
 }
 
 /// A value in each of a scope's variants.
@@ -26,26 +38,64 @@ pub type Value = Vec<Typed>;
 pub struct RuleVariant {
     /// Its number in the program.
     pub index: usize,
-    /// The level that `block` means here.
+    /// The levels that `block` and `row` mean here.
     pub block: Level,
+    pub row: Level,
+    pub is_matrix: bool,
+}
+
+impl RuleVariant {
+    /// The level that a word means here. A block of one row has an element in each column.
+    pub fn level(&self, word: &str) -> Option<Level> {
+        match word {
+            "row" => Some(self.row),
+            "column" if self.is_matrix && self.block <= Level::Block => Some(Level::Column),
+            "column" => Some(Level::Element),
+            "block" => Some(self.block),
+            "tensor" => Some(Level::Tensor),
+            _ => None,
+        }
+    }
+
+    /// The value of one of [`SHAPE`].
+    fn shape(&self, graph: &mut Graph, name: &str) -> Typed {
+        let id = match (name, self.block) {
+            ("is_matrix", _) => return Typed::new(graph.number(self.is_matrix.into()), Level::Tensor),
+            ("rows", Level::Row) | (_, Level::Element) => graph.number(1.0),
+            _ => graph.size(self.index, if name == "rows" { Dim::Rows } else { Dim::Columns }),
+        };
+        Typed::new(id, if self.block == Level::Block { Level::Block } else { Level::Tensor })
+    }
 }
 
 /// What an expression can see.
 #[derive(Clone)]
-pub struct Scope {
+pub struct Scope<'a> {
     pub variants: Vec<RuleVariant>,
     /// For each variant of the whole program, whether a tensor counts in a reduction over `all`.
     pub covered: Vec<Id>,
     pub names: HashMap<String, Value>,
+    pub visible: Visible<'a>,
     /// The tensors that its reductions are needed for.
     pub cover: Cover,
+    /// Whether it has the names of [`SHAPE`].
+    pub sees_tensors: bool,
+    /// Whether `bf16` and `fp16` round.
+    pub casts: bool,
+    /// What it is, if that can have no product.
+    pub without_products: Option<&'static str>,
+    pub spent: Rc<Spent>,
 }
 
-/// How many reductions of elements may wait for one another. Each can cost a pass over memory.
-const MAX_CHAIN: usize = 6;
+/// How much of a rule has been lowered. Calls and loops can make that far more than its text.
+#[derive(Default)]
+pub struct Spent {
+    operations: Cell<usize>,
+    pub(super) products: Cell<usize>,
+}
 
-const REDUCTIONS: [&str; 5] = ["sum", "mean", "norm", "rms", "amax"];
-const SCOPES: [&str; 4] = ["row", "block", "tensor", "all"];
+/// The names that describe a block.
+const SHAPE: [&str; 3] = ["rows", "columns", "is_matrix"];
 const CONSTANTS: [(&str, f64); 2] = [("pi", std::f64::consts::PI), ("inf", f64::INFINITY)];
 const FUNCTIONS: [(&str, usize); 11] = [
     ("sqrt", 1),
@@ -66,6 +116,15 @@ pub fn is_constant(name: &str) -> bool {
     CONSTANTS.iter().any(|constant| constant.0 == name)
 }
 
+fn built_in() -> impl Iterator<Item = &'static str> {
+    FUNCTIONS.iter().map(|function| function.0).chain(REDUCTIONS).chain(matrix::FUNCTIONS)
+}
+
+/// Whether the language has a function of this name.
+pub fn is_built_in(name: &str) -> bool {
+    built_in().any(|known| known == name)
+}
+
 /// Evaluates an expression of numbers and the given names.
 pub fn evaluate(expr: &Expr, names: &[(&str, f64)]) -> Result<f64> {
     let mut graph = Graph::default();
@@ -76,21 +135,49 @@ pub fn evaluate(expr: &Expr, names: &[(&str, f64)]) -> Result<f64> {
 
 /// Lowers an expression of numbers and the given run-level names.
 pub fn scalar(graph: &mut Graph, expr: &Expr, names: &[(&str, Id)]) -> Result<Id> {
-    let names = names.iter().map(|&(name, id)| (name.to_owned(), vec![Typed { id, level: Level::Run }]));
-    let variants = vec![RuleVariant { index: 0, block: Level::Tensor }];
-    let scope = Scope { variants, covered: vec![graph.number(1.0)], names: names.collect(), cover: Cover::Active };
+    let names = names.iter().map(|&(name, id)| (name.to_owned(), vec![Typed::new(id, Level::Run)]));
+    let variants = vec![RuleVariant { index: 0, block: Level::Tensor, row: Level::Row, is_matrix: true }];
+    let scope = Scope { names: names.collect(), ..Scope::new(variants, vec![graph.number(1.0)]) };
     Ok(scope.lower(graph, expr)?[0].id)
 }
 
-impl Scope {
+impl Scope<'_> {
+    /// One with no names, which sees no tensors.
+    pub fn new(variants: Vec<RuleVariant>, covered: Vec<Id>) -> Self {
+        let (names, visible, spent) = Default::default();
+        Self {
+            variants,
+            covered,
+            names,
+            visible,
+            cover: Cover::Active,
+            sees_tensors: false,
+            casts: true,
+            without_products: None,
+            spent,
+        }
+    }
+
+    /// Gives a value a name.
+    pub fn bind(&mut self, graph: &mut Graph, name: &Span, value: Value) {
+        value.iter().for_each(|typed| _ = graph.name(typed.id, name.text()));
+        self.names.insert(name.text().to_owned(), value);
+    }
+
+    pub(super) fn spend(&self, operations: usize, place: &Span) -> Result<()> {
+        self.spent.operations.set(self.spent.operations.get() + operations);
+        limits::INLINED.check(self.spent.operations.get(), place)
+    }
+
     /// The same run-level node in every variant.
     pub fn broadcast(&self, id: Id) -> Value {
-        vec![Typed { id, level: Level::Run }; self.variants.len()]
+        vec![Typed::new(id, Level::Run); self.variants.len()]
     }
 
     /// Checks an expression and adds it to the graph.
     pub fn lower(&self, graph: &mut Graph, expr: &Expr) -> Result<Value> {
         limits::NODES.check(graph.ids().len(), &expr.span)?;
+        self.spend(1, &expr.span)?;
         match &expr.form {
             Form::Number(value) => Ok(self.broadcast(graph.number(*value))),
             Form::Name(name) => self.look_up(graph, name, &expr.span),
@@ -98,16 +185,29 @@ impl Scope {
                 self.reduce(graph, function, operands)
             }
             Form::Call(function, operands) => {
+                if let Some(callee) = self.visible.function(function.text()) {
+                    return self.inline(graph, function, operands, callee);
+                }
                 self.check_call(function, operands)?;
                 let values = operands.iter().map(|operand| self.lower(graph, operand)).collect::<Result<Vec<_>>>()?;
-                let in_variant = |n: usize| {
-                    let ids: Vec<Id> = values.iter().map(|value| value[n].id).collect();
-                    let level = values.iter().map(|value| value[n].level).max().unwrap_or(Level::Run);
-                    Typed { id: call(graph, function.text(), &ids), level }
-                };
-                Ok((0..self.variants.len()).map(in_variant).collect())
+                self.apply(graph, function, operands, &values)
             }
         }
+    }
+
+    /// Lowers a checked call of a function or an operator of the language.
+    fn apply(&self, graph: &mut Graph, function: &Span, operands: &[Expr], values: &[Value]) -> Result<Value> {
+        let in_variant = |(n, variant)| {
+            let values: Vec<Typed> = values.iter().map(|value| value[n]).collect();
+            if matrix::is_call(function.text()) {
+                return self.matrix_call(graph, variant, function, operands, &values);
+            }
+            let ids: Vec<Id> = values.iter().map(|value| value.id).collect();
+            let level = values.iter().map(|value| value.level).fold(Level::Run, Level::join);
+            let matrix = MatrixType::common(operands, &values, function)?;
+            Ok(Typed { id: call(graph, function.text(), &ids), level, matrix })
+        };
+        self.variants.iter().enumerate().map(in_variant).collect()
     }
 
     fn look_up(&self, graph: &mut Graph, name: &str, span: &Span) -> Result<Value> {
@@ -117,7 +217,18 @@ impl Scope {
         if let Some(&(_, value)) = CONSTANTS.iter().find(|(known, _)| *known == name) {
             return Ok(self.broadcast(graph.number(value)));
         }
-        let mut known: Vec<&str> = self.names.keys().map(String::as_str).chain(CONSTANTS.map(|c| c.0)).collect();
+        let shape = SHAPE.into_iter().filter(|_| self.sees_tensors);
+        if shape.clone().any(|known| known == name) {
+            return Ok(self.variants.iter().map(|variant| variant.shape(graph, name)).collect());
+        }
+        if self.visible.table(name).is_some() {
+            return Err(span.error(
+                format!("`{name}` is a table, not a value"),
+                format!("loop over it with `repeat a, b in {name} {{ .. }}`"),
+            ));
+        }
+        let mut known: Vec<&str> =
+            self.names.keys().map(String::as_str).chain(CONSTANTS.map(|c| c.0)).chain(shape).collect();
         known.sort_unstable();
         let habit = habits::in_name(name, &known);
         Err(span.error(format!("unknown name `{name}`"), habit.unwrap_or_else(|| suggest(name, &known))))
@@ -126,103 +237,37 @@ impl Scope {
     fn check_call(&self, function: &Span, operands: &[Expr]) -> Result<()> {
         let (name, given) = (function.text(), operands.len());
         let is_operator = ["if", "and", "or", "not"].contains(&name)
-            || name.starts_with(['+', '-', '*', '/', '^', '<', '>', '=', '!']);
+            || name.starts_with(['+', '-', '*', '/', '^', '<', '>', '=', '!', '@', '\'']);
         let texts: Vec<&str> = operands.iter().map(|operand| operand.span.text()).collect();
         let scope = texts.get(1).copied().filter(|word| SCOPES.contains(word) && !self.names.contains_key(*word));
-        match FUNCTIONS.iter().find(|(known, _)| *known == name) {
+        match FUNCTIONS.into_iter().chain(matrix::FUNCTIONS.map(|name| (name, 1))).find(|(known, _)| *known == name) {
             Some(_) if matches!(name, "min" | "max") && (given == 1 || scope.is_some()) => {
                 let hint = habits::in_extreme(name, texts[0], scope.unwrap_or("tensor"));
                 Err(function.error(format!("`{name}` compares two values, and is no reduction"), hint))
             }
-            Some(&(_, wanted)) if wanted != given => {
+            Some((_, wanted)) if wanted != given => {
                 let hint = format!("write `{name}({})`", ["a", "b", "c"][..wanted].join(", "));
                 Err(function.error(format!("`{name}` is given {given} values, and takes {wanted}"), hint))
             }
             None if !is_operator => {
-                let known: Vec<&str> = FUNCTIONS.iter().map(|f| f.0).chain(REDUCTIONS).collect();
+                let known: Vec<&str> =
+                    built_in().map(|name| name as &str).chain(self.visible.function_names()).collect();
                 let hint = habits::in_call(name, &texts).unwrap_or_else(|| suggest(name, &known));
                 Err(function.error(format!("unknown function `{name}`"), hint))
             }
             _ => Ok(()),
         }
     }
-
-    fn reduce(&self, graph: &mut Graph, function: &Span, operands: &[Expr]) -> Result<Value> {
-        let name = function.text();
-        let [operand, scope] = operands else {
-            let hint = format!("write `{name}(value, scope)`, where the scope is row, block, tensor or all");
-            return Err(function.error(format!("`{name}` takes a value and a scope"), hint));
-        };
-        let kind = match name {
-            "sum" | "mean" => Reduction::Sum,
-            "norm" | "rms" => Reduction::SumSquares,
-            _ => Reduction::AbsMax,
-        };
-        let (mut reduced, mut counts, mut levels) = (vec![], vec![], vec![]);
-        for (variant, value) in self.variants.iter().zip(self.lower(graph, operand)?) {
-            let to = match scope.span.text() {
-                "row" => Level::Row,
-                "block" => variant.block,
-                "tensor" => Level::Tensor,
-                "all" => Level::Run,
-                other => return Err(scope.span.unknown("scope", other, &SCOPES)),
-            };
-            if value.level < to.max(Level::Tensor) {
-                let message = format!("there is nothing to reduce: this has one value per {}", value.level.noun());
-                let hint = format!("`{name}` needs a value that varies within its scope, `{}`", scope.span.text());
-                return Err(operand.span.error(message, hint));
-            }
-            // The square of a single element could leave f32.
-            let kind = if to == Level::Element && kind == Reduction::SumSquares { Reduction::AbsMax } else { kind };
-            reduced.push(graph.reduce(variant.index, kind, value.id, [value.level, to.max(Level::Tensor)], self.cover));
-            if chain(graph, reduced[reduced.len() - 1]) > MAX_CHAIN {
-                let message = format!("too many passes: this reduction waits for a chain of {MAX_CHAIN} others");
-                let hint = "each reads every element again; use a value that the last step left in state instead";
-                return Err(function.error(message, hint));
-            }
-            counts.push(graph.count(variant.index, value.level, to.max(Level::Tensor)));
-            levels.push(to);
-        }
-        if levels[0] == Level::Run {
-            reduced = vec![self.total(graph, kind.merge(), &reduced); self.variants.len()];
-            counts = vec![self.total(graph, Reduction::Sum, &counts); self.variants.len()];
-        }
-        let finish = |((mut id, count), level)| {
-            if matches!(name, "mean" | "rms") {
-                id = graph.div(id, count);
-            }
-            if kind == Reduction::SumSquares && level < Level::Element {
-                id = graph.apply(Prim::Sqrt, &[id]);
-            }
-            Typed { id, level }
-        };
-        Ok(reduced.into_iter().zip(counts).zip(levels).map(finish).collect())
-    }
-
-    /// Reduces over this rule's tensors. Other rules' tensors count as 0.
-    fn total(&self, graph: &mut Graph, kind: Reduction, values: &[Id]) -> Id {
-        let mut operands = vec![graph.number(0.0); self.covered.len()];
-        self.variants.iter().zip(values).for_each(|(variant, &value)| operands[variant.index] = value);
-        graph.total(kind, &operands, &self.covered)
-    }
-}
-
-/// The longest chain of reductions of elements that leads to a node.
-fn chain(graph: &Graph, end: Id) -> usize {
-    let mut lengths = vec![0; end.index() + 1];
-    for id in graph.ancestors([end], |_| true) {
-        let op = &graph[id].op;
-        let reads_elements = matches!(op, Op::Reduce(_, operand, _) if graph[*operand].level == Level::Element);
-        let longest = op.operands().iter().map(|operand| lengths[operand.index()]).max();
-        lengths[id.index()] = longest.unwrap_or(0) + usize::from(reads_elements);
-    }
-    lengths[end.index()]
 }
 
 /// A condition that chooses among these values. Elements would round a coarser one, and a tiny one to 0.
 fn as_condition<const N: usize>(graph: &mut Graph, condition: Id, values: [Id; N]) -> Id {
-    let is_element = |id: Id| graph[id].level == Level::Element;
-    if !is_element(condition) && values.into_iter().any(is_element) { graph.truth(condition) } else { condition }
+    let own = graph[condition].level;
+    if own < Level::Element && own.join(graph.level_of(&values)) == Level::Element {
+        graph.truth(condition)
+    } else {
+        condition
+    }
 }
 
 /// Spells a checked call in the IR's primitives.

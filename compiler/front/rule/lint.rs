@@ -41,6 +41,7 @@ fn hypers_read(rule: &Rule) -> HashSet<&str> {
                 }
             }
             Statement::Report(_, value) | Statement::Skip(value) => live.extend(names(value)),
+            Statement::Repeat(_) => live.extend(statement.exprs().into_iter().flat_map(names)),
             Statement::State(state) => _ = live.remove(state.name.text()),
         }
     }

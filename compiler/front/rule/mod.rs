@@ -2,5 +2,8 @@
 
 pub mod ast;
 pub mod expr;
+pub mod inline;
 pub mod lint;
+pub mod matrix;
 pub mod parse;
+mod reduce;

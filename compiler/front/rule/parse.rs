@@ -8,11 +8,13 @@ use pest::iterators::{Pair, Pairs};
 use pest::pratt_parser::{Assoc, Op, PrattParser};
 
 use self::grammar::{Grammar, Rule as Token};
-use super::ast::{Expr, Form, Hyper, Interval, Kind, NamedDefault, Rule, State, Statement};
+use super::ast::{
+    Definitions, Expr, Form, Function, Hyper, Interval, Kind, NamedDefault, Repeat, Rule, State, Statement, Table,
+};
 use crate::Result;
 use crate::compiler::front::text::globs::Globs;
 use crate::compiler::front::text::span::Span;
-use crate::compiler::front::text::{habits, limits};
+use crate::compiler::front::text::{habits, library, limits};
 
 mod grammar {
     #[derive(pest_derive::Parser)]
@@ -30,18 +32,27 @@ static PRECEDENCE: LazyLock<PrattParser<Token>> = LazyLock::new(|| {
         .op(Op::prefix(Token::not))
         .op(left(Token::compare))
         .op(left(Token::add) | left(Token::subtract))
-        .op(left(Token::multiply) | left(Token::divide))
+        .op(left(Token::multiply) | left(Token::divide) | left(Token::product))
         .op(Op::prefix(Token::negate))
         .op(Op::infix(Token::power, Assoc::Right))
+        .op(Op::postfix(Token::transpose))
+});
+
+/// The library's functions and tables, which every rule can use.
+pub static LIBRARY: LazyLock<Definitions> = LazyLock::new(|| {
+    let text = Span::file("functions.rule", library::functions().text);
+    let reader = Reader(&text);
+    reader.tokens(Token::library).and_then(|tokens| reader.definitions(tokens)).expect("the library is tested")
 });
 
 /// Parses a whole rule.
 pub fn rule(text: &Span) -> Result<Rule> {
     let reader = Reader(text);
-    let (name, hypers, defaults) = (text.clone(), vec![], vec![]);
-    let mut rule = Rule { kind: Kind::Optimizer, name, text: text.clone(), hypers, defaults, body: vec![] };
     let tokens = reader.tokens(Token::file)?;
     reader.check_counts(&tokens)?;
+    let (name, hypers, defaults, definitions) = (text.clone(), vec![], vec![], reader.definitions(tokens.clone())?);
+    let mut rule =
+        Rule { kind: Kind::Optimizer, name, text: text.clone(), hypers, defaults, body: vec![], definitions };
     for pair in tokens {
         match pair.as_rule() {
             Token::kind if pair.as_str() == "clip" => rule.kind = Kind::Clip,
@@ -50,7 +61,7 @@ pub fn rule(text: &Span) -> Result<Rule> {
             Token::hyper => rule.hypers.push(reader.hyper(&pair)?),
             Token::default => rule.defaults.push(reader.default(&pair)?),
             Token::state => rule.body.extend(reader.states(&pair)?),
-            Token::binding => rule.body.push(Statement::Let(reader.name(&pair), reader.value(&pair)?)),
+            Token::binding | Token::repeat => rule.body.push(reader.local(&pair)?),
             Token::assign => rule.body.push(Statement::Assign(reader.name(&pair), reader.value(&pair)?)),
             Token::report => rule.body.push(Statement::Report(reader.name(&pair), reader.value(&pair)?)),
             Token::skip => rule.body.push(Statement::Skip(reader.value(&pair)?)),
@@ -127,7 +138,7 @@ impl<'a> Reader<'a> {
     fn check_size(&self) -> Result<()> {
         let text = self.0.text();
         limits::RULE_BYTES.check(text.len(), self.0)?;
-        let (mut open, mut choices) = (0_usize, 0);
+        let (mut open, mut choices, mut braces) = (0_usize, 0, 0_usize);
         // A `#` inside a glob starts no comment, so only whole lines of comment are passed over.
         for line in text.split(['\n', '\r']).filter(|line| !line.trim_start().starts_with('#')) {
             choices += line.split(|c: char| !c.is_ascii_alphanumeric()).filter(|&word| word == "if").count();
@@ -137,6 +148,12 @@ impl<'a> Reader<'a> {
                 open =
                     (open + usize::from(c == '(')).saturating_sub(usize::from(!in_comment && matches!(c, ')' | ']')));
                 limits::PARENTHESES.check(open, self.0)?;
+            }
+            // Every other part of a line is a glob, up to the comment.
+            let parts: Vec<&str> = line.split('"').step_by(2).collect();
+            for c in parts.into_iter().flat_map(str::chars).take_while(|&c| c != '#') {
+                braces = (braces + usize::from(c == '{')).saturating_sub(usize::from(c == '}'));
+                limits::BRACES.check(braces, self.0)?;
             }
         }
         limits::CHOICES.check(choices, self.0)
@@ -178,6 +195,55 @@ impl<'a> Reader<'a> {
         self.expr(required(pair, Token::expr))
     }
 
+    fn names(&self, pair: &Pair<'_, Token>) -> Vec<Span> {
+        children(pair, Token::name).map(|name| self.span(&name)).collect()
+    }
+
+    fn definitions(&self, tokens: Pairs<'_, Token>) -> Result<Definitions> {
+        let mut definitions = Definitions::default();
+        for pair in tokens {
+            match pair.as_rule() {
+                Token::function => {
+                    let (name, parameters) = (self.name(&pair), self.names(&pair).split_off(1));
+                    let (body, result) = (self.locals(&pair)?, self.value(&pair)?);
+                    definitions.functions.push(Function { name, parameters, body, result });
+                }
+                Token::table => definitions.tables.push(self.table(&pair)?),
+                _ => {}
+            }
+        }
+        Ok(definitions)
+    }
+
+    fn table(&self, pair: &Pair<'_, Token>) -> Result<Table> {
+        let mut rows: Vec<Vec<Expr>> = Vec::new();
+        for entry in children(pair, Token::entry) {
+            rows.push(self.values(&entry)?);
+            let [first, own] = [0, rows.len() - 1].map(|row| rows[row].len());
+            if own != first {
+                let message = format!("this row has {own} values, and the table's first has {first}");
+                return Err(self.span(&entry).error(message, "give every row as many"));
+            }
+        }
+        Ok(Table { name: self.name(pair), rows })
+    }
+
+    /// A `let` or a `repeat`.
+    fn local(&self, pair: &Pair<'_, Token>) -> Result<Statement> {
+        Ok(match pair.as_rule() {
+            Token::repeat => {
+                Statement::Repeat(Repeat { names: self.names(pair), over: self.value(pair)?, body: self.locals(pair)? })
+            }
+            _ => Statement::Let(self.name(pair), self.value(pair)?),
+        })
+    }
+
+    fn locals(&self, pair: &Pair<'_, Token>) -> Result<Vec<Statement>> {
+        let locals =
+            pair.clone().into_inner().filter(|child| matches!(child.as_rule(), Token::binding | Token::repeat));
+        locals.map(|child| self.local(&child)).collect()
+    }
+
     fn values(&self, pair: &Pair<'_, Token>) -> Result<Vec<Expr>> {
         children(pair, Token::expr).map(|child| self.expr(child)).collect()
     }
@@ -193,6 +259,7 @@ impl<'a> Reader<'a> {
             is_const: children(pair, Token::const_).next().is_some(),
             default: self.values(pair)?.pop(),
             range: range.transpose()?,
+            words: children(pair, Token::words).flat_map(|words| self.names(&words)).collect(),
             of_steps: children(pair, Token::of_steps).next().is_some(),
         })
     }
@@ -200,11 +267,12 @@ impl<'a> Reader<'a> {
     fn default(&self, pair: &Pair<'_, Token>) -> Result<NamedDefault> {
         let globs = children(pair, Token::glob).map(|glob| (self.span(&glob), glob.as_str().trim_matches('"').into()));
         let key = self.name(pair);
-        Ok(NamedDefault { globs: Globs::new(&key, globs.collect())?, value: self.value(pair)?, key })
+        let globs = children(pair, Token::for_).next().map(|_| Globs::new(&key, globs.collect()));
+        Ok(NamedDefault { globs: globs.transpose()?, value: self.value(pair)?, key })
     }
 
     fn states(&self, pair: &Pair<'_, Token>) -> Result<Vec<Statement>> {
-        let mut names: Vec<Span> = children(pair, Token::name).map(|name| self.span(&name)).collect();
+        let mut names = self.names(pair);
         let level = children(pair, Token::per_).next().and_then(|_| names.pop());
         let marked = |mark| children(pair, Token::mark).any(|found| found.as_str() == mark);
         let (nonnegative, exact, start) = (marked("nonnegative"), marked("exact"), self.values(pair)?.pop());
@@ -223,6 +291,10 @@ impl<'a> Reader<'a> {
             .map_prefix(|op, operand| {
                 let (op, operand) = (self.span(&op), operand?);
                 call(op.to(&operand.span), op, vec![operand])
+            })
+            .map_postfix(|operand, op| {
+                let (op, operand) = (self.span(&op), operand?);
+                call(operand.span.to(&op), op, vec![operand])
             })
             .map_infix(|left, op, right| {
                 let (left, right, span) = (left?, right?, self.span(&op));
@@ -263,12 +335,15 @@ fn call(span: Span, function: Span, operands: Vec<Expr>) -> Result<Expr> {
 /// What an error calls a token that could have come next.
 fn describe(token: Token) -> &'static str {
     match token {
-        Token::kind => "`optimizer`, `clip` or `schedule`",
+        Token::kind | Token::function | Token::table | Token::fn_ => "`optimizer`, `clip` or `schedule`",
         Token::name | Token::hyper | Token::const_ => "a name",
         Token::state | Token::binding | Token::report | Token::skip | Token::default | Token::assign => "a statement",
         Token::state_ | Token::let_ | Token::report_ | Token::skip_ | Token::default_ => "a statement",
         Token::power | Token::add | Token::subtract | Token::multiply | Token::divide => "an operator",
-        Token::compare | Token::and | Token::or => "an operator",
+        Token::compare | Token::and | Token::or | Token::product | Token::transpose => "an operator",
+        Token::repeat | Token::repeat_ => "a statement",
+        Token::return_ => "`return`",
+        Token::words => "words such as `{a, b}`",
         Token::range | Token::lower => "a range such as `[0, 1)`",
         Token::upper => "`]` or `)`",
         Token::mark => "`nonnegative` or `exact`",

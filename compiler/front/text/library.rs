@@ -38,3 +38,8 @@ pub fn recipes() -> Vec<File> {
 pub fn rules() -> Vec<File> {
     files(FILES.get_dir("rules"))
 }
+
+/// The functions and tables that every rule can use.
+pub fn functions() -> File {
+    files(FILES.get_dir("shared"))[0]
+}

@@ -39,6 +39,12 @@ pub const GROUPS: Limit = limit(4096, "groups in a recipe", "one group can match
 
 pub const RULE_BYTES: Limit = limit(64 << 10, "bytes in a rule or a formula", "shorten it");
 pub const PARENTHESES: Limit = limit(32, "levels of parentheses", "break it up with `let`");
+pub const BRACES: Limit = limit(8, "levels of braces", "move the inner loops into a function");
+pub const REPEATS: Limit = limit(100, "rounds of a `repeat`", "each is compiled by itself, so use fewer");
+pub const INLINED: Limit =
+    limit(200_000, "operations in a rule with its calls and loops written out", "use fewer rounds");
+pub const PRODUCTS: Limit = limit(1024, "matrix products in a rule with its loops written out", "use fewer rounds");
+pub const BLOCKS: Limit = limit(256, "entries in a list of rows", "blocks of one size are written `{ rows = N }`");
 pub const CHOICES: Limit = limit(64, "`if`s in a rule", "name a repeated choice with `let`");
 pub const DEPTH: Limit = limit(128, "levels of operations in an expression", "break it up with `let`");
 pub const TERMS: Limit = limit(8192, "numbers, names and operations in a rule", "name a repeated part with `let`");

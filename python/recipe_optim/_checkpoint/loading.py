@@ -15,6 +15,7 @@ from .._step.controller import StepController
 from ..errors import ParameterError, _warn
 from .grad_scaler import load_scaler
 from .matching import check_order, match_params, reconcile_recipe
+from .peers import eps_warnings, read_state
 from .record import Record, read_record
 from .saved_groups import GroupLoader
 from .saved_state import check_codes, check_names, copy_extra, separate_extras, take_remainders
@@ -49,23 +50,29 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
     states, groups = _parts(saved)
     controller.registry.follow(opt.param_groups)
     record = read_record(groups)
-    places = match_params(controller, groups, record.order if record else None)
+    places = match_params(controller, groups, record)
+    # A state dict for one rule leaves the other rules' parameters as they are.
+    others = [e for e in controller.registry.entries if record is None and e not in places and e.param.requires_grad]
     recipe, warnings = (
         (controller.recipe, [])
         if record is None
         else reconcile_recipe(controller.recipe, _own_tables(controller, record))
     )
-    loader = GroupLoader(recipe, groups, places, record)
+    loader = GroupLoader(recipe, groups, places, record, is_whole=not others)
     new_groups = (loader.kept if controller.keeps_groups else loader.split)(
         opt.param_groups, controller.registry.groups
     )
     warnings = loader.warnings + warnings + (recipe.native.edited_rules(record.rules) if record else [])
 
     parts = {entry: separate_extras(entry.label, states.get(key, {}), record) for entry, (key, _) in places.items()}
+    parts |= {entry: (dict(opt.state.get(entry.param, {})), {}) for entry in others}
     has_state = [entry.param for entry, (own, _) in parts.items() if own]
     model_layout = controller.lay_out_with(has_state, recipe, new_groups, is_early=not has_state)
     layouts, changes = model_layout.own if has_state else [], Changes()
     given = [parts[layout.entry][0] if layout.entry in parts else {} for layout in layouts]
+    if record is None:
+        given = [read_state(layout, values) for layout, values in zip(layouts, given, strict=True)]
+        warnings += eps_warnings(groups, [entry.param for entry in places])
     for layout, values in zip(layouts, given, strict=True):
         check_names(layout, values, record)
     if record is None:
@@ -96,7 +103,8 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
     changes.add(controller.group_checker.forget)
     changes.add(controller.expect_values, opt)
     run = _own_run(record) if record else _torch_run(controller, given)
-    if record is None and any(isinstance(n := own.get(COUNT), Tensor) and n.dtype == torch.int64 for own in given):
+    counts = [parts[entry][0].get(COUNT) for entry in places]
+    if record is None and any(isinstance(count, Tensor) and count.dtype == torch.int64 for count in counts):
         warnings.append(
             f"the state dict's groups have lost their `{RECIPE_KEY}` entry, so the loss scale and the rules' "
             "run-level state are not restored, and the clock is set to the largest update count"

@@ -13,6 +13,8 @@ from .._state.reading import is_resized
 from .._step.controller import StepController
 from .._torch.modules import plain_name
 from ..errors import ParameterError
+from .peers import entries_by_rule
+from .record import Record
 
 
 class Place(NamedTuple):
@@ -34,8 +36,13 @@ def reconcile_recipe(recipe: Recipe, tables: Any) -> tuple[Recipe, list[str]]:
     return Recipe(native), [warning for key, is_adopted, warning in differences if not is_in_groups(key, is_adopted)]
 
 
-def match_params(controller: StepController, groups: list[Group], order: list[int] | None) -> dict[ParamEntry, Place]:
-    """Each parameter's key in a state dict, and its group there: by name if both sides have names."""
+def match_params(controller: StepController, groups: list[Group], record: Record | None) -> dict[ParamEntry, Place]:
+    """Each parameter's key in a state dict, and its group there: by name if both sides have names.
+
+    One of torch's may have just the parameters of one of the recipe's rules.
+    """
+    order = record.order if record else None
+    rules = [] if record else entries_by_rule(controller.recipe, controller.registry.entries, groups)
     saved = [Place(key, n) for n, group in enumerate(groups) for key in group["params"]]
     names = [name for group in groups for name in group.get("param_names", ())]
     entries, by_name = controller.registry.entries, {name: e for e in controller.registry.entries for name in e.names}
@@ -49,7 +56,8 @@ def match_params(controller: StepController, groups: list[Group], order: list[in
             if (entry := by_name.get(name) or by_name.get(plain_name(name))) is None:
                 raise ParameterError(f"the state dict has `{name}`, which is no parameter of this optimizer")
             found[entry] = place
-        if missing := [entry.label for entry in entries if entry not in found and entry.param.requires_grad]:
+        missing = [entry.label for entry in entries if entry not in found and entry.param.requires_grad]
+        if missing and all(set(own) != found.keys() for own in rules):
             raise ParameterError(f"the state dict has no parameter called `{missing[0]}`")
         return found
     if order is not None and len(order) == len(saved):
@@ -57,7 +65,10 @@ def match_params(controller: StepController, groups: list[Group], order: list[in
     if len(saved) != len(entries):
         entries = [entry for entry in entries if entry.param.requires_grad]
     if len(saved) != len(entries):
-        raise ParameterError(f"the state dict has {len(saved)} parameters, and the optimizer {len(entries)}")
+        entries = next((own for own in rules if len(own) == len(saved)), entries)
+    if len(saved) != len(entries):
+        each = f" ({' and '.join(str(len(own)) for own in rules)} for its rules)" if len(rules) > 1 else ""
+        raise ParameterError(f"the state dict has {len(saved)} parameters, and the optimizer {len(entries)}{each}")
     return dict(zip(entries, saved, strict=True))
 
 

@@ -22,6 +22,7 @@ from .._params.groups import assemble_group
 from .._params.registry import ParamEntry
 from ..errors import ParameterError
 from .matching import Place
+from .peers import read_values
 from .record import Record
 
 
@@ -46,12 +47,16 @@ class GroupLoader:
     """Works out `param_groups` after a load, such that each parameter goes on with the values that it trained with."""
 
     def __init__(
-        self, recipe: Recipe, saved: list[Group], places: dict[ParamEntry, Place], record: Record | None
+        self, recipe: Recipe, saved: list[Group], places: dict[ParamEntry, Place], record: Record | None, is_whole: bool
     ) -> None:
         self._recipe, self._saved, self._places = recipe, saved, places
         self._is_torch, self._was_kept = record is None, record is not None and record.keeps_groups
         self._choices = dict(zip(places, resolve_choices(recipe, list(places)), strict=True))
-        self._values = [self._read(group) for group in saved]
+        self._is_whole = is_whole
+        rules = {place.group: self._choices[entry].rule for entry, place in places.items()}
+        self._values = [
+            self._read(group, rules.get(n, recipe.tables["optimizer"]["rule"])) for n, group in enumerate(saved)
+        ]
         self.warnings: list[str] = []
         #: Keys whose change has a warning of its own.
         self._explained: set[str] = set()
@@ -59,7 +64,7 @@ class GroupLoader:
             if self._is_torch and (problem := ignored_switch(recipe, rule, saved[group])):
                 self.warnings.append(f"the state dict {problem}")
 
-    def _read(self, saved: Group) -> dict[str, Any]:
+    def _read(self, saved: Group, rule: str) -> dict[str, Any]:
         recipe, is_torch = self._recipe, self._is_torch
         if is_torch and saved.get("maximize") and "maximize" not in recipe.hypers:
             raise ParameterError("the state dict has maximize=True, and a recipe minimises: negate the loss")
@@ -67,7 +72,7 @@ class GroupLoader:
         values = copy.deepcopy({key: value for key, value in saved.items() if key not in dropped})
         if is_torch and recipe.tables["schedule"] and "initial_lr" in values:
             values["lr"] = values.pop("initial_lr")
-        return values
+        return read_values(recipe, rule, values) if is_torch else values
 
     def _merge(self, own: Group, values: dict[str, Any]) -> dict[str, Any]:
         self.warnings += _differences(self._recipe, {k: own[k] for k in own if k not in self._explained}, values)
@@ -75,7 +80,7 @@ class GroupLoader:
 
     def _for_none(self, n: int, count: int) -> dict[str, Any]:
         """The values for a live group that has no saved parameter."""
-        return copy.deepcopy(self._values[n]) if len(self._saved) == count else {}
+        return copy.deepcopy(self._values[n]) if len(self._saved) == count and self._is_whole else {}
 
     def split(self, groups: list[Group], members: list[list[ParamEntry]]) -> list[Group]:
         """A group whose parameters had different values is split further, and its rest comes last."""

@@ -1,5 +1,6 @@
 """The hyperparameters in a parameter group, which torch and the rules spell differently."""
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -40,9 +41,20 @@ def flatten_betas(values: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def with_lists_numbered(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values with `eps = (a, b)` as `eps1` and `eps2`, and likewise any list but `betas`, which groups keep."""
+    numbered = {}
+    for key, value in values.items():
+        stems = (str(key), str(key).removesuffix("s")) if key != "betas" and isinstance(value, list | tuple) else ()
+        stem = next((stem for stem in stems if f"{stem}1" in recipe.hypers), None)
+        numbered |= {key: value} if stem is None else {f"{stem}{n}": item for n, item in enumerate(value, 1)}
+    return numbered
+
+
 def group_settings(recipe: Recipe, group: Group) -> Settings:
     """The values of a group that some rule of the recipe may read. The rest are the user's own."""
-    return [(key, to_setting(value, key)) for key, value in flatten_betas(group).items() if key in recipe.hypers]
+    flat = with_lists_numbered(recipe, flatten_betas(group))
+    return [(key, to_setting(value, key)) for key, value in flat.items() if key in recipe.hypers]
 
 
 def without_precedence(key: str) -> str:

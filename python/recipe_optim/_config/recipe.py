@@ -54,6 +54,8 @@ class Recipe:
         self.mode = StepMode(*(self.tables["step"][key] for key in StepMode._fields))
         self.rules: dict[str, str] = described["rules"]
         self.variables: list[str] = described["variables"]
+        #: Whether it has matrix products.
+        self.multiplies: bool = described["multiplies"]
         #: What any of its optimizers reads from a group.
         self.hypers: set[str] = set(described["hypers"])
         #: Those whose default follows others.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._changes import Changes
-from .._config.hypers import STRUCTURE_KEYS, Group
+from .._config.hypers import STRUCTURE_KEYS, Group, with_lists_numbered
 from .._params.groups import assemble_group, keep_group, split_group
 from .._params.registry import ParamEntry, ParamRegistry, read_entries
 from .._state.access import params_with_state
@@ -72,11 +72,15 @@ class GroupsDraft:
     def add(self, given: GivenGroup, defaults: Mapping[str, Any]) -> None:
         """`defaults` are objects that stand for the recipe's values, and keys that a wrapper wants in every group."""
         recipe = self.controller.recipe
+        given, defaults = (
+            given._replace(values=with_lists_numbered(recipe, given.values)),
+            with_lists_numbered(recipe, defaults),
+        )
         if self.controller.keeps_groups:
             group = keep_group(recipe, given.entries, given.values, defaults)
             # As in torch, the user's own dict is the group.
             home = given.source if isinstance(given.source, dict) else dict(given.source)
-            parts = [(given.entries, group | dict(home) | {"params": group["params"]}, home)]
+            parts = [(given.entries, group | with_lists_numbered(recipe, home) | {"params": group["params"]}, home)]
         else:
             parts = [(*part, {}) for part in split_group(recipe, given.entries, given.values, defaults)]
         for entries, group, home in parts:
@@ -86,6 +90,9 @@ class GroupsDraft:
             self._groups.append(group)
             self._homes.append(home)
             self.changes.add(home.update, group)
+            # A list whose items have keys of their own now.
+            for key in home.keys() - group.keys():
+                self.changes.drop(home, key)
 
     def relist(self) -> None:
         """Puts the registry's parameters in the groups."""

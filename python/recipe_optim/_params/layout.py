@@ -12,7 +12,7 @@ from .._torch.distributed import is_fsdp1, local
 from .._torch.dtypes import DTYPES
 from .._torch.memory import extent
 from ..errors import ParameterError
-from .ranks import Ranks, Spec
+from .ranks import Ranks, Spec, own_shard
 from .registry import ParamEntry
 
 #: The numbers that each parameter has, which a built step keeps in columns of its own memory.
@@ -131,23 +131,23 @@ class ModelLayout:
         return [layout for layout in self.trained if layout.entry is not None]
 
 
-def _with_other_ranks(own: list[ParamLayout], ranks: Ranks, groups: int, has_all_groups: bool) -> list[ParamLayout]:
+def _with_other_ranks(
+    recipe: Recipe, own: list[ParamLayout], ranks: Ranks, groups: int, has_all_groups: bool
+) -> list[ParamLayout]:
     """Without all ranks' groups, another rank's tensor goes in one of this rank's, whose values it never uses."""
     earlier, remaining, layouts = len(ranks.earlier_groups), zip(own, ranks.labels, strict=True), []
-    for other in ranks.specs:
+    for n, other in enumerate(ranks.specs):
+        placement = ranks.placement(n) if recipe.multiplies else {}
         if other is None:
             layout, label = next(remaining)
-            spec: Spec = layout.spec | {
-                "label": label,
-                "shard": layout.spec["shard"] or [0, (layout.spec["shape"] or [1])[0]],
-            }
+            spec: Spec = layout.spec | placement | {"label": label, "shard": own_shard(layout.spec)}
             layouts.append(ParamLayout(spec | {"group": spec["group"] + earlier * has_all_groups}, layout.entry))
             continue
         first, spec = other
         group = (
             spec["group"] + first + groups * (first >= earlier) if has_all_groups else min(spec["group"], groups - 1)
         )
-        layouts.append(ParamLayout(spec | {"group": group}, None))
+        layouts.append(ParamLayout(spec | placement | {"group": group}, None))
     return layouts
 
 
@@ -163,7 +163,7 @@ def lay_out_model(
     if ranks is None:
         return _ask_for_layout(recipe, ModelLayout(device, own, None, groups), head_dim)
     if ranks.earlier_groups or ranks.later_groups:
-        layouts = _with_other_ranks(own, ranks, len(groups), True)
+        layouts = _with_other_ranks(recipe, own, ranks, len(groups), True)
         every = ranks.earlier_groups + groups + ranks.later_groups
         found = _ask_for_layout(
             recipe, ModelLayout(device, layouts, ranks, every, len(ranks.earlier_groups), True), head_dim
@@ -171,7 +171,7 @@ def lay_out_model(
         if found.is_mirrored:
             return found
     return _ask_for_layout(
-        recipe, ModelLayout(device, _with_other_ranks(own, ranks, len(groups), False), ranks, groups), head_dim
+        recipe, ModelLayout(device, _with_other_ranks(recipe, own, ranks, len(groups), False), ranks, groups), head_dim
     )
 
 
@@ -193,9 +193,8 @@ def _ask_for_layout(recipe: Recipe, model_layout: ModelLayout, head_dim: int | N
             # Elements may be in any order, if that keeps together what is reduced or quantised together.
             keeps_rows = not tensor["by_row"] or value.stride(0) * value.shape[0] == value.numel()
             is_quantised = any(part.per == "group" for part in layout.parts)
-            layout.in_place = (
-                extent(value) == value.numel() and keeps_rows and not is_quantised and not model_layout.ranks
-            )
+            needs_order = is_quantised or tensor["in_order"] or model_layout.ranks
+            layout.in_place = extent(value) == value.numel() and keeps_rows and not needs_order
     model_layout.is_mirrored &= answer["coupled"] or any(layout.restarts for layout in model_layout.params)
     coarse = [part.name for layout in model_layout.trained for part in layout.parts or () if not part.is_spread]
     if coarse and model_layout.ranks and is_fsdp1(layout.param for layout in model_layout.own):

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch.distributed as dist
@@ -38,13 +38,28 @@ class Ranks:
     #: The groups of the ranks that hold other tensors, as they were when the ranks agreed.
     earlier_groups: list[Settings]
     later_groups: list[Settings]
+    #: For each of `specs`: how many ranks hold each shard, and each rank's shard, if the mesh of that rank has it.
+    shards: list[tuple[int, dict[int, list[int]]]] = field(default_factory=list)
 
     @property
     def mesh_rank(self) -> int:
         return self.mesh.index(dist.get_rank())
 
+    def placement(self, n: int) -> Spec:
+        """What a step with matrix products has to know of the n-th of `specs`."""
+        copies, shards = self.shards[n]
+        return {
+            "copies": copies,
+            "shards": [shards.get(rank, [0, 0]) for rank in dist.get_process_group_ranks(self.group)],
+        }
+
     def add(self, values: Tensor) -> None:
         all_reduce(values, self.group)
+
+
+def own_shard(spec: Spec) -> list[int]:
+    """Where this rank's part of the first axis starts and ends."""
+    return spec["shard"] or [0, (spec["shape"] or [1])[0]]
 
 
 def _gather(group: dist.ProcessGroup, own: Any) -> dict[int, Any]:
@@ -88,6 +103,7 @@ def agree_with_ranks(
     """Checks with every rank that a step together makes sense. All of them raise if it does not."""
     digests = {name: hashlib.sha256(text.encode()).hexdigest()[:12] for name, text in rules.items()}
     own = {"recipe": {**recipe, "text of": digests}, "mesh": mesh, "groups": groups}
+    own["shards"] = [(spec["copies"], own_shard(spec)) for spec in specs]
     views = _gather(group, own | {"specs": [{**spec, "shard": [0, 0], "copies": 1} for spec in specs]})
     for rank, view in views.items():
         if "error" in view:
@@ -114,7 +130,8 @@ def agree_with_ranks(
         if first != mesh[0]:
             others = ranks.earlier_groups if first < mesh[0] else ranks.later_groups
             others += [list(values.items()) for values in view["groups"]]
-        for spec in view["specs"]:
+        for n, spec in enumerate(view["specs"]):
+            ranks.shards.append((view["shards"][n][0], {rank: views[rank]["shards"][n][1] for rank in view["mesh"]}))
             label = spec["label"] if uses[spec["label"]] == 1 else f"{spec['label']} (rank {first})"
             if first == mesh[0]:
                 ranks.labels.append(label)

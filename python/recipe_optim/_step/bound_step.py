@@ -71,7 +71,11 @@ class BoundStep:
         sharding = None
         if ranks is not None:
             adds_on = collective_device(ranks.group, self.device)
-            sharding = (ranks.mesh_rank, ranks.largest_mesh, ranks.group, adds_on, blocks.zeroed)
+            # Rows pass between any ranks of the group. Sums need only tell apart those that share a tensor.
+            place = (
+                (ranks.group.rank(), ranks.group.size()) if recipe.multiplies else (ranks.mesh_rank, ranks.largest_mesh)
+            )
+            sharding = (*place, ranks.group, adds_on, blocks.zeroed)
         self.native = _native.Step(
             recipe.native, model_layout.groups, scales, self.specs, head_dim, self._gpu, blocks.lend, sharding
         )

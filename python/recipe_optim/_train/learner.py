@@ -135,6 +135,9 @@ class Learner:
     def restore(self, rest: str, retune: bool) -> None:
         self._storage.restore(rest, retune)
 
+    def set(self, key: str, value: str) -> None:
+        self._opt.set(key, value)
+
     @torch.no_grad()
     def peak(self) -> tuple[str, float]:
         """The trained tensor with the largest weight on any rank, and that weight's size. NaN counts as infinite."""
@@ -149,6 +152,9 @@ class Learner:
         batches = self._batches(windows)
         with fast_matmul(self._team.device, self._dtype):
             total = sum(self._loss(self._model, batch).item() * len(batch) for batch in batches)
+        if self._shard:
+            # FSDP2 keeps the outermost weights whole for a backward pass, and would miss a change to their shards.
+            self._model.reshard()
         return total / sum(map(len, batches))
 
     @torch.no_grad()

@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
+use super::cublas;
 use super::library::Functions;
 use crate::Result;
 use crate::error::bail;
 
 /// Names a file or a folder with NVRTC, in place of the search.
 const OVERRIDE: &str = "RECIPE_NVRTC";
+const CUBLAS_OVERRIDE: &str = "RECIPE_CUBLAS";
 
 #[cfg(feature = "cuda-loading")]
 const DRIVER_SYMBOLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetName \
@@ -25,6 +27,8 @@ const DRIVER_SYMBOLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDevic
 /// NVRTC's files by major version, best first, on Linux and on Windows. Another system's file does not open.
 const NAMES: [(u32, &str); 4] =
     [(13, "libnvrtc.so.13"), (13, "nvrtc64_130_0.dll"), (12, "libnvrtc.so.12"), (12, "nvrtc64_120_0.dll")];
+const CUBLAS_NAMES: [(u32, &str); 4] =
+    [(13, "libcublas.so.13"), (13, "cublas64_13.dll"), (12, "libcublas.so.12"), (12, "cublas64_12.dll")];
 const BUILTINS: &str = if cfg!(windows) { "nvrtc-builtins64_*.dll" } else { "libnvrtc-builtins.so.*" };
 
 /// Makes sure that every driver function this crate calls can be called.
@@ -43,24 +47,50 @@ pub fn driver() -> Result<()> {
     Ok(())
 }
 
-/// Opens NVRTC. A copy whose major version the driver can run is preferred.
-pub fn nvrtc(driver_major: Option<u32>) -> Result<Functions> {
-    let chosen = env::var_os(OVERRIDE).filter(|path| !path.is_empty()).map(PathBuf::from);
+/// The file or folder that a variable names in place of the search.
+fn chosen(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// The files to try for a library. Those whose major version the driver can run come first.
+fn files(stem: &str, names: [(u32, &str); 4], chosen: Option<&Path>, driver_major: Option<u32>) -> Vec<(u32, PathBuf)> {
     // A relative path could be taken for a bare name, which the system's loader looks for.
     let within = |folder: &Path| std::path::absolute(folder).unwrap_or(folder.to_owned());
-    let named = |folder: PathBuf| NAMES.map(|(major, name)| (major, folder.join(name)));
-    let mut files: Vec<(u32, PathBuf)> = match &chosen {
+    let named = |folder: PathBuf| names.map(|(major, name)| (major, folder.join(name)));
+    let mut files: Vec<(u32, PathBuf)> = match chosen {
         Some(file) if file.is_file() => vec![(0, within(file))],
         Some(folder) => named(within(folder)).into(),
         None => {
-            if let Some(linked) = Functions::linked() {
-                return Ok(linked);
-            }
             let folders = folders().into_iter().map(|folder| within(&folder)).chain([PathBuf::new()]);
-            folders.flat_map(named).chain([(u32::MAX, libloading::library_filename("nvrtc").into())]).collect()
+            folders.flat_map(named).chain([(u32::MAX, libloading::library_filename(stem).into())]).collect()
         }
     };
     files.sort_by_key(|(major, _)| driver_major.is_some_and(|driver| *major > driver));
+    files
+}
+
+/// Opens cuBLAS.
+pub(super) fn cublas(driver_major: u32) -> Result<cublas::Functions> {
+    let files = files("cublas", CUBLAS_NAMES, chosen(CUBLAS_OVERRIDE).as_deref(), Some(driver_major));
+    // SAFETY: opening NVIDIA's libraries runs only their own initialisers.
+    match files.iter().find_map(|(_, file)| cublas::Functions::of(unsafe { Library::new(file) }.ok()?).ok()) {
+        Some(functions) => Ok(functions),
+        None => bail!(
+            Device,
+            "cuBLAS was not found; run `pip install nvidia-cublas{}` in the active Python environment or in ./.venv, or \
+             set {CUBLAS_OVERRIDE} to its folder",
+            if driver_major == 12 { "-cu12" } else { "" }
+        ),
+    }
+}
+
+/// Opens NVRTC.
+pub fn nvrtc(driver_major: Option<u32>) -> Result<Functions> {
+    let chosen = chosen(OVERRIDE);
+    if let Some(linked) = Functions::linked().filter(|_| chosen.is_none()) {
+        return Ok(linked);
+    }
+    let files = files("nvrtc", NAMES, chosen.as_deref(), driver_major);
     let remedy = remedy(driver_major);
     match (files.iter().find_map(|(_, file)| Some((file, Functions::of(open(file)?)))), chosen) {
         (Some((_, Ok(functions))), _) => Ok(functions),
@@ -90,7 +120,7 @@ fn matches(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// Where wheels put NVRTC in a Python environment. PyTorch for Windows has a copy of its own.
+/// Where wheels put the libraries in a Python environment. PyTorch for Windows has a copy of its own.
 const IN_PYTHON: [&str; 4] = [
     "lib/python3*/*-packages/nvidia/cu*/lib",
     "Lib/site-packages/nvidia/cu*/bin",

@@ -183,6 +183,7 @@ pub fn choose(op: &TileOp, isa: Isa) -> KernelFn {
         TileOp::Noise(..) => compile::<Random>(isa),
         TileOp::Apply(..) => compile::<Apply>(isa),
         TileOp::Sum(..) => compile::<reduce::Sum>(isa),
+        TileOp::Columns(..) => compile::<reduce::Columns>(isa),
         TileOp::Norms(..) => compile::<reduce::Norms>(isa),
     }
 }
@@ -328,5 +329,5 @@ pub fn apply<T: Copy>(prim: Prim, out: &mut [T], [a, b, c]: [&[T]; 3], evaluate:
             }
         };
     }
-    with_loops!(Copy Add Mul Div Fma Sqrt Abs Floor Min Max Less AtMost Equal Select);
+    with_loops!(Copy Add Mul Div Fma Sqrt Abs Floor Min Max Less AtMost Equal Select RoundBF16);
 }

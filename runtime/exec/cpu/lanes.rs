@@ -105,6 +105,12 @@ pub trait Lanes: Copy {
         self.and(u32::MAX >> 1)
     }
 
+    /// Adds the products of two pairs of bf16, that of the high halves first.
+    #[inline(always)]
+    fn add_pair_products(self, a: Self, b: Self) -> Self {
+        a.shl(16).mul_add(b.shl(16), a.and(0xffff_0000_u32).mul_add(b.and(0xffff_0000_u32), self))
+    }
+
     // On integers.
     fn plus(self, other: impl Operand<Self>) -> Self;
     fn minus(self, other: impl Operand<Self>) -> Self;

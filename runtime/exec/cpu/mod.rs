@@ -8,6 +8,7 @@ mod kernels;
 mod lanes;
 mod noise;
 mod pool;
+mod product;
 mod reduce;
 mod sweep;
 mod tile;
@@ -21,18 +22,19 @@ pub(crate) use pool::Pool;
 pub use whole::{decode_all, encode_all};
 
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use self::tile::Code;
 use super::view::View;
-use super::{Exchange, Executor};
+use super::{Collective, Exchange, Executor, matrices};
 use crate::Result;
 use crate::compiler::back::abi::{Frame, Job};
 use crate::compiler::ir::Level;
-use crate::compiler::plan::{Named, Offset, Phase, Plan, Scalar};
+use crate::compiler::plan::{Layout, Named, Offset, Phase, Plan, Products, Scalar};
 use crate::runtime::device::Stream;
 use crate::runtime::device::isa::Isa;
 use crate::runtime::layout::geometry::Tiling;
+use crate::runtime::layout::waves::{Wave, Waves};
 
 /// A piece is long enough to hide its set-up, and short enough to share a small model among threads.
 pub const TILING: Tiling = Tiling { piece: 1 << 16, threads: 64, teams: false };
@@ -41,12 +43,51 @@ enum Work {
     Pass(Vec<Vec<Code>>),
     Sweep(Level, Vec<Vec<Named<Scalar>>>),
     Exchange(Range<Offset>),
+    Products(Vec<Products>),
+    Waves(Vec<Work>),
+}
+
+impl Work {
+    fn new(phase: &Phase, layouts: &[Layout], isa: Isa) -> Self {
+        match phase {
+            Phase::Exchange(stretch) => Self::Exchange(stretch.clone()),
+            Phase::Sweep(level, bodies) => Self::Sweep(*level, bodies.clone()),
+            Phase::Products(variants) => Self::Products(variants.clone()),
+            Phase::Waves(phases) => Self::Waves(phases.iter().map(|phase| Self::new(phase, layouts, isa)).collect()),
+            Phase::Pass(variants) => {
+                let variants = variants.iter().zip(layouts);
+                Self::Pass(
+                    variants
+                        .map(|(loops, layout)| loops.iter().map(|l| Code::new(l, &layout.arrays, isa)).collect())
+                        .collect(),
+                )
+            }
+        }
+    }
 }
 
 /// What one thread works in. It is made once, so that a step allocates nothing.
+#[derive(Default)]
 struct Scratch {
     tiles: tile::Scratch,
     values: Vec<f64>,
+    products: product::Scratch,
+}
+
+impl Scratch {
+    fn fit(&mut self, phases: &[Work]) {
+        for phase in phases {
+            match phase {
+                Work::Pass(variants) => variants.iter().flatten().for_each(|code| self.tiles.fit(code)),
+                Work::Sweep(_, bodies) => bodies.iter().for_each(|body| sweep::fit(&mut self.values, body)),
+                Work::Waves(phases) => {
+                    self.products = product::Scratch::new();
+                    self.fit(phases);
+                }
+                Work::Exchange(_) | Work::Products(_) => {}
+            }
+        }
+    }
 }
 
 /// A plan, compiled for the CPU.
@@ -54,48 +95,35 @@ pub(crate) struct Cpu {
     phases: Vec<Work>,
     arrays: usize,
     variables: usize,
+    crew: Crew,
+}
+
+/// The threads, and all else that running a phase takes.
+struct Crew {
     pool: Pool,
     scratch: Vec<Mutex<Scratch>>,
+    layouts: Vec<Layout>,
+    waves: Arc<Waves>,
+    isa: Isa,
 }
 
 impl Cpu {
-    pub fn new(plan: &Plan, threads: usize, isa: Isa) -> Self {
-        let work = |phase: &Phase| match phase {
-            Phase::Exchange(stretch) => Work::Exchange(stretch.clone()),
-            Phase::Sweep(level, bodies) => Work::Sweep(*level, bodies.clone()),
-            Phase::Pass(variants) => {
-                let variants = variants.iter().zip(&plan.layouts);
-                Work::Pass(
-                    variants
-                        .map(|(loops, layout)| loops.iter().map(|l| Code::new(l, &layout.arrays, isa)).collect())
-                        .collect(),
-                )
-            }
-        };
-        let (phases, variables) = (plan.phases.iter().map(work).collect(), plan.variables.len());
-        let mut cpu = Self { phases, arrays: plan.arrays(), variables, pool: Pool::new(1), scratch: vec![] };
+    pub fn new(plan: &Plan, waves: &Arc<Waves>, threads: usize, isa: Isa) -> Self {
+        let phases = plan.phases.iter().map(|phase| Work::new(phase, &plan.layouts, isa)).collect();
+        let crew =
+            Crew { pool: Pool::new(1), scratch: vec![], layouts: plan.layouts.clone(), waves: waves.clone(), isa };
+        let mut cpu = Self { phases, arrays: plan.arrays(), variables: plan.variables.len(), crew };
         cpu.set_threads(threads);
         cpu
-    }
-
-    fn new_scratch(&self) -> Scratch {
-        let mut scratch = Scratch { tiles: tile::Scratch::default(), values: vec![] };
-        for phase in &self.phases {
-            match phase {
-                Work::Pass(variants) => variants.iter().flatten().for_each(|code| scratch.tiles.fit(code)),
-                Work::Sweep(_, bodies) => bodies.iter().for_each(|body| sweep::fit(&mut scratch.values, body)),
-                Work::Exchange(_) => {}
-            }
-        }
-        scratch
     }
 }
 
 impl Executor for Cpu {
     fn set_threads(&mut self, threads: usize) {
-        if threads != self.scratch.len() {
-            self.scratch = (0..threads).map(|_| Mutex::new(self.new_scratch())).collect();
-            self.pool = Pool::new(threads);
+        if threads != self.crew.scratch.len() {
+            self.crew.scratch = (0..threads).map(|_| Mutex::default()).collect();
+            self.crew.scratch.iter().for_each(|scratch| pool::lock(scratch).fit(&self.phases));
+            self.crew.pool = Pool::new(threads);
         }
     }
 
@@ -111,7 +139,7 @@ impl Executor for Cpu {
 
 impl Cpu {
     pub fn pool(&mut self) -> &mut Pool {
-        &mut self.pool
+        &mut self.crew.pool
     }
 
     /// # Safety
@@ -128,18 +156,51 @@ impl Cpu {
     ///
     /// The phases before them must have run on those tensors.
     pub unsafe fn run_phases(&mut self, view: View<'_>, phases: Range<usize>, exchange: Exchange<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.crew.run(view, &self.phases[phases], None, exchange) }
+    }
+}
+
+impl Crew {
+    unsafe fn run(
+        &mut self,
+        view: View<'_>,
+        phases: &[Work],
+        wave: Option<&Wave>,
+        exchange: Exchange<'_>,
+    ) -> Result<()> {
         // Passes alternate in direction, so that each starts on the data that the last one left in the cache.
         let mut backwards = true;
-        let (records, scratch) = (view.records(), &self.scratch);
+        let records = view.records();
         // A job's tensor, its variant and its items.
         let open = |level: Level, job: Job| {
             let (record, index) = (&records[job.tensor as usize], job.index as usize);
             let (each, all) = (record.per_job(level, TILING), record.items[level as usize] as usize);
             (job.tensor as usize, record.variant as usize, index * each..all.min((index + 1) * each))
         };
-        for phase in &self.phases[phases] {
+        for phase in phases {
+            let scratch = &self.scratch;
             match *phase {
-                Work::Exchange(ref stretch) => exchange(stretch)?,
+                Work::Exchange(ref stretch) => exchange(Collective::Sum(stretch))?,
+                Work::Waves(ref phases) => {
+                    for (wave, frame) in self.waves.clone().within(view.frame()) {
+                        // SAFETY: the caller's promise covers any of the view's jobs.
+                        unsafe { self.run(view.with_jobs(&frame), phases, Some(wave), exchange)? };
+                    }
+                }
+                Work::Products(ref variants) => {
+                    let wave = (&*self.waves, wave.expect("products are within waves"));
+                    matrices::run(variants, &self.layouts, wave, exchange, |operation, batch, products| {
+                        let jobs = product::Jobs::new(operation, batch.tensors.len(), scratch.len(), self.isa);
+                        self.pool.each(jobs.count, &|thread, job| {
+                            if view.get(products.guard, Level::Tensor, batch.tensors[jobs.matrix(job)], 0) != 0.0 {
+                                // SAFETY: the matrices lie in the arena, and a step's result is none of its operands.
+                                unsafe { jobs.run(job, &mut pool::lock(&scratch[thread]).products) };
+                            }
+                        });
+                        Ok(())
+                    })?;
+                }
                 // These values take less time than it takes to hand them to another thread.
                 Work::Sweep(level @ (Level::Run | Level::Tensor), ref bodies) => {
                     let values = &mut pool::lock(&scratch[0]).values;

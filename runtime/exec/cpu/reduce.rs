@@ -118,3 +118,24 @@ impl Kernel for Norms {
         };
     }
 }
+
+/// Takes each element into its column's f64, which has room for any square.
+pub struct Columns;
+
+impl Kernel for Columns {
+    #[inline(always)]
+    unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
+        let TileOp::Columns(x, kind, array) = *op else { return };
+        let first = tile.parts[array][0].wrapping_add(8 * tile.start as u64) as *mut f64;
+        // SAFETY: the caller's promise. The array's address has been moved to suit the piece.
+        let (values, results) = unsafe { (tile.input(x), std::slice::from_raw_parts_mut(first, tile.length)) };
+        let each = results.iter_mut().zip(values);
+        match kind {
+            Reduction::Sum => each.for_each(|(result, &x)| *result = Reduction::Sum.step(*result, x.into())),
+            Reduction::SumSquares => {
+                each.for_each(|(result, &x)| *result = Reduction::SumSquares.step(*result, x.into()))
+            }
+            _ => each.for_each(|(result, &x)| *result = Reduction::AbsMax.step(*result, x.into())),
+        }
+    }
+}

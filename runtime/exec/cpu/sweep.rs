@@ -2,7 +2,7 @@
 
 use super::TILING;
 use super::kernels::apply;
-use crate::compiler::ir::{Cover, Input, Level, Prim, Reduction};
+use crate::compiler::ir::{Cover, Input, Level, Place, Prim, Reduction};
 use crate::compiler::plan::{Named, Scalar, ScalarOperand};
 use crate::runtime::exec::view::View;
 
@@ -39,6 +39,12 @@ fn is_uniform(values: &[f64]) -> bool {
 
 unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items: &[Item], values: &mut [f64]) {
     let batch = items.len();
+    let write = |place: Place, values: &[f64]| {
+        for (&(tensor, index), &value) in items.iter().zip(values) {
+            // SAFETY: the caller's promise.
+            unsafe { view.write(place, tensor, index, value) };
+        }
+    };
     for (at, step) in body.iter().enumerate() {
         let (earlier, rest) = values.split_at_mut(at * batch);
         let (out, of) = (&mut rest[..batch], |value: usize| &earlier[value * batch..][..batch]);
@@ -48,7 +54,7 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                 let varies = match source {
                     ScalarOperand::Const(_) | ScalarOperand::Cell(Level::Run, _) => false,
                     ScalarOperand::Input(Input::Setting(_)) => false,
-                    ScalarOperand::Cell(Level::Block | Level::Row, _) => true,
+                    ScalarOperand::Cell(Level::Block | Level::Row | Level::Column, _) => true,
                     _ => level == Level::Tensor,
                 };
                 if varies {
@@ -66,8 +72,7 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                     let range = match from {
                         Level::Tensor => 0..view.records().len(),
                         Level::Element if cover == Cover::Active && !view.is_active(tensor) => 0..0,
-                        _ if level == Level::Tensor => 0..view.records()[tensor].items[from as usize] as usize,
-                        _ => view.records()[tensor].children(level, index, from),
+                        _ => view.children(tensor, level, index, from),
                     };
                     // SAFETY: these are cells of the item's children, which an earlier phase wrote.
                     let children =
@@ -75,6 +80,27 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                     *out = children.iter().fold(0.0, |result, &value| kind.step(result, value));
                 }
             }
+            Scalar::GatherStrips(kind, array, cover) => {
+                for (out, &(tensor, index)) in each {
+                    let (record, partials) = (&view.records()[tensor], view.parts(tensor, array)[0] as *const f64);
+                    let (columns, per_job) = (record.segment as usize, record.pieces_per_job as usize);
+                    // An empty shard has the columns, and no segment.
+                    let pieces = match index.checked_div(columns) {
+                        Some(block) => view.children(tensor, Level::Block, block, Level::Element),
+                        None => 0..0,
+                    };
+                    let has_any = !pieces.is_empty() && (cover == Cover::All || view.is_active(tensor));
+                    let jobs = if has_any { pieces.start / per_job..pieces.end.div_ceil(per_job) } else { 0..0 };
+                    // SAFETY: these are the strips of the item's block, which an earlier pass wrote.
+                    *out = jobs
+                        .fold(0.0, |result, job| kind.step(result, unsafe { *partials.add(job * columns + index) }));
+                }
+            }
+            Scalar::Size(dim) => each.for_each(|(out, &(tensor, index))| {
+                let extents = view.extents(tensor).expect("a plan that asks for sizes has extents");
+                let rows = extents[index + 1].row - extents[index].row;
+                *out = dim.of([rows as usize, extents[index].columns as usize]) as f64;
+            }),
             // Tensors mostly have the same betas and counts, and so the same bias corrections.
             Scalar::Apply(Prim::Pow, ref operands) if operands.iter().all(|&n| is_uniform(of(n))) => {
                 out.fill(Prim::Pow.f64(of(operands[0])[0], of(operands[1])[0], 0.0));
@@ -111,12 +137,8 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                 let slot = |slot| unsafe { *view.shared(slots.start, level, slot, tensor, index) };
                 *out = (0..slots.count).map(slot).reduce(|a, b| Reduction::AbsMax.step(a.abs(), b)).unwrap_or(0.0);
             }),
-            Scalar::Write(place, value) => {
-                for (&(tensor, index), &value) in items.iter().zip(of(value)) {
-                    // SAFETY: the caller's promise.
-                    unsafe { view.write(place, tensor, index, value) };
-                }
-            }
+            Scalar::Write(place, value) => write(place, of(value)),
+            Scalar::Spread(array, value) => write(Place::Array(array), of(value)),
         }
     }
 }

@@ -8,8 +8,8 @@ use super::reduce::Partial;
 use crate::compiler::back::choices::without_choices;
 use crate::compiler::back::tiles::{self, Register, TileOp, TileProgram};
 use crate::compiler::back::wide::with_split_factors;
-use crate::compiler::ir::{Array, DivergenceCheck, GROUP, Level, Role, is_wide, split_factor};
-use crate::compiler::plan::{Fold, Location, Loop, ScalarOperand};
+use crate::compiler::ir::{Array, DivergenceCheck, Domain, GROUP, Level, Role, is_wide, split_factor};
+use crate::compiler::plan::{self, Fold, Location, Loop, ScalarOperand};
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::view::View;
 use crate::runtime::layout::geometry::Piece;
@@ -25,9 +25,13 @@ const DISTANCE: usize = 1024;
 /// A loop, ready to run.
 pub struct Code {
     guard: ScalarOperand,
+    domain: Domain,
     keys: Vec<ScalarOperand>,
     folds: Vec<Fold>,
     arrays: Vec<usize>,
+    /// The arrays with an entry for each column: values that it loads, and partial results.
+    columns: Vec<usize>,
+    partials: Vec<usize>,
     program: TileProgram,
     /// The kernel of each operation.
     kernels: Vec<KernelFn>,
@@ -79,10 +83,16 @@ struct Around<'a> {
 
 impl<'a> Around<'a> {
     fn new(view: View<'a>, tensor: usize, piece: usize) -> Self {
-        let record = &view.records()[tensor];
-        let parent =
-            |level| if record.items[level as usize] > 1 { record.parent(Level::Element, piece, level) } else { 0 };
+        let parent = |level| view.parent(tensor, Level::Element, piece, level);
         Self { view, tensor, block: parent(Level::Block), row: parent(Level::Row) }
+    }
+
+    /// Where the piece lies in a domain.
+    fn locate(self, domain: Domain, index: usize) -> Piece {
+        match (domain, self.view.extents(self.tensor)) {
+            (Domain::Square(side), Some(extents)) => extents[self.block].share(&extents[self.block + 1], side, index),
+            _ => self.view.records()[self.tensor].piece(index, TILING.piece),
+        }
     }
 
     #[inline(always)]
@@ -118,6 +128,13 @@ impl Code {
         let lies_in_array = |&x: &usize| matches!(program.registers[x], Register::Value(Location::Array(_)));
         Self {
             guard: code.guard,
+            domain: code.domain,
+            columns: code.loads().filter(|&array| arrays[array].level == Level::Column).collect(),
+            partials: code
+                .folds
+                .iter()
+                .filter_map(|fold| if let plan::Partial::Strips(array) = fold.into { Some(array) } else { None })
+                .collect(),
             keys: code.keys.clone(),
             folds: code.folds.clone(),
             arrays: code.arrays(),
@@ -148,7 +165,7 @@ impl Code {
 /// Shares the arrays' parts out among the operations: in turn among those that have much to compute, since
 /// memory is best asked meanwhile, and then among the others. What is left over is left to the hardware.
 fn share_streams(code: &Loop, arrays: &[Array], ops: &[TileOp]) -> Vec<[usize; 4]> {
-    let parts = code.arrays().into_iter().flat_map(|array| {
+    let parts = code.arrays().into_iter().filter(|&array| arrays[array].level == Level::Element).flat_map(|array| {
         let Array { format, role, .. } = arrays[array];
         let streamed = if format.is_grouped() || role == Role::Preview { 1 } else { 2 };
         let sizes = format.sizes().into_iter().enumerate().take(streamed);
@@ -192,7 +209,7 @@ impl Scratch {
         }
         grow(&mut self.room, code.program.registers.len() * code.tile / TILE + 1, Room([0.0; TILE]));
         grow(&mut self.registers, code.program.registers.len(), 0);
-        grow(&mut self.parts, code.arrays.iter().max().map_or(0, |last| last + 1), [0; 2]);
+        grow(&mut self.parts, code.arrays.iter().chain(&code.partials).max().map_or(0, |last| last + 1), [0; 2]);
         grow(&mut self.uniforms, code.program.uniforms.len(), 0.0);
         grow(&mut self.streams, code.kernels.len() * HEAVY, Stream::default());
         grow(&mut self.keys, code.keys.len(), 0);
@@ -213,13 +230,45 @@ impl Scratch {
         any_is_wide
     }
 
+    /// Moves the addresses of arrays of columns, so that a row's elements find their columns at their own indices.
+    /// `starts_strip` says whether the piece is the first of its job in its block.
+    ///
+    /// # Safety
+    ///
+    /// The job must be this thread's alone.
+    unsafe fn point_at_columns(
+        &mut self,
+        around: Around<'_>,
+        code: &Code,
+        piece: Piece,
+        job: usize,
+        starts_strip: bool,
+    ) {
+        let Around { view, tensor, block, .. } = around;
+        let columns = view.records()[tensor].segment;
+        let row_start = piece.start as u64 / columns * columns;
+        for &array in &code.columns {
+            self.parts[array][0] =
+                (view.parts(tensor, array)[0] + 4 * block as u64 * columns).wrapping_sub(4 * row_start);
+        }
+        for &array in &code.partials {
+            let strip = view.parts(tensor, array)[0] + 8 * (job + block) as u64 * columns;
+            if starts_strip {
+                // SAFETY: it is the job's own strip.
+                unsafe { (strip as *mut f64).write_bytes(0, columns as usize) };
+            }
+            self.parts[array][0] = strip.wrapping_sub(8 * row_start);
+        }
+    }
+
     /// Gets the rest ready for a piece, and gives its first tile. Values of the whole tensor are only fetched
     /// for the `first` piece.
     fn prepare(&mut self, around: Around<'_>, code: &Code, first: bool, piece: Piece) -> Tile<'_> {
         let (Around { view, tensor, .. }, get) = (around, |source| around.get(source));
         if first {
             self.keys.iter_mut().zip(&code.keys).for_each(|(key, &source)| *key = get(source) as u32);
-            code.arrays.iter().for_each(|&array| self.parts[array] = view.parts(tensor, array));
+            let of_elements = code.arrays.iter().filter(|array| !code.columns.contains(array));
+            of_elements.for_each(|&array| self.parts[array] = view.parts(tensor, array));
             // An idle stream asks for a line that is at hand, which costs less than a branch.
             let idle = Stream { address: self.room.as_ptr() as usize, size: 0 };
             self.streams[..code.kernels.len() * HEAVY].fill(idle);
@@ -232,13 +281,19 @@ impl Scratch {
             self.uniforms[n..n + 2].copy_from_slice(&split_factor(get(code.program.uniforms[n])));
         }
         self.partials[..code.folds.len()].fill(Partial::default());
-        let (room, longest) =
-            (self.room.as_mut_ptr().cast::<f32>(), code.tile.min(view.records()[tensor].segment as usize));
+        let longest = if code.domain == Domain::Block {
+            code.tile.min(view.records()[tensor].segment as usize)
+        } else {
+            code.tile
+        };
+        let room = self.room.as_mut_ptr().cast::<f32>();
         for &x in &refresh.registers {
             let (own, address) = (room.wrapping_add(x * code.tile), &mut self.registers[x]);
             *address = own as usize;
             match code.program.registers[x] {
-                Register::Value(Location::Array(array)) => *address = self.parts[array][0] as usize + 4 * piece.start,
+                Register::Value(Location::Array(array)) => {
+                    *address = (self.parts[array][0] as usize).wrapping_add(4 * piece.start)
+                }
                 Register::Splat(uniform) => {
                     // SAFETY: `fit` made a tile of room for each register.
                     unsafe { std::slice::from_raw_parts_mut(own, longest) }.fill(self.uniforms[uniform]);
@@ -270,11 +325,13 @@ impl Scratch {
 ///
 /// # Safety
 ///
-/// The loops must be the tensor's own in the pass that is due, the pieces this thread's alone, and
+/// The loops must be the tensor's own in the pass that is due, the pieces one job and this thread's alone, and
 /// the scratch fitted to the loops.
 pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
     for (forms, usual) in loops.iter().filter_map(|code| Some((code, code.for_tensor(view, tensor)?))) {
-        let mut is_prepared = false;
+        let (mut is_prepared, mut last_block) = (false, None);
+        let has_columns = !usual.columns.is_empty() || !usual.partials.is_empty();
+        let job = if has_columns { pieces.start / view.records()[tensor].pieces_per_job as usize } else { 0 };
         for index in pieces.clone() {
             let around = Around::new(view, tensor, index);
             let (mut code, mut first) = (usual, !std::mem::replace(&mut is_prepared, true));
@@ -284,7 +341,12 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
                 (code, first, is_prepared) = (wide, true, false);
                 scratch.fetch_uniforms(around, wide, true);
             }
-            let piece = view.records()[tensor].piece(index, TILING.piece);
+            let piece = around.locate(code.domain, index);
+            if has_columns {
+                let starts_strip = last_block.replace(around.block) != Some(around.block);
+                // SAFETY: the caller's promise.
+                unsafe { scratch.point_at_columns(around, code, piece, job, starts_strip) };
+            }
             let mut tile = scratch.prepare(around, code, first, piece);
             let (end, streams) = (piece.start + piece.length, tile.streams);
             while tile.start < end {
@@ -306,10 +368,9 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
                 view.diverge(tensor);
             }
             for (fold, &partial) in code.folds.iter().zip(&code.program.partials) {
+                let plan::Partial::Cell(cell) = fold.into else { continue };
                 // SAFETY: it is this piece's own cell.
-                unsafe {
-                    *view.cell(Level::Element, fold.cell, tensor, index) = tile.partials[partial].result(fold.kind)
-                };
+                unsafe { *view.cell(Level::Element, cell, tensor, index) = tile.partials[partial].result(fold.kind) };
             }
         }
     }

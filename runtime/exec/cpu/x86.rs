@@ -242,6 +242,12 @@ impl Lanes for Avx512 {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) }
     }
 
+    /// This one needs AVX-512 BF16 too, and takes subnormals as 0.
+    #[inline(always)]
+    fn add_pair_products(self, a: Self, b: Self) -> Self {
+        Self(cast(unsafe { _mm512_dpbf16_ps(cast(self.0), cast(a.0), cast(b.0)) }))
+    }
+
     #[inline(always)]
     fn largest(self) -> i32 {
         unsafe { _mm512_reduce_max_epi32(self.0) }

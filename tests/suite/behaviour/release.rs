@@ -47,7 +47,7 @@ fn every_rule_gives_the_ordinary_bits_or_is_refused() {
         "step.clock=attempted reset={every=2,mode='magnitude',ratio=0.5}",
         "reset={every=3,mode='random',ratio=0.5}",
     ];
-    let optimizers = library_names(Kind::Optimizer).into_iter().map(|name| (name, rule(name, "")));
+    let optimizers = library_names(Kind::Optimizer).into_iter().map(|name| (name, rule_for_any_shape(name, "")));
     let clips = library_names(Kind::Clip).into_iter().map(|name| (name, rule("adam", &format!("clip.rule={name}"))));
     let mut refusals = Vec::new();
     for (n, (name, recipe)) in optimizers.chain(clips).enumerate() {

@@ -151,6 +151,8 @@ impl Precision {
             "min" => a.zip(b, |a, b| if b < a { b } else { a }),
             "max" => a.zip(b, |a, b| if b > a { b } else { a }),
             "abs" => a.map(f64::abs),
+            "bf16" => a.map(|a| half::bf16::from_f32(a as f32).into()),
+            "fp16" => a.map(|a| half::f16::from_f32(a as f32).into()),
             "floor" => a.map(f64::floor),
             "sign" => a.map(|a| f64::from(i8::from(a > 0.0) - i8::from(a < 0.0))),
             "sqrt" => self.round(a.map(f64::sqrt)),
@@ -169,6 +171,22 @@ impl Precision {
         let carried = operands.iter().filter(|operand| !operand.1 && matches!(name, "+" | "abs" | "if"));
         Number { range, constant: constants >= needed, factors: carried.map(|o| o.0.factors).fold(0.0, f64::max) }
     }
+}
+
+/// One element of a matrix product. It is summed in f32, and some machines take subnormals as 0.
+pub fn dot(terms: &[[Number; 2]]) -> Number {
+    let least = f64::from(f32::MIN_POSITIVE);
+    let flushed =
+        |item: Number| item.range.rounded().union(item.range.map(|a| if a.abs() < least { 0.0 * a } else { a }));
+    let products: Vec<Range> = terms.iter().map(|&[a, b]| flushed(a).zip(flushed(b), |a, b| a * b)).collect();
+    let size: f64 = products.iter().map(|product| product.pieces().flatten().map(f64::abs).sum::<f64>() / 2.0).sum();
+    let sum = products.iter().fold(0.0.into(), |sum: Range, &product| sum.zip(product, |a, b| a + b));
+    let range = if size < 1e37 {
+        sum.spread(SUM_ERROR * size + terms.len() as f64 * least).either_zero()
+    } else {
+        Range::ANYTHING
+    };
+    Number { range, constant: false, factors: terms.iter().flatten().map(|item| item.factors).fold(0.0, f64::max) }
 }
 
 pub fn reduce(name: &str, items: &[Number]) -> Number {

@@ -5,9 +5,11 @@
 //! what the compiled one stored, so the ranges do not grow.
 
 mod arithmetic;
+mod matrices;
 mod range;
 mod rule;
 mod setup;
+mod tensor;
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -18,9 +20,10 @@ use recipe::internal::front::{Span, parse};
 
 use self::arithmetic::Number;
 use self::range::Range;
-pub use self::rule::Level;
-use self::rule::{Tensor, Value, evaluate};
+use self::rule::evaluate;
 pub use self::setup::{Group, Reset, Setup};
+pub use self::tensor::Level;
+use self::tensor::{Tensor, Value};
 use crate::harness::Model;
 
 /// What has been compared.
@@ -183,7 +186,8 @@ impl<'a> Interpreter<'a> {
     }
 
     fn inputs(&self, n: usize, weights: &[f32], grad: &[f32]) -> Tensor {
-        let mut tensor = Tensor::new(self.setup.tensors[n].1, self.setup.group(n).block);
+        let Group { block, rows, is_stack, .. } = *self.setup.group(n);
+        let mut tensor = Tensor::new(self.setup.tensors[n].1, block, rows, is_stack);
         tensor.has_gradient = !grad.is_empty();
         let mut grad = Value::of(Level::Element, if grad.is_empty() { weights } else { grad });
         if let Some(scale) = self.setup.scale {
@@ -203,6 +207,7 @@ impl<'a> Interpreter<'a> {
     fn set_hypers(&self, tensor: &mut Tensor, rule: &Rule, given: &[(&str, &str)]) -> Vec<Range> {
         let [now, later] = [self.clock, 1000].map(|clock| hypers(rule, given, clock));
         let mut faults = vec![];
+        tensor.names.extend(words(rule));
         for Hyper { name, is_const, range, .. } in &rule.hypers {
             let level = if rule.kind == Kind::Optimizer && !is_const { Level::Tensor } else { Level::Run };
             // A `const` that asks whether a formula is 0 goes by more than its first values.
@@ -283,10 +288,20 @@ fn scalar(expr: &Expr, names: &Tensor) -> Value {
     evaluate(expr, std::slice::from_ref(names)).remove(0)
 }
 
+/// A number for each word that a hyperparameter can be. Rules only compare them.
+fn words(rule: &Rule) -> impl Iterator<Item = (String, Value)> {
+    let number = |word: &str| word.bytes().fold(0.0, |number, letter| 31.0 * number + f64::from(letter)) % 1000.0;
+    rule.hypers
+        .iter()
+        .flat_map(|hyper| &hyper.words)
+        .map(move |word| (word.text().to_owned(), Value::one(Level::Run, Number::constant(number(word.text())))))
+}
+
 /// A rule's hyperparameters at one time, as the names of a tensor.
 fn hypers(rule: &Rule, given: &[(&str, &str)], clock: u64) -> Tensor {
-    let mut known = Tensor::new(&[], Level::Tensor);
+    let mut known = Tensor::new(&[], Level::Tensor, &[], false);
     known.names.insert("step".into(), Value::one(Level::Run, Number::constant(clock as f64)));
+    known.names.extend(words(rule));
     for hyper in &rule.hypers {
         let given = given.iter().find(|setting| setting.0 == hyper.name.text());
         let given = given.map(|setting| parse::formula(&Span::file("a setting", setting.1)).unwrap());

@@ -1,94 +1,14 @@
 //! Runs the statements of one rule over its tensors.
 
 use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 
-use recipe::internal::front::ast::{Expr, Form, Rule, State, Statement};
+use recipe::internal::front::ast::{Expr, Form, Function, Repeat, Rule, State, Statement};
+use recipe::internal::front::parse::LIBRARY;
 
-use super::arithmetic::{Number, Operand, Precision, reduce};
-
-/// How many values of something there are, from the fewest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
-    Run,
-    Tensor,
-    /// Two rows.
-    Block,
-    Row,
-    Element,
-}
-
-/// A value in one tensor. A run-level one is repeated in each.
-#[derive(Clone)]
-pub struct Value {
-    pub level: Level,
-    pub items: Vec<Number>,
-}
-
-impl Value {
-    pub fn one(level: Level, item: Number) -> Self {
-        Self { level, items: vec![item] }
-    }
-
-    pub fn of(level: Level, values: &[f32]) -> Self {
-        Self { level, items: values.iter().map(|&value| f64::from(value).into()).collect() }
-    }
-}
-
-/// A tensor, as a rule sees it.
-#[derive(Clone)]
-pub struct Tensor {
-    pub shape: Vec<usize>,
-    pub block: Level,
-    pub has_gradient: bool,
-    pub names: HashMap<String, Value>,
-    /// What the last step left of the state. State that is not here takes its start value.
-    pub state: HashMap<String, Value>,
-}
-
-impl Tensor {
-    pub fn new(shape: &[usize], block: Level) -> Self {
-        Self { shape: shape.to_vec(), block, has_gradient: true, names: HashMap::new(), state: HashMap::new() }
-    }
-
-    fn items(&self, level: Level) -> usize {
-        match (level, &self.shape[..]) {
-            (Level::Element, shape) => shape.iter().product(),
-            (Level::Row, [rows, _, ..]) => *rows,
-            (Level::Block, [rows, _, ..]) => rows / 2,
-            _ => 1,
-        }
-    }
-
-    pub fn level(&self, word: Option<&str>) -> Level {
-        match word {
-            Some("run" | "all") => Level::Run,
-            Some("tensor") => Level::Tensor,
-            Some("block") => self.block,
-            Some("row") => Level::Row,
-            _ => Level::Element,
-        }
-    }
-
-    /// Applies a function item by item, at the finest level of its operands.
-    pub fn call(&self, name: &str, operands: &[&Value]) -> Value {
-        let level = operands.iter().map(|operand| operand.level).max().unwrap();
-        let (count, precision) = (self.items(level), Precision { is_f32: level == Level::Element });
-        let item = |n: usize| {
-            let at = |value: &&Value| Operand(value.items[n * value.items.len() / count], value.level < level);
-            precision.call(name, &operands.iter().map(at).collect::<Vec<_>>())
-        };
-        Value { level, items: (0..count).map(item).collect() }
-    }
-
-    fn repeated(&self, value: &Value, level: Level) -> Value {
-        let count = self.items(level);
-        let item = |n: usize| {
-            let item = value.items[n * value.items.len() / count];
-            if level == Level::Element { item.with(item.range.rounded()) } else { item }
-        };
-        Value { level, items: (0..count).map(item).collect() }
-    }
-}
+use super::arithmetic::{Number, reduce};
+use super::matrices;
+use super::tensor::{Level, Tensor, Value};
 
 /// An expression's value in each tensor.
 pub fn evaluate(expr: &Expr, tensors: &[Tensor]) -> Vec<Value> {
@@ -100,7 +20,7 @@ pub fn evaluate(expr: &Expr, tensors: &[Tensor]) -> Vec<Value> {
                 (Some(value), _) => value.clone(),
                 (None, "pi") => constant(std::f64::consts::PI),
                 (None, "inf") => constant(f64::INFINITY),
-                (None, _) => panic!("the interpreter has no `{name}`"),
+                (None, name) => tensor.size(name),
             };
             tensors.iter().map(named).collect()
         }
@@ -108,9 +28,70 @@ pub fn evaluate(expr: &Expr, tensors: &[Tensor]) -> Vec<Value> {
             reduction(name.text(), &evaluate(&operands[0], tensors), operands[1].span.text(), tensors)
         }
         Form::Call(name, operands) => {
+            let rule = tensors.first().and_then(|tensor| tensor.rule.clone());
+            let mut functions = rule.iter().flat_map(|rule| &rule.definitions.functions).chain(&LIBRARY.functions);
+            if let Some(function) = functions.find(|function| function.name.text() == name.text()) {
+                return call(function, operands, tensors);
+            }
             let values: Vec<_> = operands.iter().map(|operand| evaluate(operand, tensors)).collect();
-            let within = |n: usize| values.iter().map(|value| &value[n]).collect::<Vec<_>>();
-            tensors.iter().enumerate().map(|(n, tensor)| tensor.call(name.text(), &within(n))).collect()
+            let each = |(n, tensor): (usize, &Tensor)| {
+                let own: Vec<_> = values.iter().map(|value| &value[n]).collect();
+                matrices::call(name.text(), &own, tensor).unwrap_or_else(|| tensor.call(name.text(), &own))
+            };
+            tensors.iter().enumerate().map(each).collect()
+        }
+    }
+}
+
+/// The rows of the table that a name stands for.
+fn table(name: &str, tensor: &Tensor) -> Option<Rc<Vec<Vec<Expr>>>> {
+    let mut tables = tensor.rule.iter().flat_map(|rule| &rule.definitions.tables).chain(&LIBRARY.tables);
+    let defined = || tables.find(|table| table.name.text() == name).map(|table| Rc::new(table.rows.clone()));
+    tensor.tables.get(name).cloned().or_else(defined).filter(|_| !tensor.names.contains_key(name))
+}
+
+fn call(function: &Function, operands: &[Expr], tensors: &[Tensor]) -> Vec<Value> {
+    let bare = |tensor: &Tensor| Tensor { names: HashMap::new(), tables: HashMap::new(), ..tensor.clone() };
+    let mut inside: Vec<Tensor> = tensors.iter().map(bare).collect();
+    for (parameter, operand) in function.parameters.iter().map(|name| name.text()).zip(operands) {
+        match table(operand.span.text(), &tensors[0]) {
+            Some(rows) => inside.iter_mut().for_each(|tensor| _ = tensor.tables.insert(parameter.into(), rows.clone())),
+            None => bind(&mut inside, parameter, evaluate(operand, tensors)),
+        }
+    }
+    locals(&function.body, &mut inside);
+    evaluate(&function.result, &inside)
+}
+
+fn bind(tensors: &mut [Tensor], name: &str, values: Vec<Value>) {
+    tensors.iter_mut().zip(values).for_each(|(tensor, value)| _ = tensor.names.insert(name.into(), value));
+}
+
+fn locals(body: &[Statement], tensors: &mut [Tensor]) {
+    for statement in body {
+        match statement {
+            Statement::Let(name, value) => bind(tensors, name.text(), evaluate(value, tensors)),
+            Statement::Repeat(own) => repeat(own, tensors),
+            _ => panic!("the grammar allows no other statement here"),
+        }
+    }
+}
+
+fn repeat(Repeat { names, over, body }: &Repeat, tensors: &mut [Tensor]) {
+    let rows = tensors.first().and_then(|tensor| table(over.span.text(), tensor)).filter(|_| !names.is_empty());
+    let counts: Vec<usize> = match &rows {
+        Some(rows) => vec![rows.len(); tensors.len()],
+        None => evaluate(over, tensors).iter().map(|count| count.items[0].range.point().unwrap() as usize).collect(),
+    };
+    for round in 0..counts.iter().copied().max().unwrap_or(0) {
+        let mut inside = tensors.to_vec();
+        for (name, entry) in names.iter().zip(rows.iter().flat_map(|rows| &rows[round])) {
+            bind(&mut inside, name.text(), evaluate(entry, tensors));
+        }
+        locals(body, &mut inside);
+        for ((tensor, inside), _) in tensors.iter_mut().zip(inside).zip(&counts).filter(|(_, count)| round < **count) {
+            let carried = tensor.names.iter_mut().filter(|(name, _)| names.iter().all(|own| own.text() != *name));
+            carried.for_each(|(name, value)| value.clone_from(&inside.names[name]));
         }
     }
 }
@@ -123,9 +104,14 @@ fn reduction(name: &str, values: &[Value], scope: &str, tensors: &[Tensor]) -> V
     }
     let within = |(value, tensor): (&Value, &Tensor)| {
         let level = tensor.level(Some(scope));
-        let length = value.items.len().checked_div(tensor.items(level)).unwrap_or(0);
-        let items = (0..tensor.items(level)).map(|n| reduce(name, &value.items[n * length..][..length])).collect();
-        tensor.repeated(&Value { level, items }, level)
+        let mut members = vec![vec![]; tensor.places(level, Value::OWN).len()];
+        for (place, &item) in tensor.places(value.level, value.sides).into_iter().zip(&value.items) {
+            members[tensor.index(level, place)].push(item);
+        }
+        tensor.repeated(
+            &Value { level, items: members.iter().map(|own| reduce(name, own)).collect(), sides: Value::OWN },
+            level,
+        )
     };
     pairs.map(within).collect()
 }
@@ -138,7 +124,8 @@ pub struct Outcome {
 }
 
 /// Runs a rule. Each tensor is left with the last value of every name, and with the state that it started from.
-pub fn run(rule: &Rule, tensors: &mut [Tensor]) -> Outcome {
+pub fn run(rule: &Rc<Rule>, tensors: &mut [Tensor]) -> Outcome {
+    tensors.iter_mut().for_each(|tensor| tensor.rule = Some(rule.clone()));
     for state in rule.states() {
         let zeros = || vec![Value::one(Level::Run, Number::constant(0.0)); tensors.len()];
         // In a start value, `all` covers the tensors without a gradient too.
@@ -161,7 +148,10 @@ pub fn run(rule: &Rule, tensors: &mut [Tensor]) -> Outcome {
             Statement::State(State { name, .. }) => {
                 (name, tensors.iter().map(|tensor| tensor.state[name.text()].clone()).collect())
             }
-            Statement::Let(name, value) => (name, evaluate(value, tensors)),
+            Statement::Let(..) | Statement::Repeat(_) => {
+                locals(std::slice::from_ref(statement), tensors);
+                continue;
+            }
             Statement::Assign(name, value) => {
                 let level = |tensor: &Tensor| tensor.names.get(name.text()).map_or(Level::Run, |old| old.level);
                 let values = evaluate(value, tensors).into_iter().zip(&*tensors);
@@ -176,7 +166,7 @@ pub fn run(rule: &Rule, tensors: &mut [Tensor]) -> Outcome {
                 continue;
             }
         };
-        tensors.iter_mut().zip(values).for_each(|(tensor, value)| _ = tensor.names.insert(name.text().into(), value));
+        bind(tensors, name.text(), values);
     }
     outcome
 }

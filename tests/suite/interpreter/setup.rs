@@ -21,6 +21,9 @@ pub struct Group {
     /// One of the optimizers.
     pub rule: usize,
     pub block: Level,
+    /// The rows of each block, if that is [`Level::Block`]. A single number is repeated.
+    pub rows: &'static [usize],
+    pub is_stack: bool,
     pub lr_scale: f64,
     /// Hyperparameters, and the expressions that they are set to.
     pub given: Vec<(&'static str, &'static str)>,
@@ -55,12 +58,14 @@ impl Setup {
         for (table, source) in ["schedule", "clip", "optimizer"].into_iter().zip(sources) {
             toml.extend(source.map(|source| format!("{table}.source = '''\n{source}'''\n")));
         }
-        for (Group { rule, block, lr_scale, given }, prefix) in self.groups.iter().zip('a'..) {
+        for (Group { rule, block, rows, is_stack, lr_scale, given }, prefix) in self.groups.iter().zip('a'..) {
             let block = match block {
-                Level::Block => "{ rows = 2 }".to_owned(),
+                Level::Block if rows.len() == 1 => format!("{{ rows = {} }}", rows[0]),
+                Level::Block => format!("{{ rows = {rows:?} }}"),
                 level => format!("'{level:?}'").to_lowercase(),
             };
             toml += &format!("[[group]]\nmatch = '{prefix}*'\nblock = {block}\nlr_scale = {lr_scale}\n");
+            toml.extend(is_stack.then_some("view = 'stack'\n"));
             toml.extend(given.iter().map(|(name, value)| format!("{name} = '{value}'\n")));
             toml.extend((*rule > 0).then(|| format!("source = '''\n{}'''\n", self.optimizers[*rule])));
         }

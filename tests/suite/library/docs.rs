@@ -117,8 +117,10 @@ fn the_tables_give_the_true_costs() {
 #[test]
 fn the_tables_give_every_hyperparameter_with_its_default() {
     for file in library::rules() {
-        let code: String = file.text.lines().filter(|line| !line.starts_with('#')).collect();
+        let is_preamble = |line: &&str| !["optimizer ", "clip ", "schedule "].iter().any(|kind| line.starts_with(kind));
+        let code: String = file.text.lines().skip_while(is_preamble).collect();
         let header = code.split_once('(').unwrap().1.split_once(") {").unwrap().0.replace(" of steps", "");
+        let header = header.split(['{', '}']).step_by(2).collect::<Vec<_>>().join("words");
         // A range has one comma, so what follows that is its upper end.
         let hypers = header.split(',').map(str::trim).filter(|part| !part.is_empty() && !part.ends_with([')', ']']));
         let hypers = hypers.map(|hyper| format!("`{}`", hyper.split(" in ").next().unwrap()));

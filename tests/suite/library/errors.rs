@@ -42,7 +42,7 @@ fn names_must_be_known() {
     for (body, cause, words) in [
         ("param = param - lr * gard", "gard", "`grad`"),
         ("param = sqr(grad)", "sqr", "`sqrt`"),
-        ("param = mean(grad, column)", "column", "unknown scope"),
+        ("param = mean(grad, layer)", "layer", "unknown scope"),
         ("state v per layer", "layer", "unknown level"),
         ("m = grad", "m", "`let m = ..`"),
     ] {

@@ -6,6 +6,7 @@ use recipe::internal::verify;
 use recipe::{DType, Device, ParamSpec, Recipe};
 
 use super::{assert_agrees, parse, specs};
+use crate::harness::multiplies;
 
 on_each_device!(
     optimizers_in_fp32,
@@ -20,6 +21,7 @@ fn settings(rule: &str) -> &'static str {
         "sgd" => "momentum = 0.9\ndampening = 0.1",
         "rmsprop" => "momentum = 0.9\ncentered = true",
         "adagrad" => "lr_decay = 0.1\ninitial_accumulator_value = 1e-4",
+        "adafactor_hf" => "beta1 = 0.9",
         "adam_mini" => "block = { rows = 2 }",
         "global_norm" => "max_norm = '0.5 ^ (step / 2)'\nskip_above = 3",
         "tensor_norm" => "max_norm = 0.3\ndrop_below = 0.2",
@@ -40,7 +42,7 @@ fn optimizers(tables: &str, shapes: &[&[usize]], device: &Device) {
         let mut model = Vec::new();
         for rule in rules {
             let spec = |(shape, n): (&&[usize], usize)| ParamSpec::new(format!("{rule}.{n}"), shape, recipe.dtype());
-            model.extend(shapes.iter().zip(0..).map(spec));
+            model.extend(shapes.iter().filter(|shape| shape.len() > 1 || !multiplies(rule)).zip(0..).map(spec));
         }
         assert_agrees(&format!("{rules:?} with {tables}"), &recipe, &model, device);
     }

@@ -63,7 +63,7 @@ fn every_optimizer_gives_the_plain_bits_whatever_the_timing() {
         "clip.rule=tensor_norm step.clock=attempted reset={every=3,mode='magnitude',ratio=0.5}",
     ];
     for (n, name) in library_names(Kind::Optimizer).into_iter().enumerate() {
-        let recipe = rule(name, formats[n % formats.len()]);
+        let recipe = rule_for_any_shape(name, formats[n % formats.len()]);
         agrees(name, &recipe, &library_model(&recipe, 70), n);
     }
 }

@@ -24,7 +24,7 @@ const TENSOR: Levels = [Level::Tensor; 3];
 const ELEMENT: Levels = [Level::Element; 3];
 
 fn fits(levels: Levels, within: Levels) -> bool {
-    levels.iter().zip(&within).all(|(level, finest)| level <= finest)
+    levels.iter().zip(&within).all(|(level, &finest)| level.with(finest) == finest)
 }
 
 /// Random choices. Past their end every choice is the first, so that a failure shrinks to a short rule.
@@ -45,7 +45,15 @@ impl Tape<'_> {
 
     /// One of the levels that `keep` accepts, with its word.
     fn level(&mut self, block: Levels, keep: impl Fn(Levels) -> bool) -> (&'static str, Levels) {
-        let all = [("element", ELEMENT), ("row", [Level::Row; 3]), ("block", block), ("tensor", TENSOR), ("run", RUN)];
+        let column = block.map(|block| if block <= Level::Block { Level::Column } else { Level::Element });
+        let all = [
+            ("element", ELEMENT),
+            ("row", [Level::Row; 3]),
+            ("column", column),
+            ("block", block),
+            ("tensor", TENSOR),
+            ("run", RUN),
+        ];
         self.pick(&all.into_iter().filter(|level| keep(level.1)).collect::<Vec<_>>())
     }
 }

@@ -36,7 +36,7 @@ impl Term {
             let name = format!("${n}");
             if pattern.contains(&name) {
                 term.text = term.text.replace(&name, &operand.text);
-                term.levels = [0, 1, 2].map(|group| term.levels[group].max(operand.levels[group]));
+                term.levels = [0, 1, 2].map(|group| term.levels[group].with(operand.levels[group]));
                 (term.exact, term.chain) = (term.exact && operand.exact, term.chain.max(operand.chain));
             }
         }

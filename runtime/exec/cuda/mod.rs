@@ -1,20 +1,24 @@
 //! Launches a plan's kernel.
 
+mod products;
+
 use std::ffi::c_void;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Exchange, Executor, Options};
+use self::products::Multiplier;
+use super::{Collective, Exchange, Executor, Options, matrices};
 use crate::Result;
 use crate::compiler::back::abi::{Call, Frame};
-use crate::compiler::back::cuda::{self, FEW_GRADS, Form, UPLOAD};
+use crate::compiler::back::cuda::{self, FEW_GRADS, Form, Task, UPLOAD};
+use crate::compiler::front::Products;
 use crate::compiler::ir::{Place, Var};
-use crate::compiler::plan::{Offset, Plan};
+use crate::compiler::plan::Plan;
 use crate::runtime::device::cuda::{Context, Function, Module};
 use crate::runtime::device::memory::{ALIGN, Memory};
 use crate::runtime::device::{Device, Stream};
 use crate::runtime::layout::geometry::Geometry;
+use crate::runtime::layout::waves::{Wave, Waves};
 
 /// How many calls late the host learns of a stall. It waits only if the GPU is further behind.
 const LAG: u64 = 32;
@@ -38,6 +42,9 @@ pub struct Kernel {
     code: Code,
     /// The fused form, once the driver has refused it. A graph that was captured earlier still launches it.
     refused: Option<Code>,
+    waves: Arc<Waves>,
+    /// Only a plan with products has one.
+    multiplier: Option<Multiplier>,
     /// Only a plan that counts stalls has one.
     mailbox: Option<Mailbox>,
     /// A [`Call`], and then the gradients' addresses.
@@ -48,8 +55,8 @@ pub struct Kernel {
 struct Code {
     /// The launches of a step, and the blocks in each.
     launches: Vec<(Function, usize)>,
-    /// What the ranks exchange after each.
-    exchanges: Vec<Option<Range<Offset>>>,
+    /// What the split form queues: once, and then for each wave.
+    tasks: [Vec<Task>; 2],
     upload: Option<Function>,
 }
 
@@ -64,7 +71,7 @@ impl Code {
         };
         Ok(Self {
             launches: source.entries.iter().map(launch).collect::<Result<_>>()?,
-            exchanges: source.exchanges,
+            tasks: source.tasks,
             upload: form.uploaded.then(|| module.function(UPLOAD)).transpose()?,
         })
     }
@@ -75,7 +82,8 @@ impl Kernel {
         device: &Device,
         context: &Arc<Context>,
         plan: &Plan,
-        geometry: &Geometry,
+        (geometry, waves): (&Geometry, &Arc<Waves>),
+        products: Products,
         options: &Options,
     ) -> Result<Self> {
         let tensors = geometry.records.len();
@@ -84,7 +92,7 @@ impl Kernel {
         let grads =
             capacities.iter().copied().find(|&room| room >= tensors).unwrap_or(capacities[capacities.len() - 1]);
         let form = Form {
-            split: options.split || !context.cooperative || plan.exchanges().next().is_some(),
+            split: options.split || !context.cooperative || plan.exchanges().next().is_some() || plan.wave().is_some(),
             grads,
             uploaded: tensors > grads,
             tuning: options.tuning.unwrap_or_default(),
@@ -103,9 +111,45 @@ impl Kernel {
             most_blocks,
             code,
             refused: None,
+            waves: waves.clone(),
+            multiplier: plan.wave().map(|_| Multiplier::new(device, context, products)).transpose()?,
             mailbox: plan.writes(Place::Variable(Var::Stalls as usize)).then(|| Mailbox::new(context)).transpose()?,
             call: vec![0; Call::WORDS + grads],
         })
+    }
+
+    /// Queues the split form's tasks, or with a wave those of a wave.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Executor::run`], and the call must have been filled in.
+    unsafe fn queue(&self, frame: &Frame, wave: Option<&Wave>, stream: Stream, exchange: Exchange<'_>) -> Result<()> {
+        let mut arguments: [*const c_void; 2] = [std::ptr::from_ref(frame).cast(), self.call.as_ptr().cast()];
+        for task in &self.code.tasks[usize::from(wave.is_some())] {
+            match (task, wave.zip(self.multiplier.as_ref())) {
+                (Task::Launch(n), _) => {
+                    let (function, blocks) = &self.code.launches[*n];
+                    // SAFETY: the caller's promise.
+                    unsafe { function.launch([*blocks, self.form.tuning.threads], &mut arguments, stream)? };
+                }
+                (Task::Exchange(stretch), _) => exchange(Collective::Sum(stretch))?,
+                // The host never learns the verdict, so a skipped step multiplies whatever the arena holds.
+                (Task::Products(variants), Some((wave, multiplier))) => {
+                    matrices::run(
+                        variants,
+                        &self.plan.layouts,
+                        (&self.waves, wave),
+                        exchange,
+                        |operation, batch, _| {
+                            // SAFETY: the matrices lie in the arena.
+                            unsafe { multiplier.queue(operation, batch.tensors.len(), stream) }
+                        },
+                    )?;
+                }
+                (Task::Products(_), None) => unreachable!("products are within waves"),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -121,7 +165,7 @@ impl Executor for Kernel {
         unsafe {
             // A recorded launch is replayed without the host, so nobody would read its mail.
             let recorded = self.context.is_capturing(stream)?;
-            let mailbox = self.mailbox.as_mut().filter(|_| !recorded);
+            let mailbox = self.mailbox.as_ref().filter(|_| !recorded);
             let stalls = mailbox.as_ref().map_or(Ok(0), |mailbox| mailbox.collect(stream))?;
             // Addresses travel by value, so they cannot race with a launch that is still queued.
             for (n, part) in grads.chunks(self.form.grads).enumerate() {
@@ -143,12 +187,12 @@ impl Executor for Kernel {
                 (self.form, self.refused) = (form, Some(std::mem::replace(&mut self.code, split)));
             }
             if self.form.split {
-                for ((function, blocks), stretch) in self.code.launches.iter().zip(&self.code.exchanges) {
-                    function.launch([*blocks, threads], &mut arguments, stream)?;
-                    stretch.iter().try_for_each(&mut *exchange)?;
-                }
+                self.queue(frame, None, stream, exchange)?;
+                self.waves
+                    .within(frame)
+                    .try_for_each(|(wave, frame)| self.queue(&frame, Some(wave), stream, exchange))?;
             }
-            mailbox.into_iter().for_each(|mailbox| mailbox.sent += 1);
+            self.mailbox.iter_mut().filter(|_| !recorded).for_each(|mailbox| mailbox.sent += 1);
             Ok(stalls)
         }
     }
