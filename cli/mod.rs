@@ -3,6 +3,8 @@
 mod bench;
 mod build;
 mod check;
+#[cfg(feature = "trainer")]
+mod compare;
 mod editing;
 #[cfg(feature = "trainer")]
 mod interrupt;
@@ -47,6 +49,9 @@ enum Command {
     /// Train a language model with a recipe: a small built-in one, or one from Hugging Face
     #[cfg(feature = "trainer")]
     Run(run::Args),
+    /// Put runs side by side: a table, and a page with their losses against steps and time
+    #[cfg(feature = "trainer")]
+    Compare(compare::Args),
     /// Time the fused step against unfused ones and the bandwidth floor
     Bench(bench::Args),
     /// Prove a recipe on a device, against the reference evaluator
@@ -189,6 +194,8 @@ fn execute(arguments: &[OsString], process: Process<'_>) -> u8 {
         Command::Check(args) => check::run(args, &common, process),
         #[cfg(feature = "trainer")]
         Command::Run(args) => run::run(args, &common, process),
+        #[cfg(feature = "trainer")]
+        Command::Compare(args) => compare::run(args, &common),
         Command::Bench(args) => bench::run(args, &common),
         Command::Verify(args) => verify::run(args, &common),
         Command::List => library::list(&common),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{interrupt, tell, warn};
-use crate::trainer::{Line, Observer, Setup, grouped};
+use crate::trainer::{Line, Observer, Setup, Validation, grouped};
 
 /// Where there is no terminal for a bar, the longest wait for a line of progress.
 const LINE_INTERVAL: Duration = Duration::from_secs(30);
@@ -53,6 +53,10 @@ impl Observer for Progress {
             self.bar.suspend(|| tell("Interrupted: saving the run. Another Ctrl-C ends it at once."));
         }
         is_interrupted
+    }
+
+    fn validated(&mut self, Validation { step, loss }: Validation) {
+        self.bar.suspend(|| tell(&format!("validation loss {loss:.3} at step {step}")));
     }
 
     fn attempted(&mut self, Line { loss, stats, .. }: &Line) {

@@ -1,14 +1,13 @@
 //! `recipe run`: trains the built-in model or a Hugging Face one with a recipe.
 
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ValueEnum, value_parser};
 use serde_json::json;
 
 use super::progress::Progress;
-use super::{Common, DeviceChoice, Process, interrupt};
+use super::{Common, DeviceChoice, Process, assignment, interrupt};
 use crate::Result;
 use crate::error::bail;
 use crate::trainer::{self, Backend, EarlierRun, Files, MAX_ACCUMULATE, MAX_BATCH, Request, Runner, Start, Summary};
@@ -43,6 +42,10 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 100)]
     #[arg(value_parser = value_parser!(u64).range(1..))]
     checkpoint_every: u64,
+    /// Take the validation loss before training and after every N steps; 0 takes it only at the end
+    /// [default: a tenth of the run, and at least 25]
+    #[arg(long, value_name = "N")]
+    validate_every: Option<u64>,
     /// Save and stop after N more steps, leaving the rest for --resume
     #[arg(long, value_name = "N")]
     stop_after: Option<u64>,
@@ -52,6 +55,9 @@ pub struct Args {
     /// With --resume, take the recipe's numbers where they differ from the checkpoint's
     #[arg(long, requires = "resume")]
     retune: bool,
+    /// With --resume, go on with a new value for one key, such as optimizer.lr=1e-4; may be repeated
+    #[arg(long, requires = "resume", value_name = "TABLE.KEY=VALUE", value_parser = assignment)]
+    change: Vec<(String, String)>,
     /// Replace the run in the folder
     #[arg(long, conflicts_with = "resume")]
     overwrite: bool,
@@ -130,11 +136,12 @@ pub fn run(args: &Args, common: &Common, process: Process<'_>) -> Result<()> {
             _ => EarlierRun::Refuse,
         },
         retune: args.retune,
+        changes: args.change.clone(),
+        validate_every: args.validate_every,
         checkpoint_every: args.checkpoint_every,
         stop_after: args.stop_after,
     };
 
-    let began = Instant::now();
     let start = Start::read(&recipe, &request)?;
     let backend = match process {
         Process::Python(host) if start.needs_python() => Backend::Python(Runner::new(host)),
@@ -149,12 +156,8 @@ pub fn run(args: &Args, common: &Common, process: Process<'_>) -> Result<()> {
         }
     };
     let summary = start.train(backend, &mut Progress::new())?;
-    let seconds = began.elapsed().as_secs_f64();
-    let mut object = json!(summary);
-    object["seconds"] = json!(seconds);
-    object["out"] = json!(request.files.folder.display().to_string());
     if common.json || summary.failure.is_none() {
-        common.report(&object, &describe(&summary, &request.files, seconds))?;
+        common.report(&json!(summary), &describe(&summary, &request.files))?;
     }
     summary.failure.map_or(Ok(()), Err)
 }
@@ -170,9 +173,9 @@ fn keep_candle_on_one_thread(process: Process<'_>) {
     }
 }
 
-fn describe(summary: &Summary, files: &Files, seconds: f64) -> String {
+fn describe(summary: &Summary, files: &Files) -> String {
     let loss = |loss: Option<f64>| loss.map_or("n/a".into(), |loss| format!("{loss:.3}"));
-    let Summary { step, skipped_total, resets, scale, .. } = summary;
+    let Summary { step, skipped_total, resets, scale, seconds, .. } = summary;
     let state = if summary.finished {
         format!("Finished at step {step} after {seconds:.1} s.")
     } else {
@@ -191,6 +194,7 @@ fn describe(summary: &Summary, files: &Files, seconds: f64) -> String {
         format!("  resets      {resets}"),
         format!("  metrics     {}", files.metrics.display()),
         format!("  checkpoint  {}", files.checkpoint.display()),
+        format!("  summary     {}", files.summary.display()),
         format!("  report      {}", files.report.display()),
     ]);
     if summary.setup.model.is_some() {

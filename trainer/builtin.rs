@@ -50,7 +50,13 @@ impl<T: Number> Learner for Builtin<T> {
     fn facts(&self) -> Facts {
         let parameters = WeightSpec::all().iter().map(WeightSpec::elements).sum();
         let tokens_per_step = self.windows_per_step * CONTEXT;
-        Facts { device: self.device.clone(), parameters, trained_parameters: parameters, tokens_per_step }
+        Facts {
+            device: self.device.clone(),
+            parameters,
+            trained_parameters: parameters,
+            context: CONTEXT,
+            tokens_per_step,
+        }
     }
 
     fn attempt(&mut self, attempt: u64) -> Result<Attempt> {
@@ -94,6 +100,10 @@ impl<T: Number> Learner for Builtin<T> {
         }
         self.optimizer.restore(&checkpoint)?;
         self.weights.restore(&checkpoint)
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        self.optimizer.set(key, value)
     }
 
     fn peak(&mut self) -> Result<Peak> {

@@ -6,7 +6,8 @@
 use super::Files;
 use super::health::Health;
 use super::learner::Learner;
-use super::metrics::{Line, Metrics};
+use super::log::Log;
+use super::metrics::Line;
 use super::record::Record;
 use crate::{Checkpoint, Error, ErrorKind, Result};
 
@@ -18,7 +19,8 @@ const PROBE_WINDOWS: usize = 2;
 pub struct Run<'a> {
     pub learner: &'a mut dyn Learner,
     pub record: Record,
-    pub metrics: Metrics,
+    pub metrics: Log,
+    pub timeline: Log,
 }
 
 /// Where a checkpoint stands.
@@ -35,6 +37,7 @@ impl Run<'_> {
 
     fn snapshot(&mut self) -> Result<(Checkpoint, Mark)> {
         self.metrics.sync()?;
+        self.timeline.sync()?;
         let mut checkpoint = self.learner.checkpoint()?;
         self.record.store(&mut checkpoint);
         Ok((checkpoint, self.mark()?))
@@ -113,8 +116,8 @@ impl<'a> CheckpointKeeper<'a> {
             Err(error) => format!("could not be saved ({error})"),
         };
         let help = if run.mark()?.applied > self.saved.applied {
-            "--resume alone would end the same way. Add `--resume --retune --set optimizer.lr=RATE` with a lower rate, \
-             or set whatever else was the cause"
+            "--resume alone would end the same way. Add `--resume --change optimizer.lr=RATE` with a lower rate, \
+             or change whatever else was the cause"
         } else {
             "the checkpoint has the same weights. Add `--resume --retune` and --set what was the cause, or start \
              again with --overwrite"

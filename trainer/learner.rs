@@ -15,6 +15,8 @@ pub trait Learner {
     fn checkpoint(&mut self) -> Result<Checkpoint>;
     /// With `retune`, the recipe's numbers win over the checkpoint's.
     fn restore(&mut self, checkpoint: Checkpoint, retune: bool) -> Result<()>;
+    /// Changes a number of the recipe in force.
+    fn set(&mut self, key: &str, value: &str) -> Result<()>;
     fn peak(&mut self) -> Result<Peak>;
     /// The mean loss on at most this many windows of held-out text.
     fn validate(&mut self, windows: usize) -> Result<f64>;
@@ -33,6 +35,7 @@ pub struct Facts {
     pub device: String,
     pub parameters: usize,
     pub trained_parameters: usize,
+    pub context: usize,
     pub tokens_per_step: usize,
 }
 

@@ -1,13 +1,16 @@
 //! The trainer behind `recipe run`: one loop, for a built-in transformer or a Hugging Face model.
 
 mod builtin;
+mod comparison;
 mod corpus;
 mod data;
 mod export;
+mod folder;
 mod handover;
 mod health;
 mod keeper;
 mod learner;
+mod log;
 mod metrics;
 mod model;
 mod outline;
@@ -23,8 +26,10 @@ mod weights;
 
 use std::path::PathBuf;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
+pub use self::comparison::Comparison;
+pub use self::folder::Files;
 pub use self::handover::hand_over;
 pub use self::metrics::Line;
 pub use self::outline::Outline;
@@ -56,6 +61,10 @@ pub struct Request {
     pub earlier_run: EarlierRun,
     /// Whether a resumed run takes the recipe's numbers in place of the checkpoint's.
     pub retune: bool,
+    /// Keys and the values that they take from here on, whatever the checkpoint has.
+    pub changes: Vec<(String, String)>,
+    /// Steps of the clock between validations, or 0 for none before the end.
+    pub validate_every: Option<u64>,
     /// Attempts between checkpoints; at least 1.
     pub checkpoint_every: u64,
     /// Steps of the clock after which to stop, counted from where this call starts.
@@ -70,43 +79,19 @@ pub enum EarlierRun {
     Overwrite,
 }
 
-/// Where a run's files are.
-pub struct Files {
-    pub folder: PathBuf,
-    pub metrics: PathBuf,
-    pub checkpoint: PathBuf,
-    /// What would have been the checkpoint, had its model not been dead.
-    pub rejected: PathBuf,
-    pub report: PathBuf,
-    /// Where a Hugging Face model goes once it is trained.
-    pub model: PathBuf,
-}
-
-impl Files {
-    pub fn in_folder(folder: PathBuf) -> Self {
-        Self {
-            metrics: folder.join("metrics.jsonl"),
-            checkpoint: folder.join("checkpoint.safetensors"),
-            rejected: folder.join("rejected.safetensors"),
-            report: folder.join("report.html"),
-            model: folder.join("model"),
-            folder,
-        }
-    }
-}
-
 /// Is told how the run is going.
 pub trait Observer {
     fn warning(&mut self, message: &str);
     /// Training is about to begin, with the clock at `step`.
     fn started(&mut self, setup: &Setup, step: u64);
     fn attempted(&mut self, line: &Line);
+    fn validated(&mut self, validation: Validation);
     /// Asked before each attempt: whether to save and stop instead.
     fn asks_to_stop(&mut self) -> bool;
 }
 
 /// What is being trained, on what, and for how long.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub recipe: String,
     pub device: String,
@@ -119,6 +104,9 @@ pub struct Setup {
     /// The text's path; none for the built-in text.
     pub data: Option<String>,
     pub data_bytes: usize,
+    pub data_sha256: String,
+    /// The tokens in a window.
+    pub context: usize,
     /// The built-in model's tokens are bytes.
     pub tokens_per_step: usize,
     pub ranks: u32,
@@ -128,6 +116,11 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// What a token is.
+    pub fn unit(&self) -> &'static str {
+        if self.model.is_some() { "token" } else { "byte" }
+    }
+
     /// The model, for people.
     pub fn describe_model(&self) -> String {
         let name = self.model.as_deref().unwrap_or("a byte-level transformer");
@@ -153,11 +146,24 @@ pub struct Summary {
     /// The mean over the last few attempts.
     pub final_loss: Option<f64>,
     pub validation_loss: Option<f64>,
+    /// Every finite one so far, the last included.
+    pub validations: Vec<Validation>,
     /// Text from the model, without control characters other than line ends and tabs.
     pub sample: String,
     /// What has ended the run, unless that was its length or the user.
     #[serde(serialize_with = "as_text")]
     pub failure: Option<Error>,
+    /// What this command has taken.
+    pub seconds: f64,
+    /// The run's folder.
+    pub out: String,
+}
+
+/// The loss on held-out text at a step of the clock.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Validation {
+    pub step: u64,
+    pub loss: f64,
 }
 
 fn as_text<S: Serializer>(error: &Option<Error>, serializer: S) -> Result<S::Ok, S::Error> {

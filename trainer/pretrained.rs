@@ -166,8 +166,8 @@ impl<'a> Pretrained<'a> {
         });
         let Prepared { device, trained_parameters } = runner.call("prepare", settings, &[])?;
         let windows_per_step = choice.windows_per_step(record.accumulate) as usize;
-        let tokens_per_step = windows_per_step * context as usize;
-        let facts = Facts { device, parameters: loaded.parameters, trained_parameters, tokens_per_step };
+        let (context, tokens_per_step) = (context as usize, windows_per_step * context as usize);
+        let facts = Facts { device, parameters: loaded.parameters, trained_parameters, context, tokens_per_step };
         Ok(Self { runner, facts, corpus, seed, windows_per_step, recipe: recipe.clone(), step: 0 })
     }
 }
@@ -236,6 +236,12 @@ impl Learner for Pretrained<'_> {
         }
         self.runner.call::<()>("restore", json!({ "rest": rest, "retune": retune }), &[])?;
         (self.recipe, self.step) = (self.recipe()?, self.stats()?.step);
+        Ok(())
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        self.runner.call::<()>("set", json!({ "key": key, "value": value }), &[])?;
+        self.recipe = self.recipe()?;
         Ok(())
     }
 

@@ -35,7 +35,7 @@ pub struct Record {
     pub dtype: String,
     /// The text's absolute path; none for the built-in text.
     pub data: Option<String>,
-    data_sha256: String,
+    pub data_sha256: String,
     /// None for the built-in model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<Choice>,

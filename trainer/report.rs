@@ -9,8 +9,7 @@ use crate::{Error, ErrorKind, Recipe, Result};
 
 /// The page. The template escapes every value but the plots, which hold none of the user's text.
 pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point]) -> Result<String> {
-    let cannot = |why: String| Error::new(ErrorKind::Io, format!("cannot make the report: {why}"));
-    let unit = if summary.setup.model.is_some() { "token" } else { "byte" };
+    let unit = summary.setup.unit();
     let plots = plots(points, unit).map_err(cannot)?;
     let loss = |loss: Option<f64>| loss.map_or("n/a".into(), |loss| format!("{loss:.3}"));
     let setup = &summary.setup;
@@ -38,12 +37,22 @@ pub fn render(summary: &Summary, recipe: &Recipe, points: &[Point]) -> Result<St
         recipe => recipe.config().to_toml(),
         plots => plots,
     };
+    page(include_str!("report.html"), values)
+}
+
+/// Fills a template, which extends `page.html`.
+pub fn page(template: &str, values: minijinja::Value) -> Result<String> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    // The name's ending is what turns HTML escaping on.
+    // The names' ending is what turns HTML escaping on.
     environment
-        .render_named_str("report.html", include_str!("report.html"), values)
+        .add_template("page.html", include_str!("page.html"))
+        .and_then(|()| environment.render_named_str("content.html", template, values))
         .map_err(|error| cannot(error.to_string()))
+}
+
+pub fn cannot(why: String) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot make the page: {why}"))
 }
 
 fn plots(points: &[Point], unit: &str) -> std::result::Result<Vec<minijinja::Value>, String> {
@@ -55,11 +64,12 @@ fn plots(points: &[Point], unit: &str) -> std::result::Result<Vec<minijinja::Val
     let norm = series(|point| point.grad_norm);
     // A skipped attempt uses no learning rate.
     let lr = series(|point| point.lr.filter(|_| !point.skipped));
+    let fitting = |values: &[(u64, f64)]| Axis::fitting(values.iter().map(|value| value.1));
     let loss_note = format!("nats per {unit}, on the training batch");
     [
-        ("Loss", loss_note.as_str(), Axis::fitting(&loss), loss),
+        ("Loss", loss_note.as_str(), fitting(&loss), loss),
         ("Loss scale", "after each attempt", Axis::Powers(2), scale),
-        ("Gradient norm", "unscaled, before clipping", Axis::fitting(&norm), norm),
+        ("Gradient norm", "unscaled, before clipping", fitting(&norm), norm),
         ("Learning rate", "of the first trained parameter", Axis::Linear, lr),
     ]
     .into_iter()

@@ -1,27 +1,31 @@
 //! The training loop, and the order of writes that lets a run be killed at any moment.
 
-use std::fs;
+use std::time::Instant;
 
 use super::data::Text;
 use super::keeper::{CheckpointKeeper, Run};
 use super::learner::Attempt;
-use super::metrics::{Line, Metrics, Point};
+use super::log::Log;
+use super::metrics::{Line, Moment, Point};
 use super::pretrained::Pretrained;
 use super::record::Record;
-use super::{EarlierRun, Observer, Request, Runner, Setup, Summary, builtin, export, report};
-use crate::runtime::files::{create_folder, partials, write_atomic};
-use crate::{Checkpoint, Device, Error, ErrorKind, Recipe, Result};
+use super::{EarlierRun, Observer, Request, Runner, Setup, Summary, Validation, builtin, export, folder, report};
+use crate::runtime::files::write_atomic;
+use crate::{Checkpoint, Device, Error, Recipe, Result};
 
 /// Attempts that the final loss is averaged over.
 const FINAL_ATTEMPTS: usize = 20;
+/// By default a run is validated this many times, but no more often than after this many steps.
+const VALIDATIONS: [u64; 2] = [10, 25];
 
 /// A new or a resumed run that has no model yet. Nothing on disk has changed.
 pub struct Start<'a> {
     request: &'a Request,
     recipe: Recipe,
     record: Record,
-    stored: Option<(Metrics, Checkpoint)>,
+    stored: Option<(Log, Checkpoint)>,
     text: Text,
+    began: Instant,
 }
 
 /// What computes the model.
@@ -32,10 +36,11 @@ pub enum Backend<'a> {
 
 impl<'a> Start<'a> {
     pub fn read(recipe: &Recipe, request: &'a Request) -> Result<Self> {
-        let files = &request.files;
+        let (files, began) = (&request.files, Instant::now());
+        let recipe = &recipe.with_all(request.changes.iter().map(|(key, value)| (key.as_str(), value.as_str())))?;
         // The lock comes first, so that no other run moves the checkpoint on once it is read.
         let stored = if request.earlier_run == EarlierRun::Resume && files.checkpoint.exists() {
-            Some((Metrics::open(&files.metrics)?, Checkpoint::load(&files.checkpoint)?))
+            Some((Log::open(&files.metrics)?, Checkpoint::load(&files.checkpoint)?))
         } else {
             None
         };
@@ -48,9 +53,9 @@ impl<'a> Start<'a> {
         }
         // Checked again under the lock, but a model can take minutes to load.
         if stored.is_none() && files.checkpoint.exists() && request.earlier_run == EarlierRun::Refuse {
-            claim_folder(request)?;
+            folder::claim(request)?;
         }
-        Ok(Self { request, recipe: recipe.with("step.seed", record.seed)?, record, stored, text })
+        Ok(Self { request, recipe: recipe.with("step.seed", record.seed)?, record, stored, text, began })
     }
 
     /// Whether the run is of a Hugging Face model.
@@ -62,7 +67,7 @@ impl<'a> Start<'a> {
     /// run's change only after every check has passed, and after an error they hold the run so far. A run that has
     /// failed, but could write its report, gives a summary with the failure.
     pub fn train(self, backend: Backend<'_>, observer: &mut dyn Observer) -> Result<Summary> {
-        let Self { request, recipe, mut record, stored, text } = self;
+        let Self { request, recipe, mut record, stored, text, began } = self;
         let data_bytes = text.bytes.len();
         let mut learner = match (backend, record.model.take()) {
             (Backend::Builtin(device), None) => builtin::open(&recipe, &device, &record, text)?,
@@ -75,29 +80,41 @@ impl<'a> Start<'a> {
         };
 
         let is_new = stored.is_none();
-        let metrics = match stored {
-            Some((metrics, checkpoint)) => {
-                learner.restore(checkpoint, request.retune)?;
-                metrics
-            }
-            None => claim_folder(request)?,
-        };
+        let restored =
+            stored.map(|(metrics, checkpoint)| learner.restore(checkpoint, request.retune).map(|()| metrics));
+        let metrics = restored.transpose()?;
+        // The checkpoint has put its own numbers in their place.
+        request.changes.iter().try_for_each(|(key, value)| learner.set(key, value))?;
+        let metrics = metrics.map_or_else(|| folder::claim(request), Ok)?;
         // Not an error: a run that was killed before its first write must resume too.
         if is_new && request.earlier_run == EarlierRun::Resume {
             observer
                 .warning(&format!("{} holds no run to resume, so a new one starts", request.files.folder.display()));
         }
         let step = learner.stats()?.step;
-        let mut run = Run { learner: &mut *learner, record, metrics };
+        let mut run = Run { learner: &mut *learner, record, metrics, timeline: Log::open(&request.files.timeline)? };
         let keeper = CheckpointKeeper::new(&request.files, request.checkpoint_every, &mut run)?;
-        let mut training =
-            Training { request, observer, recipe_name: recipe.name(), data_bytes, run, keeper, step, in_step: true };
+        let (recipe_name, seconds, validated, in_step) = (recipe.name(), None, None, true);
+        let mut training = Training {
+            request,
+            observer,
+            recipe_name,
+            data_bytes,
+            run,
+            keeper,
+            step,
+            began,
+            seconds,
+            validated,
+            in_step,
+        };
         training.pass_on_warnings();
         if is_new {
             // From this write on the folder holds the new run, whatever else is still in it.
             training.keeper.save(&mut training.run)?;
         }
-        training.drop_stale_files()?;
+        folder::drop_stale_files(&request.files, &mut training.run, training.observer)?;
+        folder::write_recipe(&request.files, &training.run.learner.recipe()?)?;
         training.run()
     }
 }
@@ -111,6 +128,11 @@ struct Training<'a> {
     keeper: CheckpointKeeper<'a>,
     /// The clock.
     step: u64,
+    began: Instant,
+    /// See [`Moment::seconds`].
+    seconds: Option<f64>,
+    /// The validation loss of the weights as they are, if it has been taken.
+    validated: Option<f64>,
     /// Whether the weights, the optimizer, the record and the metrics all stand at the same
     /// attempt. Only then may they be saved.
     in_step: bool,
@@ -144,6 +166,14 @@ impl Training<'_> {
     }
 
     fn train(&mut self) -> Result<()> {
+        let attempts = self.run.record.attempts;
+        if attempts == 0 {
+            self.seconds = Some(0.0);
+            self.note_moment(true)?;
+        } else {
+            let last = self.run.timeline.lines::<Moment>()?.pop();
+            self.seconds = last.filter(|last| last.attempt == attempts).and_then(|last| last.seconds);
+        }
         let stop = self.step.saturating_add(self.request.stop_after.unwrap_or(u64::MAX));
         while self.step < self.run.record.steps.min(stop) && !self.observer.asks_to_stop() {
             // No later step can undo that.
@@ -156,8 +186,10 @@ impl Training<'_> {
 
     fn attempt(&mut self) -> Result<Line> {
         let attempt = self.run.record.attempts + 1;
-        self.in_step = false;
+        let (began, before) = (Instant::now(), self.step);
+        (self.in_step, self.validated) = (false, None);
         let Attempt { loss, stats, stall } = self.run.learner.attempt(attempt)?;
+        self.seconds = self.seconds.map(|seconds| seconds + began.elapsed().as_secs_f64());
         self.step = stats.step;
         let line = Line { attempt, loss, stats };
         self.run.metrics.append(&line)?;
@@ -166,34 +198,28 @@ impl Training<'_> {
 
         self.pass_on_warnings();
         self.observer.attempted(&line);
+        self.note_moment(self.step > before)?;
         if let Some(warning) = self.keeper.attempted(&line, &mut self.run)? {
             self.observer.warning(&warning);
         }
         stall.map_or(Ok(line), Err)
     }
 
-    /// Removes what the checkpoint does not account for: later metrics, a dead model, half of one, and another run's
-    /// report and model.
-    fn drop_stale_files(&mut self) -> Result<()> {
-        let (files, attempts) = (&self.request.files, self.run.record.attempts);
-        if attempts == 0 && files.report.exists() {
-            fs::remove_file(&files.report).map_err(|error| Error::io(&files.report, error))?;
-        }
-        if attempts == 0 {
-            export::remove(files)?;
-        }
-        export::remove_unfinished(files);
-        // Nothing reads it, so it does no harm if it stays.
-        partials(&files.rejected).iter().chain([&files.rejected]).for_each(|file| _ = fs::remove_file(file));
-        let kept = self.run.metrics.cut_after(attempts)?;
-        if kept != attempts {
-            self.observer.warning(&format!(
-                "{} has {kept} readable lines for the checkpoint's {attempts} attempts; \
-                 training is not affected, but the plots will be incomplete",
-                files.metrics.display()
-            ));
-        }
+    /// Adds a line to the timeline, with the validation loss if the clock has just reached a step that takes one.
+    fn note_moment(&mut self, is_new_step: bool) -> Result<()> {
+        let (step, [count, least]) = (self.step, VALIDATIONS);
+        let every = self.request.validate_every.unwrap_or((self.run.record.steps / count).max(least));
+        let taken = (is_new_step && every > 0 && step.is_multiple_of(every)).then(|| self.validate()).transpose();
+        let validation_loss = taken.clone().ok().flatten().filter(|loss| loss.is_finite());
+        let attempt = self.run.record.attempts;
+        self.run.timeline.append(&Moment { attempt, step, seconds: self.seconds, validation_loss })?;
+        taken?.into_iter().for_each(|loss| self.observer.validated(Validation { step, loss }));
         Ok(())
+    }
+
+    fn validate(&mut self) -> Result<f64> {
+        let loss = self.validated.map_or_else(|| self.run.learner.validate(usize::MAX), Ok)?;
+        Ok(*self.validated.insert(loss))
     }
 
     fn export(&mut self) -> Result<()> {
@@ -204,11 +230,14 @@ impl Training<'_> {
         Ok(())
     }
 
-    /// Validates, samples, and writes the report.
+    /// Validates, samples, and writes the report and the summary.
     fn report(&mut self, failure: Option<Error>) -> Result<Summary> {
-        let (validation_loss, sample) = (self.run.learner.validate(usize::MAX)?, self.run.learner.sample()?);
+        let validation_loss = Some(self.validate()?).filter(|loss| loss.is_finite());
+        let sample = self.run.learner.sample()?;
         self.pass_on_warnings();
-        let points = self.run.metrics.points()?;
+        let points: Vec<Point> = self.run.metrics.lines()?;
+        let earlier = self.run.timeline.lines::<Moment>()?.into_iter().filter(|moment| moment.step < self.step);
+        let losses = earlier.map(|moment| (moment.step, moment.validation_loss)).chain([(self.step, validation_loss)]);
         let stats = self.run.learner.stats()?;
         let summary = Summary {
             setup: self.setup(),
@@ -221,12 +250,16 @@ impl Training<'_> {
             scale: stats.scale,
             first_loss: points.first().filter(|point| point.attempt == 1).and_then(|p| p.loss),
             final_loss: mean_loss(&points[points.len().saturating_sub(FINAL_ATTEMPTS)..]),
-            validation_loss: Some(validation_loss).filter(|loss| loss.is_finite()),
+            validation_loss,
+            validations: losses.filter_map(|(step, loss)| Some(Validation { step, loss: loss? })).collect(),
             sample: printable(&sample),
             failure,
+            seconds: self.began.elapsed().as_secs_f64(),
+            out: self.request.files.folder.display().to_string(),
         };
         let page = report::render(&summary, &self.run.learner.recipe()?, &points)?;
         write_atomic(&self.request.files.report, page.as_bytes())?;
+        write_atomic(&self.request.files.summary, format!("{:#}\n", serde_json::json!(summary)).as_bytes())?;
         Ok(summary)
     }
 
@@ -242,6 +275,8 @@ impl Training<'_> {
             trained_parameters: facts.trained_parameters,
             data: self.run.record.data.clone(),
             data_bytes: self.data_bytes,
+            data_sha256: self.run.record.data_sha256.clone(),
+            context: facts.context,
             tokens_per_step: facts.tokens_per_step,
             ranks: self.request.ranks,
             seed: self.run.record.seed,
@@ -251,31 +286,13 @@ impl Training<'_> {
     }
 
     fn pass_on_warnings(&mut self) {
-        for warning in self.run.learner.take_warnings() {
-            self.observer.warning(&warning);
+        // Of a changed key, neither the checkpoint's number is used nor the recipe's.
+        let is_moot =
+            |warning: &str| self.request.changes.iter().any(|(key, _)| warning.starts_with(&format!("`{key}` is ")));
+        for warning in self.run.learner.take_warnings().iter().filter(|warning| !is_moot(warning)) {
+            self.observer.warning(warning);
         }
     }
-}
-
-/// Takes the folder for a new run, unless that would cost an earlier one without the user's leave.
-fn claim_folder(request: &Request) -> Result<Metrics> {
-    let files = &request.files;
-    create_folder(&files.folder)?;
-    let metrics = Metrics::open(&files.metrics)?;
-
-    let folder = files.folder.display();
-    let resumable = files.checkpoint.exists();
-    let occupied = resumable || files.report.exists() || export::exists(files) || !metrics.is_empty()?;
-    if occupied && request.earlier_run != EarlierRun::Overwrite {
-        let state = if resumable {
-            "already holds a run: continue it with --resume,"
-        } else {
-            "holds a run with no checkpoint to resume from:"
-        };
-        let message = format!("{folder} {state} replace it with --overwrite, or choose another folder with --out");
-        return Err(Error::new(ErrorKind::Usage, message));
-    }
-    Ok(metrics)
 }
 
 fn mean_loss(points: &[Point]) -> Option<f64> {

@@ -141,7 +141,7 @@ def test_a_dead_model_replaces_neither_the_checkpoint_nor_the_model(desk, flags,
     assert [name for name, held in desk.state("a").items() if held != before[name]] == ["metrics.jsonl"]
     assert "has diverged" in (desk.folder / "a/report.html").read_text()
 
-    desk.run(f"{flags} --out a --resume --retune --set optimizer.lr=1e-3", ranks)
+    desk.run(f"{flags} --out a --resume --change optimizer.lr=1e-3", ranks)
     desk.run(f"{flags} --out whole --set optimizer.lr=1e-3", ranks)
     assert desk.state("a") == desk.state("whole")
 
@@ -168,7 +168,10 @@ def test_only_the_same_run_is_resumed(desk):
     assert sorted(path.name for path in (desk.folder / "a").iterdir()) == [
         "checkpoint.safetensors",
         "metrics.jsonl",
+        "recipe.toml",
         "report.html",
+        "summary.json",
+        "timeline.jsonl",
     ]
 
 

@@ -1,5 +1,6 @@
 //! `recipe run`, through the binary.
 
+mod comparing;
 #[cfg(unix)]
 mod crashes;
 mod deaths;

@@ -71,7 +71,11 @@ pub fn send(child: &Child, signal: i32) {
 fn resumes_to_the_same_bits(sandbox: &CliSandbox, after: &str) {
     let (_, stderr) = succeed(&mut command(sandbox, ""));
     assert!(sandbox.state("a") == UNBROKEN.state, "after {after}: {stderr}");
-    assert_eq!(names(sandbox), [CHECKPOINT, METRICS, REPORT], "after {after}");
+    assert_eq!(
+        names(sandbox),
+        [CHECKPOINT, METRICS, "recipe.toml", REPORT, "summary.json", "timeline.jsonl"],
+        "after {after}"
+    );
 }
 
 #[test]
