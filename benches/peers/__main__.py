@@ -13,6 +13,7 @@ from typing import Any
 
 import chart
 import costs
+import matrices
 import torch
 import workloads
 from contenders import (
@@ -32,6 +33,8 @@ from measure import race
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 #: How far contenders may differ. Weights are compared in their own type, and the bf16 ones have 8-bit state.
 TOLERANCES = {"fp32": 1e-2, "fp16": 1e-2, "bf16": 0.1}
+#: Its iteration is in bf16, and each contender rounds at other points.
+MUON_TOLERANCE = 0.03
 SCALE = 1024.0
 
 
@@ -43,6 +46,9 @@ def races(device: str) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
         yield "AdamW", workload, dtype, strong if workload == "tiny" else every
     mini = {"recipe": partial(Recipe, rule="adam_mini"), "adam-mini": partial(Package, make=adam_mini)}
     yield "Adam-mini", "gpt2", "fp32", mini
+    for workload in ["gpt2", "tiny", *(["llama"] if device == "cuda" else [])]:
+        yield "Muon", workload, "fp32", matrices.muons(device)
+        yield "Adafactor", workload, "fp32", matrices.adafactors()
     small = {
         "recipe, int8 state": partial(Recipe, state="int8", master="24bit"),
         "recipe, bf16 state": partial(Recipe, state="bf16"),
@@ -116,7 +122,9 @@ def main() -> None:
         if args.only.search(title := f"{rule}, {workload}, {dtype}"):
             shapes, scale = workloads.named(workload, args.device), SCALE if rule == "AdamW" else None
             job = workloads.Job(shapes, args.device, DTYPES[dtype], scale)
-            results["races"][title] = race(job, makers, TOLERANCES[dtype], args.rounds)
+            results["races"][title] = race(
+                job, makers, MUON_TOLERANCE if rule == "Muon" else TOLERANCES[dtype], args.rounds
+            )
             show(title, results["races"][title])
             del job
             save()

@@ -1,6 +1,6 @@
 """The ways to take a guarded step: unscale, check for infs, clip, update, and move the scaler on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ MAX_NORM, GROWTH_INTERVAL = 1.0, 10**6
 
 class Contender:
     """A model of its own, and a step that returns the gradients' norm."""
+
+    #: How far it may differ from the others, beyond the race's tolerance.
+    latitude = 0.0
 
     def __init__(self, job: Job) -> None:
         self.job, self.named = job, job.model()
@@ -33,10 +36,13 @@ class Contender:
 
 
 class Recipe(Contender):
-    def __init__(self, job: Job, rule: str = "adamw", **precision: str) -> None:
+    def __init__(
+        self, job: Job, rule: str = "adamw", hypers: dict[str, Any] = ADAM, groups: Sequence[Any] = (), **precision: str
+    ) -> None:
         super().__init__(job)
         recipe = {
-            "optimizer": {"rule": rule, **ADAM},
+            "optimizer": {"rule": rule, **hypers},
+            "group": list(groups),
             "precision": {"dtype": job.dtype, **precision},
             "scaler": bool(job.scale) and {"init": job.scale, "growth_interval": GROWTH_INTERVAL},
             "clip": {"rule": "global_norm", "max_norm": MAX_NORM},

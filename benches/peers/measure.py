@@ -93,7 +93,7 @@ def race(job: Job, makers: dict[str, Callable[[Job], Contender]], tolerance: flo
             continue
         first = first or (change, norm)
         error = max(float((change - first[0]).norm() / first[0].norm()), abs(norm / first[1] - 1))
-        if not error <= tolerance:
+        if not error <= tolerance + contender.latitude:
             raise SystemExit(f"`{name}` differs from `{next(iter(makers))}` by {error:.2g}, so nothing was timed")
         contenders[name], rows[name] = contender, {"error": error, "peak_bytes_per_element": peak / job.elements}
     floor = Floor(next(iter(contenders.values())))

@@ -23,6 +23,8 @@ pub enum Shape {
     Term,
     /// `a * b * by`
     Product,
+    /// `a * min(b, plus) * by`
+    CappedProduct,
     /// `a / (sqrt(b) + plus) * by`
     OverRoot,
 }
@@ -186,6 +188,11 @@ impl Matcher<'_> {
     /// A product or a quotient of terms, times a uniform.
     fn compound(&self, value: usize, by: usize) -> Option<Addend> {
         if let Some(&[Arg::Value(a), Arg::Value(b)]) = self.operands(value, Prim::Mul) {
+            for (a, capped) in [(a, b), (b, a)].into_iter().filter(|pair| self.users[pair.1] == 1) {
+                if let Some(&[Arg::Value(b), Arg::Uniform(plus)]) = self.operands(capped, Prim::Min) {
+                    return Some(Addend { shape: Shape::CappedProduct, a: self.term(a), b: self.term(b), plus, by });
+                }
+            }
             return Some(Addend { shape: Shape::Product, a: self.term(a), b: self.term(b), plus: by, by });
         }
         let &[Arg::Value(a), Arg::Value(divisor)] = self.operands(value, Prim::Div)? else { return None };

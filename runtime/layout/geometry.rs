@@ -46,7 +46,9 @@ impl Record {
     /// Where the tensor's `index`-th piece lies.
     pub fn piece(&self, index: usize, most: usize) -> Piece {
         let (per_segment, length) = (self.pieces_per_segment as usize, self.segment as usize);
-        let (segment, offset) = (index / per_segment, index % per_segment * most);
+        // A short row has little work to hide a division behind.
+        let (segment, offset) =
+            if per_segment > 1 { (index / per_segment, index % per_segment * most) } else { (index, 0) };
         let group = segment * length.div_ceil(GROUP) + offset / GROUP;
         Piece { start: segment * length + offset, length: most.min(length - offset), group }
     }
@@ -59,7 +61,8 @@ impl Record {
     /// The item of a coarser level that holds the `index`-th of `level`.
     pub fn parent(&self, level: Level, index: usize, coarse: Level) -> usize {
         let (before, all) = self.span(level);
-        ((before + index as u32) / (all / self.items[coarse as usize])) as usize
+        let (index, parents) = (before + index as u32, self.items[coarse as usize]);
+        (if all == parents { index } else { index / (all / parents) }) as usize
     }
 
     /// This rank's items of a finer level in the `index`-th of `level`.

@@ -14,7 +14,8 @@ PEERS = Path(__file__).parents[2] / "benches" / "peers"
 def test_it_writes_json_and_a_chart(device, tmp_path):
     arguments = ["--device", device, "--only", "tiny", "--rounds", "3", "--out", tmp_path]
     subprocess.run([sys.executable, PEERS, *arguments], check=True)
-    (race,) = json.loads((tmp_path / f"{device}.json").read_text())["races"].values()
+    race, *others = json.loads((tmp_path / f"{device}.json").read_text())["races"].values()
+    assert [other["contenders"]["torch"]["median_ms"] > 0 for other in others] == [True] * 2
     assert race["bytes"] / race["elements"] == pytest.approx(28, rel=0.01)
     assert [row["median_ms"] > 0 for row in race["contenders"].values()] == [True] * 3
     assert "torch fused" in (tmp_path / f"{device}.svg").read_text()

@@ -40,8 +40,19 @@ fn the_recipe_means_the_same_and_its_manifest_keeps_every_entry() {
     for name in ["recipe.toml", "blocks.rule"] {
         fs::copy(path(name), sandbox.path(name)).unwrap();
     }
+    assert_manifest_is_kept(&sandbox, &path("manifest.json"));
+}
+
+#[test]
+fn so_does_a_manifest_of_format_2() {
+    let sandbox = CliSandbox::new().env("RECIPE_NVRTC", "/nonexistent");
+    fs::copy(path("../format2/recipe.toml"), sandbox.path("recipe.toml")).unwrap();
+    assert_manifest_is_kept(&sandbox, &path("../format2/manifest.json"));
+}
+
+fn assert_manifest_is_kept(sandbox: &CliSandbox, stored: &str) {
     sandbox.run("build recipe.toml").exits(0);
-    let (mut old, mut new) = (json(fs::read(path("manifest.json"))), json(fs::read(sandbox.path("build/recipe.json"))));
+    let (mut old, mut new) = (json(fs::read(stored)), json(fs::read(sandbox.path("build/recipe.json"))));
     // These describe the kernel beside the manifest, which may improve. A launcher needs only their form.
     for pointer in ["/generator", "/launch/threads", "/launch/piece", "/cells", "/plan/phases"] {
         let (old, new) = (old.pointer_mut(pointer).unwrap(), new.pointer(pointer).unwrap());

@@ -28,6 +28,7 @@ pub fn choose<const CHECKED: bool>(base: Base, shape: Shape, isa: Isa) -> Kernel
     match shape {
         Shape::Term => of_shape::<{ Shape::Term as u8 }, 1, CHECKED>(base, isa),
         Shape::Product => of_shape::<{ Shape::Product as u8 }, 1, CHECKED>(base, isa),
+        Shape::CappedProduct => of_shape::<{ Shape::CappedProduct as u8 }, HEAVY, CHECKED>(base, isa),
         Shape::OverRoot => of_shape::<{ Shape::OverRoot as u8 }, HEAVY, CHECKED>(base, isa),
     }
 }
@@ -66,6 +67,10 @@ impl<const SHAPE: u8> Formula<SHAPE> {
             let a = self.term::<V>(0, at);
             match SHAPE {
                 shape if shape == Shape::Product as u8 => a.mul(self.term::<V>(1, at)).mul(self.by),
+                shape if shape == Shape::CappedProduct as u8 => {
+                    let b = self.term::<V>(1, at);
+                    a.mul(V::float(self.plus).if_less(b, self.plus, b)).mul(self.by)
+                }
                 shape if shape == Shape::OverRoot as u8 => a.div(self.divisor::<V>(at)).mul(self.by),
                 _ => a,
             }

@@ -195,7 +195,7 @@ pub fn streams(op: &TileOp) -> usize {
         TileOp::Store(..)
             | TileOp::Blend(_, Base::Stored(..), _)
             | TileOp::Blend(.., Addend { shape: Shape::OverRoot, .. })
-            | TileOp::CheckedBlend(.., Addend { shape: Shape::OverRoot, .. })
+            | TileOp::CheckedBlend(.., Addend { shape: Shape::CappedProduct | Shape::OverRoot, .. })
     );
     if is_heavy { HEAVY } else { 1 }
 }

@@ -1,5 +1,7 @@
 //! Interprets a sweep, one instruction at a time for a batch of items.
 
+use std::slice::from_raw_parts;
+
 use super::TILING;
 use super::kernels::apply;
 use crate::compiler::ir::{Cover, Input, Level, Place, Prim, Reduction};
@@ -14,7 +16,7 @@ pub fn fit(values: &mut Vec<f64>, body: &[Named<Scalar>]) {
     values.resize(values.len().max(body.len() * TILING.threads), 0.0);
 }
 
-/// Runs a body for some items. Below tensor level, they are all one tensor's.
+/// Runs a body for some items. Below tensor level, they follow one another in one tensor.
 ///
 /// # Safety
 ///
@@ -37,6 +39,11 @@ fn is_uniform(values: &[f64]) -> bool {
     values.iter().all(|value| value.to_bits() == values[0].to_bits())
 }
 
+fn has_one_piece_each(view: View<'_>, level: Level, tensor: usize) -> bool {
+    let items = view.records()[tensor].items;
+    level == Level::Row && view.is_active(tensor) && items[Level::Row as usize] == items[Level::Element as usize]
+}
+
 unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items: &[Item], values: &mut [f64]) {
     let batch = items.len();
     let write = |place: Place, values: &[f64]| {
@@ -45,11 +52,20 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
             unsafe { view.write(place, tensor, index, value) };
         }
     };
+    // Such items have their cells side by side.
+    let (are_adjacent, cells) = (level > Level::Tensor, |cell| view.cell(level, cell, items[0].0, items[0].1));
     for (at, step) in body.iter().enumerate() {
         let (earlier, rest) = values.split_at_mut(at * batch);
         let (out, of) = (&mut rest[..batch], |value: usize| &earlier[value * batch..][..batch]);
         let each = out.iter_mut().zip(items);
         match step.op {
+            // SAFETY: in both, they are the items' own cells.
+            Scalar::Get(ScalarOperand::Cell(of, cell)) if are_adjacent && of == level => unsafe {
+                out.as_mut_ptr().copy_from_nonoverlapping(cells(cell), batch);
+            },
+            Scalar::Save(cell, value) if are_adjacent => unsafe {
+                cells(cell).copy_from_nonoverlapping(of(value).as_ptr(), batch);
+            },
             Scalar::Get(source) => {
                 let varies = match source {
                     ScalarOperand::Const(_) | ScalarOperand::Cell(Level::Run, _) => false,
@@ -67,6 +83,14 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                 // SAFETY: the caller's promise.
                 each.for_each(|(out, &(tensor, index))| *out = unsafe { view.read(place, tensor, index) });
             }
+            // Each item is one piece, as a row usually is.
+            Scalar::Gather(kind, Level::Element, cell, _)
+                if are_adjacent && has_one_piece_each(view, level, items[0].0) =>
+            {
+                // SAFETY: these are the cells of the items' pieces, which an earlier phase wrote.
+                let pieces = unsafe { from_raw_parts(view.cell(Level::Element, cell, items[0].0, items[0].1), batch) };
+                out.iter_mut().zip(pieces).for_each(|(out, &value)| *out = kind.step(0.0, value));
+            }
             Scalar::Gather(kind, from, cell, cover) => {
                 for (out, &(tensor, index)) in each {
                     let range = match from {
@@ -75,8 +99,7 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
                         _ => view.children(tensor, level, index, from),
                     };
                     // SAFETY: these are cells of the item's children, which an earlier phase wrote.
-                    let children =
-                        unsafe { std::slice::from_raw_parts(view.cell(from, cell, tensor, range.start), range.len()) };
+                    let children = unsafe { from_raw_parts(view.cell(from, cell, tensor, range.start), range.len()) };
                     *out = children.iter().fold(0.0, |result, &value| kind.step(result, value));
                 }
             }

@@ -246,7 +246,8 @@ impl Scratch {
     ) {
         let Around { view, tensor, block, .. } = around;
         let columns = view.records()[tensor].segment;
-        let row_start = piece.start as u64 / columns * columns;
+        let start = piece.start as u64;
+        let row_start = if piece.length as u64 == columns { start } else { start / columns * columns };
         for &array in &code.columns {
             self.parts[array][0] =
                 (view.parts(tensor, array)[0] + 4 * block as u64 * columns).wrapping_sub(4 * row_start);

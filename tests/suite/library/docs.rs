@@ -17,6 +17,10 @@ pub fn blocks(page: &str) -> Vec<(&str, &str)> {
     page.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap()).collect()
 }
 
+fn begins_a_rule(line: &str) -> bool {
+    ["optimizer ", "clip ", "schedule "].iter().any(|kind| line.starts_with(kind))
+}
+
 /// Follows a page as its reader would, and returns its recipes. A `rule` block is saved under the rule's
 /// name and tried in a plain recipe; a `toml` block is a recipe; a `text` block is the error or the plan
 /// of the block before it.
@@ -31,7 +35,7 @@ fn follow(page: &str) -> Vec<Recipe> {
         let loaded = match language {
             "toml" => load(text),
             "rule" => {
-                let header = text.lines().find(|line| !line.starts_with('#')).unwrap();
+                let header = text.lines().find(|line| begins_a_rule(line)).unwrap();
                 let (kind, name) = header.split_once('(').unwrap().0.split_once(' ').unwrap();
                 std::fs::write(folder.path().join(format!("{name}.rule")), text).unwrap();
                 let optimizer = if kind == "optimizer" { "" } else { "optimizer.rule = 'adamw'" };
@@ -67,6 +71,7 @@ fn the_recipes_of_the_other_pages_run() {
     let pages = [
         include_str!("../../../README.md"),
         include_str!("../../../docs/choosing.md"),
+        include_str!("../../../docs/matrices.md"),
         include_str!("../../../docs/recipe.md"),
     ];
     pages.into_iter().for_each(|page| assert!(!follow(page).is_empty()));
@@ -117,8 +122,7 @@ fn the_tables_give_the_true_costs() {
 #[test]
 fn the_tables_give_every_hyperparameter_with_its_default() {
     for file in library::rules() {
-        let is_preamble = |line: &&str| !["optimizer ", "clip ", "schedule "].iter().any(|kind| line.starts_with(kind));
-        let code: String = file.text.lines().skip_while(is_preamble).collect();
+        let code: String = file.text.lines().skip_while(|line| !begins_a_rule(line)).collect();
         let header = code.split_once('(').unwrap().1.split_once(") {").unwrap().0.replace(" of steps", "");
         let header = header.split(['{', '}']).step_by(2).collect::<Vec<_>>().join("words");
         // A range has one comma, so what follows that is its upper end.
