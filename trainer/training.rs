@@ -4,12 +4,14 @@ use std::time::Instant;
 
 use super::data::Text;
 use super::keeper::{CheckpointKeeper, Run};
-use super::learner::Attempt;
+use super::learner::{Attempt, Learner};
 use super::log::Log;
 use super::metrics::{Line, Moment, Point};
 use super::pretrained::Pretrained;
 use super::record::Record;
 use super::{EarlierRun, Observer, Request, Runner, Setup, Summary, Validation, builtin, export, folder, report};
+use crate::error::bail;
+use crate::runtime::checkpoint::reconcile::reconcile;
 use crate::runtime::files::write_atomic;
 use crate::{Checkpoint, Device, Error, Recipe, Result};
 
@@ -37,6 +39,12 @@ pub enum Backend<'a> {
 impl<'a> Start<'a> {
     pub fn read(recipe: &Recipe, request: &'a Request) -> Result<Self> {
         let (files, began) = (&request.files, Instant::now());
+        if let Some((key, _)) = request.changes.iter().find(|(key, _)| key.to_lowercase().ends_with(".steps")) {
+            bail!(
+                Usage,
+                "a checkpoint does not bring `{key}` back, so that change would not last\n  help: use --steps"
+            );
+        }
         let recipe = &recipe.with_all(request.changes.iter().map(|(key, value)| (key.as_str(), value.as_str())))?;
         // The lock comes first, so that no other run moves the checkpoint on once it is read.
         let stored = if request.earlier_run == EarlierRun::Resume && files.checkpoint.exists() {
@@ -83,8 +91,7 @@ impl<'a> Start<'a> {
         let restored =
             stored.map(|(metrics, checkpoint)| learner.restore(checkpoint, request.retune).map(|()| metrics));
         let metrics = restored.transpose()?;
-        // The checkpoint has put its own numbers in their place.
-        request.changes.iter().try_for_each(|(key, value)| learner.set(key, value))?;
+        change(&mut *learner, &request.changes, observer)?;
         let metrics = metrics.map_or_else(|| folder::claim(request), Ok)?;
         // Not an error: a run that was killed before its first write must resume too.
         if is_new && request.earlier_run == EarlierRun::Resume {
@@ -117,6 +124,20 @@ impl<'a> Start<'a> {
         folder::write_recipe(&request.files, &training.run.learner.recipe()?)?;
         training.run()
     }
+}
+
+/// Makes the changes again, since a checkpoint has put its own numbers in their place.
+fn change(learner: &mut dyn Learner, changes: &[(String, String)], observer: &mut dyn Observer) -> Result<()> {
+    if changes.is_empty() {
+        return Ok(());
+    }
+    let restored = learner.recipe()?.config().to_json();
+    changes.iter().try_for_each(|(key, value)| learner.set(key, value))?;
+    let (_, changed) = reconcile(&learner.recipe()?, &restored, |_| Some(()));
+    // A warning that the checkpoint's number is used no longer holds for those.
+    let is_moot = |warning: &String| changed.iter().any(|change| warning.starts_with(&format!("`{}` is ", change.key)));
+    learner.take_warnings().iter().filter(|warning| !is_moot(warning)).for_each(|warning| observer.warning(warning));
+    Ok(())
 }
 
 struct Training<'a> {
@@ -286,11 +307,8 @@ impl Training<'_> {
     }
 
     fn pass_on_warnings(&mut self) {
-        // Of a changed key, neither the checkpoint's number is used nor the recipe's.
-        let is_moot =
-            |warning: &str| self.request.changes.iter().any(|(key, _)| warning.starts_with(&format!("`{key}` is ")));
-        for warning in self.run.learner.take_warnings().iter().filter(|warning| !is_moot(warning)) {
-            self.observer.warning(warning);
+        for warning in self.run.learner.take_warnings() {
+            self.observer.warning(&warning);
         }
     }
 }

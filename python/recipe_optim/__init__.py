@@ -16,14 +16,42 @@ from .errors import DeviceError, ParameterError, RecipeError, RecipeWarning, Sta
 if TYPE_CHECKING:
     from .optimizer import RecipeOptimizer
     from .stats import Live, Stats
+    from .torch_classes import (
+        ASGD,
+        SGD,
+        Adadelta,
+        Adafactor,
+        Adagrad,
+        Adam,
+        Adamax,
+        AdamW,
+        Muon,
+        NAdam,
+        RAdam,
+        RMSprop,
+        Rprop,
+    )
 
 __all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
     "DeviceError",
     "Live",
+    "Muon",
+    "NAdam",
     "ParameterError",
+    "RAdam",
+    "RMSprop",
     "RecipeError",
     "RecipeOptimizer",
     "RecipeWarning",
+    "Rprop",
     "StalledError",
     "Stats",
     "__version__",
@@ -32,7 +60,8 @@ __all__ = [
 _register_old_modules()
 
 # These import torch, which takes seconds that most commands do not need.
-_LAZY = {"RecipeOptimizer": ".optimizer", "Live": ".stats", "Stats": ".stats"}
+_LAZY = {name: ".torch_classes" for name in __all__ if name not in globals()}
+_LAZY |= {"RecipeOptimizer": ".optimizer", "Live": ".stats", "Stats": ".stats"}
 
 if not TYPE_CHECKING:
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from ._checkpoint.grad_scaler import export_scaler
 from ._checkpoint.loading import load_any_state_dict
 from ._checkpoint.saving import complete_state_dict, detached_state, prepare_to_save
-from ._checkpoint.torch_optim import export_to_torch
+from ._checkpoint.torch_optim import export_to_torch, make_readable_by_torch
 from ._config.hypers import RECIPE_KEY, default_values
 from ._config.recipe import Recipe, RecipeLike, read_count
 from ._edits.membership import GroupsDraft, add_group, read_groups, rebind_to_model, warn_if_renumbered
@@ -30,7 +30,7 @@ from ._step.controller import StepController
 from ._step.foreign_scale import watch_other_optimizers
 from ._step.join_checker import find_ddp
 from ._step.shared_scaler import join_scaler
-from ._torch.callers import GradScaleAttribute, calling_zero
+from ._torch.callers import GradScaleAttribute, calling_zero, is_distributed_checkpoint
 from ._torch.distributed import has_several_ranks, mesh_group
 from ._torch.memory import outside_inference
 from ._torch.modules import find_head_dim, module_behind
@@ -107,6 +107,7 @@ class RecipeOptimizer(Optimizer, Joinable):
     _step_supports_amp_scaling = True
     grad_scale = GradScaleAttribute()
     state: Any = _FlushedState()
+    _torch_defaults: dict[str, Any] | None = None
     _join_config = _JoinConfig.construct_disabled_join_config()
 
     def __init__(
@@ -133,6 +134,7 @@ class RecipeOptimizer(Optimizer, Joinable):
             loaded = Recipe.load(recipe, keywords, steps)
             head_dim = read_count("head_dim", head_dim) or (None if model is None else find_head_dim(model))
             controller = StepController(loaded, head_dim, process_group, keep_groups)
+            controller.torch_defaults = self._torch_defaults
             draft = GroupsDraft(controller, [], controller.registry)
             for group in given:
                 draft.add(group, {key: value for key, value in keywords.items() if isinstance(value, Tensor)})
@@ -143,7 +145,7 @@ class RecipeOptimizer(Optimizer, Joinable):
                 share_failure(ranks, error)
             raise
         self._controller = controller
-        super().__init__([{"params": [], RECIPE_KEY: None}], default_values(loaded, {}))
+        super().__init__([{"params": [], RECIPE_KEY: None}], self._torch_defaults or default_values(loaded, {}))
         if origin is not None:
             draft.registry.made_for(origin)
         if model is not None:
@@ -399,3 +401,5 @@ class RecipeOptimizer(Optimizer, Joinable):
 
 def _complete(opt: Any, packed: dict[str, Any]) -> None:
     complete_state_dict(opt, opt._controller, packed)
+    if opt._controller.torch_defaults is not None and not is_distributed_checkpoint():
+        make_readable_by_torch(opt, opt._controller, packed)

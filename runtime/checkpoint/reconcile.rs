@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use crate::compiler::front::{Recipe, StepMode, same_code};
+use crate::compiler::front::{Recipe, StepMode, library, same_code};
 
 /// A key whose value in a checkpoint is not the recipe's. It prints as a warning.
 #[derive(Clone, Debug)]
@@ -51,10 +51,16 @@ pub fn reconcile<T>(
     };
     let numbers =
         differing.iter().filter(|&&key| is_number(own.get(key)) && is_number(theirs.get(key)) && same_rule(key));
-    let numbers: Vec<(&str, String)> = numbers.map(|&key| (key.as_str(), theirs[key].to_string())).collect();
-    let adopted = Some(&numbers).filter(|numbers| !numbers.is_empty()).and_then(|numbers| {
+    let mut numbers: Vec<(&str, String)> = numbers.map(|&key| (key.as_str(), theirs[key].to_string())).collect();
+    let adopt = |numbers: &[(&str, String)]| {
         let recipe = recipe.with_all(numbers.iter().map(|(key, value)| (*key, value.as_str()))).ok()?;
         Some((recipe.clone(), bind(&recipe)?))
+    };
+    let adopt = |numbers: &[(&str, String)]| if numbers.is_empty() { None } else { adopt(numbers) };
+    let adopted = adopt(&numbers).or_else(|| {
+        // One that needs other code, as a `const` does, must not cost the others.
+        numbers.retain(|number| adopt(std::slice::from_ref(number)).is_some());
+        adopt(&numbers)
     });
     let difference = |&key: &&String| Difference {
         key: key.clone(),
@@ -74,7 +80,10 @@ pub fn edited_rules(recipe: &Recipe, saved: &BTreeMap<String, String>) -> Vec<St
             "the rule `{name}` has been edited since the checkpoint was saved, and the run goes on with the new text"
         )
     };
-    recipe.config().rule_texts().into_iter().filter(is_edited).map(warning).collect()
+    // A rule of the library keeps its meaning from version to version, whatever becomes of its text.
+    let is_own =
+        |(name, text): &(String, String)| library::rules().iter().all(|file| (file.name, file.text) != (name, text));
+    recipe.config().rule_texts().into_iter().filter(is_own).filter(is_edited).map(warning).collect()
 }
 
 /// Lists a resolved recipe's values under the dotted keys that set them.

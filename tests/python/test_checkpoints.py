@@ -207,7 +207,7 @@ def test_a_grad_scalers_dict_is_checked_and_a_disabled_ones_is_nothing(device):
 @pytest.mark.parametrize(("peer", "rule"), [(torch.optim.AdamW, "adam"), (torch.optim.Adam, "adamw")])
 def test_a_torch_run_with_the_other_kind_of_decay(peer, rule):
     p = ones(1)
-    with pytest.warns(RecipeWarning, match="decoupled weight decay"):
+    with pytest.warns(RecipeWarning, match="decoupled.weight.decay"):
         optimizer([p], rule, weight_decay=0.5).load_state_dict(peer([p], 0.1, weight_decay=0.5).state_dict())
 
 

@@ -236,10 +236,9 @@ def test_a_split_that_does_no_harm_gets_no_warning():
 @pytest.mark.parametrize(
     ("rule", "values"),
     [
-        ("sgd", {"maximize": True}),
-        ("adam", {"decoupled_weight_decay": True, "weight_decay": 0.1}),
+        ("sgd", {"decoupled_weight_decay": True, "weight_decay": 0.1}),
         ("adamw", {"decoupled_weight_decay": False, "weight_decay": 0.1}),
-        ("adamw", {"amsgrad": True}),
+        ("lion", {"amsgrad": True}),
     ],
 )
 def test_a_switch_of_torch_that_the_rule_does_not_follow(keeps, rule, values):

@@ -8,7 +8,7 @@ import timm
 import torch
 import torch.distributed as dist
 import transformers
-from common import INF, MODES, bits, loss_of, network, step, train, whole
+from common import INF, MODES, bits, custom, loss_of, network, step, train, whole
 from processes import on_ranks
 from recipe_optim import RecipeError, RecipeOptimizer, RecipeWarning
 from test_fsdp import llama, take_gradients
@@ -72,6 +72,36 @@ def test_a_peers_state_dict_goes_on(device, keeps, rule, peers):
     train(model, opt, [3])
     for own, other, before in zip(model.parameters(), theirs.parameters(), start.parameters(), strict=True):
         assert (own - other).norm() <= 1e-3 * (other - before).norm()
+
+
+def test_one_rules_state_dict_leaves_a_shared_groups_rate():
+    model = network()
+    peer_steps(model, peers := muon_and_adamw(model), [0])
+    opt = RecipeOptimizer(model, tables("muon", lr=3e-3, momentum=0.9), keep_groups=True)
+    with pytest.warns(RecipeWarning, match="`lr` is 0.02 for .* also serves another rule"):
+        opt.load_state_dict(peers[0].state_dict())
+    assert opt.param_groups[0]["lr"] == 3e-3
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adafactor", "Rprop"])
+def test_torch_goes_on_from_an_export(name):
+    ours = [nn.Parameter(torch.randn(shape)) for shape in [(4, 6), (3, 2) if name == "Muon" else (3,)]]
+    opt = RecipeOptimizer(ours, {"optimizer": {"rule": name, "lr": 0.05}})
+    step(opt, {p: torch.randn_like(p) for p in ours})
+    theirs = copy.deepcopy(ours)
+    peer = getattr(torch.optim, name)(theirs)
+    peer.load_state_dict(opt.torch_state_dict())
+    for own, other in zip(ours, theirs, strict=True):
+        own.grad = other.grad = torch.randn_like(own)
+    opt.step()
+    peer.step()
+    assert_close(ours, theirs, rtol=0, atol=3e-3 if name == "Muon" else 1e-6)
+
+
+def test_a_word_cannot_be_hidden():
+    for body in ("state fast; fast = grad", "let fast = 1"):
+        with pytest.raises(RecipeError, match="`fast` is a word"):
+            custom(network(), f"{body}; param = param - (mode == fast)", "lr = 1, mode = fast in {fast, slow}")
 
 
 def test_a_state_dict_of_neither_rules_parameters_is_refused():
@@ -158,6 +188,7 @@ def hugging_face(kind, head, **sizes):
         hugging_face("vit", "ImageClassification"),
         lambda: timm.create_model("vit_tiny_patch16_224"),
         lambda: timm.create_model("resnet18"),
+        lambda: timm.create_model("resmlp_12_224"),
         lambda: timm.create_model("convnext_atto"),
         lambda: timm.create_model("swin_tiny_patch4_window7_224"),
     ],

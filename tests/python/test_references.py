@@ -124,6 +124,18 @@ TUNED = {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-4, "weight_decay": 0.1}
         case("rmsprop", torch.optim.RMSprop, ["square_avg", "momentum_buffer"], momentum=0.9, weight_decay=0.1),
         case("adagrad", torch.optim.Adagrad, ["sum"]),
         case("adagrad", torch.optim.Adagrad, ["sum"], lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.1),
+        case("adam", torch.optim.Adam, [*ADAM, "max_exp_avg_sq"], **TUNED, amsgrad=True, decoupled_weight_decay=True),
+        case("adamw", torch.optim.AdamW, [*ADAM, "max_exp_avg_sq"], amsgrad=True, maximize=True),
+        case("adadelta", torch.optim.Adadelta, ["square_avg", "acc_delta"]),
+        case("adadelta", torch.optim.Adadelta, [], lr=0.5, rho=0.5, eps=1e-3, weight_decay=0.1),
+        case("adamax", torch.optim.Adamax, ["exp_avg", "exp_inf"]),
+        case("adamax", torch.optim.Adamax, [], **TUNED),
+        case("asgd", torch.optim.ASGD, ["ax", "eta", "mu"]),
+        case("asgd", torch.optim.ASGD, ["ax", "eta", "mu"], lambd=0.5, alpha=0.5, t0=10, weight_decay=0.1),
+        case("nadam", torch.optim.NAdam, [*ADAM, "mu_product"]),
+        case("nadam", torch.optim.NAdam, [], **TUNED, momentum_decay=0.1, decoupled_weight_decay=True),
+        case("rprop", torch.optim.Rprop, ["prev", "step_size"]),
+        case("rprop", torch.optim.Rprop, ["step_size"], etas=(0.8, 1.5), step_sizes=(1e-3, 0.02)),
         case("lion", optimi.Lion, ["exp_avg"], {"lr": 1e-4}),
         case("lion", optimi.Lion, ["exp_avg"], lr=0.01, betas=(0.8, 0.95), weight_decay=0.1),
         case("stable_adamw", optimi.StableAdamW, ADAM, {"lr": 1e-3}),
@@ -327,3 +339,41 @@ def test_schedule(record_property, schedule, name, settings):
     found = error([step["stats"].lr for step in ours], [scheduler.lr_lambdas[0](step) for step in range(STEPS)])
     assert found <= TOLERANCE
     record_property("error", found)
+
+
+@pytest.mark.parametrize("warmup", [0, 1, 7])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("constant_with_warmup", {}),
+        ("linear", {}),
+        ("cosine", {"num_cycles": 1.5}),
+        ("cosine_with_restarts", {"num_cycles": 3}),
+        ("polynomial", {}),
+        ("polynomial", {"lr_end": 0.1, "power": 2.5}),
+        ("inverse_sqrt", {}),
+        ("inverse_sqrt", {"timescale": 20}),
+        ("cosine_with_min_lr", {"min_lr": 0.1}),
+        ("cosine_with_min_lr", {"min_lr_rate": 0.1, "num_cycles": 1}),
+        ("cosine_warmup_with_min_lr", {"min_lr": 0.1}),
+        ("cosine_warmup_with_min_lr", {"min_lr_rate": 0.1, "warmup_lr_rate": 0.3}),
+        ("warmup_stable_decay", {"num_decay_steps": 20, "warmup_type": "1-sqrt", "min_lr_ratio": 0.2}),
+        (
+            "warmup_stable_decay",
+            {"num_decay_steps": 9, "num_stable_steps": 5, "warmup_type": "cosine", "decay_type": "1-sqrt"},
+        ),
+        ("warmup_stable_decay", {"num_decay_steps": 0, "num_stable_steps": 5, "decay_type": "linear"}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Both num_training_steps")
+def test_schedule_by_transformers_name_and_keys(name, settings, warmup):
+    problem = Problem({"vector": (2,)})
+    scheduler = transformers.get_scheduler(
+        name, torch.optim.SGD(problem.parameters().values(), 0.5), warmup, STEPS, settings
+    )
+    length = {} if name in ("constant_with_warmup", "inverse_sqrt") else {"num_training_steps": STEPS}
+    schedule = {"rule": name, "num_warmup_steps": warmup, **length, **settings}
+    ours = problem.ours({"optimizer": {"rule": "sgd", "lr": 0.5}, "schedule": schedule})
+    expected = [0.5 * scheduler.lr_lambdas[0](step) for step in range(STEPS)]
+    assert [step["stats"].lr for step in ours] == pytest.approx(expected, abs=1e-12)

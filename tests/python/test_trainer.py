@@ -26,7 +26,7 @@ from frameworks import (
     tensors,
 )
 from recipe_optim import RecipeError
-from recipe_optim.integrations.transformers import use_recipe
+from recipe_optim.integrations.transformers import export_checkpoint, use_recipe
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -245,22 +245,102 @@ def test_a_subclass_keeps_its_log_and_its_defaults():
     ("name", "value"),
     [
         ("learning_rate", 0.1),
-        ("weight_decay", 0.1),
-        ("adam_beta1", 0.8),
-        ("adam_beta2", 0.8),
-        ("adam_epsilon", 0.1),
+        ("weight_decay", 0.2),
         ("optim", "sgd"),
+        ("optim", "lomo"),
         ("optim_args", "momentum=0.9"),
         ("optim_target_modules", ["attn"]),
-        ("max_grad_norm", 0.5),
-        ("lr_scheduler_type", "cosine"),
-        ("lr_scheduler_kwargs", {"num_cycles": 2}),
+        ("max_grad_norm", 0.25),
+        ("lr_scheduler_type", "polynomial"),
+        ("lr_scheduler_kwargs", {"power": 2}),
         ("warmup_steps", 5),
     ],
 )
-def test_an_argument_that_the_recipe_replaces_is_refused(name, value):
-    with pytest.raises(RecipeError, match=re.escape(f"Remove `{name}={value!r}`")):
+def test_an_argument_that_contradicts_the_recipe_is_refused(name, value):
+    with pytest.raises(RecipeError, match=re.escape(f"`{name}={value!r}`")):
         use_recipe(new_trainer(**{name: value}), RECIPE)
+
+
+def test_arguments_that_agree_with_the_recipe_change_nothing():
+    trainer = new_trainer(**STOCK, lr_scheduler_type="cosine", warmup_steps=2)
+    assert_same_run(trained(trainer), plain_run())
+
+
+def test_a_library_recipe_adopts_the_arguments_and_says_so(capsys):
+    settings = {"learning_rate": 0.02, "adam_beta2": 0.5, "max_grad_norm": 3, "optim": "paged_adamw_8bit"}
+    trainer = new_trainer(
+        **settings, lr_scheduler_type="polynomial", lr_scheduler_kwargs={"power": 2}, warmup_steps=0.2
+    )
+    with pytest.raises(RecipeError, match="`optimizer.lr` is 0.5. Remove `learning_rate=0.02`"):
+        use_recipe(trainer, "adam_fp16", lr=0.5)
+    use_recipe(trainer, "adam_fp16")
+    trainer.train()
+    trainer.train()
+    tables = trainer.optimizer.optimizer.recipe
+    assert [tables["optimizer"][key] for key in ("lr", "beta2", "weight_decay")] == [0.02, 0.5, 0.1]
+    assert (tables["clip"]["max_norm"], tables["precision"]["state"]) == (3, "int8")
+    assert [tables["schedule"][key] for key in ("rule", "power", "warmup", "lr")] == ["polynomial", 2, 4, 0.02]
+    assert capsys.readouterr().out.count("from `adam_fp16`, with optim='paged_adamw_8bit', learning_rate=0.02") == 1
+
+
+def assert_follows(ours, stock):
+    assert logged(ours)[1] == pytest.approx(logged(stock)[1], rel=1e-9)
+    torch.testing.assert_close(list(ours.model.parameters()), list(stock.model.parameters()), rtol=0, atol=2e-5)
+
+
+def test_an_adopted_decay_spares_what_trainers_does():
+    stock, ours = (new_trainer(**STOCK | {"weight_decay": 2.0}, fp16=False) for _ in range(2))
+    stock.train()
+    use_recipe(ours, {"optimizer": {"rule": "adamw"}})
+    ours.train()
+    assert_follows(ours, stock)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        STOCK
+        | {"lr_scheduler_type": "cosine", "warmup_steps": 0.1, "adam_beta2": 0.9, "gradient_accumulation_steps": 2},
+        STOCK | {"optim": "adafactor", "lr_scheduler_type": "constant", "warmup_steps": 3, "max_grad_norm": 0},
+        STOCK | {"optim": "sgd", "optim_args": "momentum=0.9, nesterov=True", "lr_scheduler_type": "inverse_sqrt"},
+        STOCK
+        | {"optim": "rmsprop", "lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-3}},
+    ],
+    ids=lambda settings: settings.get("optim"),
+)
+def test_without_a_recipe_the_run_is_trainers_own(settings):
+    stock, ours = (new_trainer(**settings, fp16=False) for _ in range(2))
+    stock.train()
+    use_recipe(ours)
+    ours.train()
+    assert_follows(ours, stock)
+
+
+def test_without_a_recipe_fp16_skips_as_trainers_own_and_resumes():
+    stock = new_trainer(**STOCK)
+    stock.train()
+    runs = []
+    for checkpoint in (None, "run/checkpoint-7"):
+        use_recipe(ours := new_trainer(**STOCK, save_strategy="steps", save_steps=7))
+        ours.train(checkpoint)
+        runs.append(ours.optimizer.optimizer)
+    assert runs[0].stats().skipped_total > 0
+    assert_continues(runs[1], ours.model, stock.optimizer, stock.model, stock.accelerator.scaler)
+    assert_same_run(*runs, first=7)
+
+
+@pytest.mark.parametrize("recipe", [None, RECIPE | {"scaler": False}], ids=["arguments", "recipe"])
+def test_trainers_own_adamw_resumes_an_exported_checkpoint(recipe):
+    settings = STOCK | {"fp16": False, "lr_scheduler_type": "cosine", "warmup_steps": 2}
+    use_recipe(ours := new_trainer(**settings, save_strategy="steps", save_steps=7), recipe)
+    ours.train()
+    with pytest.raises(RecipeError, match="only `adamw`"):
+        export_checkpoint(new_trainer(optim="sgd"), "run/checkpoint-7", "plain")
+    export_checkpoint(stock := new_trainer(**settings), "run/checkpoint-7", "plain")
+    stock.train("plain")
+    assert type(stock.optimizer.optimizer) is torch.optim.AdamW
+    assert_follows(ours, stock)
 
 
 def test_an_argument_that_is_set_later_is_refused():

@@ -1,7 +1,7 @@
 //! The settings table: every number that can change without changing the program.
 //!
 //! It holds the [`Fixed`] entries, the reset's steps, the clip's and the schedule's hyperparameters,
-//! and then a row for each group: its `lr_scale`, and its rule's hyperparameters.
+//! and then a row for each group: its `lr_scale`, and its rule's hyperparameters. Optional ones are left out.
 
 use crate::compiler::front::config::Config;
 use crate::compiler::front::config::formula::Setting;
@@ -63,7 +63,10 @@ impl Settings {
             values.extend(&part);
             values.len() - part.len()
         };
-        let numbers = |bound: &Bound| bound.settings.iter().map(Setting::number).collect::<Vec<_>>();
+        let numbers = |bound: &Bound| -> Vec<f64> {
+            let count = bound.rule.hypers.iter().filter(|hyper| !hyper.is_optional).count();
+            bound.settings[..count].iter().map(Setting::number).collect()
+        };
         let reset_at = append(recipe.reset.iter().flat_map(|reset| &reset.at).map(|&step| step as f64).collect());
         let clip = append(recipe.clip.iter().flat_map(numbers).collect());
         let schedule = append(recipe.schedule.iter().flat_map(numbers).collect());

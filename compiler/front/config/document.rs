@@ -206,12 +206,15 @@ impl KeyValue {
     }
 
     /// Its key, or if that is not known, the same member of a list whose name is no plural: `eps1` for `eps = [a, b]`.
+    /// Or else the usual name for one of transformers' keys.
     pub fn key_among(&self, is_known: impl Fn(&str) -> bool) -> String {
         let written = spelling::key(self.span.text().trim_matches(['"', '\'']));
         let number = written.strip_suffix('s').and_then(|stem| self.key.strip_prefix(stem));
         let whole =
             number.map(|number| format!("{written}{number}")).filter(|key| !is_known(&self.key) && is_known(key));
-        whole.unwrap_or_else(|| self.key.clone())
+        let usual =
+            spelling::FOREIGN_KEYS.iter().find(|alias| alias.0 == self.key && !is_known(alias.0) && is_known(alias.1));
+        whole.or(usual.map(|alias| alias.1.to_owned())).unwrap_or_else(|| self.key.clone())
     }
 
     fn with(&self, item: &Item) -> Self {

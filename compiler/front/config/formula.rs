@@ -51,7 +51,7 @@ impl Setting {
         Expr { span: Span::file("a range", &text), form: Form::Call(operator, sides.into()), depth }
     }
 
-    fn to_expr(&self) -> Expr {
+    pub fn to_expr(&self) -> Expr {
         let Self::Formula(formula) = self else {
             let value = self.number();
             return Expr { span: Span::file("a number", &format!("{value:?}")), form: Form::Number(value), depth: 1 };

@@ -237,8 +237,8 @@ impl Choice {
                 && hyper.default.as_ref().is_some_and(is_derived)
                 && self.given.iter().all(|(key, _)| key != hyper.name.text())
         };
-        let listed = hypers.iter().zip(self.bound.entries()).filter(|(hyper, _)| !follows(hyper));
-        let entries = listed.map(|(_, entry)| entry);
+        let listed = self.bound.entries().filter(|(hyper, _)| !follows(hyper));
+        let entries = listed.map(|(hyper, value)| (hyper.name.text().to_owned(), value));
         entries.chain([(LR_SCALE.to_owned(), json!(self.lr_scale))]).collect::<Map<_, _>>().into()
     }
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::document::Table;
 use super::formula::{Known, STEP, Setting};
 use crate::Result;
-use crate::compiler::front::rule::ast::{Expr, Hyper, Kind, Rule, STEPS};
+use crate::compiler::front::rule::ast::{Expr, Form, Hyper, Kind, Rule, STEPS};
 use crate::compiler::front::text::span::Span;
 
 /// What a recipe gives for hyperparameters, by name. A later one replaces an earlier one.
@@ -20,6 +20,11 @@ pub fn given(table: &Table, what: &str, own: &[&str], rules: &[&Arc<Rule>]) -> R
     let mut table = table.clone();
     table.0.iter_mut().for_each(|entry| entry.key = entry.key_among(|key| known.contains(&key)));
     table.allow(what, &known)?;
+    for (n, entry) in table.0.iter().enumerate() {
+        if table.0[..n].iter().any(|earlier| earlier.key == entry.key && earlier.span.is_in_file_of(&entry.span)) {
+            return Err(entry.span.error(format!("`{}` is given twice", entry.key), "remove one of the two"));
+        }
+    }
     let entries = table.0.iter().filter(|entry| !own.contains(&entry.key.as_str()));
     entries.map(|entry| Ok((entry.key.clone(), entry.formula()?))).collect()
 }
@@ -148,15 +153,19 @@ impl Bound {
 
     pub fn to_json(&self) -> Value {
         let mut table = Map::from_iter([("rule".to_owned(), json!(self.rule.name.text()))]);
-        table.extend(self.entries());
+        table.extend(self.entries().map(|(hyper, value)| (hyper.name.text().to_owned(), value)));
         table.into()
     }
 
-    /// Each hyperparameter's name and value.
-    pub fn entries(&self) -> impl Iterator<Item = (String, Value)> {
-        self.rule.hypers.iter().zip(&self.settings).map(|(hyper, setting)| {
+    /// Each hyperparameter with its value, but for the optional ones that have their defaults.
+    pub fn entries(&self) -> impl Iterator<Item = (&Hyper, Value)> {
+        let shows = |(hyper, setting): &(&Hyper, &Setting)| match hyper.default {
+            Some(Expr { form: Form::Number(default), .. }) if hyper.is_optional => setting.number() != default,
+            _ => true,
+        };
+        self.rule.hypers.iter().zip(&self.settings).filter(shows).map(|(hyper, setting)| {
             let word = self.rule.words().nth(setting.number() as usize).filter(|_| !hyper.words.is_empty());
-            (hyper.name.text().to_owned(), word.map_or_else(|| setting.to_json(), |word| json!(word)))
+            (hyper, word.map_or_else(|| setting.to_json(), |word| json!(word)))
         })
     }
 }
@@ -164,6 +173,8 @@ impl Bound {
 /// The value of a hyperparameter that is one of some words.
 fn word(rule: &Rule, hyper: &Hyper, expr: &Expr) -> Result<Setting> {
     let (text, words): (_, Vec<&str>) = (expr.span.text(), hyper.words.iter().map(Span::text).collect());
-    let value = words.iter().find(|word| word.eq_ignore_ascii_case(text)).and_then(|word| rule.word(word));
+    // transformers has a word `1-sqrt`.
+    let spelled = text.replace("1-", "one_minus_");
+    let value = words.iter().find(|word| word.eq_ignore_ascii_case(&spelled)).and_then(|word| rule.word(word));
     value.map(Setting::Value).ok_or_else(|| expr.span.unknown(hyper.name.text(), text, &words))
 }

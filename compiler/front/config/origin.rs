@@ -14,7 +14,7 @@ use super::hypers::{self, Bound};
 use super::rules::{RESERVED, Rules, library_names};
 use super::tables::{Precision, Reset, Scaler, Step};
 use crate::Result;
-use crate::compiler::front::rule::ast::{Kind, Rule};
+use crate::compiler::front::rule::ast::{Expr, Kind, Rule};
 use crate::compiler::front::text::limits;
 use crate::compiler::front::text::span::Span;
 use crate::error::bail;
@@ -68,12 +68,13 @@ impl Origin {
         let scaler = self.table("scaler")?.map(|table| Scaler::read(&table)).transpose()?;
         let reset =
             self.table("reset")?.map(|table| Reset::read(&table, &self.header("reset"), step.clock)).transpose()?;
-        let Some((optimizer, given)) = self.rule(Kind::Optimizer)? else {
+        let Some((optimizer, given)) = self.rule(Kind::Optimizer, None)? else {
             let hint = "the shortest recipe is `[optimizer]`, then `rule = \"adamw\"`";
             return Err(self.header("optimizer").error("this recipe has no optimizer", hint));
         };
-        let clip = self.rule(Kind::Clip)?.map(|(bound, _)| bound);
-        let schedule = self.rule(Kind::Schedule)?.map(|(bound, _)| bound);
+        let clip = self.rule(Kind::Clip, None)?.map(|(bound, _)| bound);
+        let rate = optimizer.rule.hyper("lr").map(|n| optimizer.settings[n].to_expr());
+        let schedule = self.rule(Kind::Schedule, rate)?.map(|(bound, _)| bound);
         let base = Base { rule: optimizer.rule.clone(), given, storage: precision.state };
         let groups = self.groups(&base)?;
         Ok(Config { origin: self, base, optimizer, precision, scaler, clip, schedule, reset, step, groups })
@@ -118,7 +119,8 @@ impl Origin {
         self.document.get(name).map_or(self.file.slice(0..0), |entry| entry.span.clone())
     }
 
-    fn rule(&mut self, kind: Kind) -> Result<Option<(Bound, hypers::Given)>> {
+    /// `rate` is for an `lr` that has neither a value nor a default.
+    fn rule(&mut self, kind: Kind, rate: Option<Expr>) -> Result<Option<(Bound, hypers::Given)>> {
         let Some(mut table) = self.table(&kind.to_string())? else { return Ok(None) };
         let Some(rule) = self.rules.chosen(&table, kind)? else {
             let hint = format!("add `rule`, which may be {}", library_names(kind).join(", "));
@@ -128,7 +130,10 @@ impl Origin {
             self.drop_stale(&mut table, &[&rule]);
         }
         let what = format!("hyperparameter of {}", rule.name.text());
-        let given = hypers::given(&table, &what, &["rule", "source"], &[&rule])?;
+        let mut given = hypers::given(&table, &what, &["rule", "source"], &[&rule])?;
+        if let Some(rate) = rate.filter(|_| rule.hyper("lr").is_some_and(|n| rule.hypers[n].default.is_none())) {
+            given.insert(0, ("lr".to_owned(), rate));
+        }
         Ok(Some((Bound::new(&rule, &given, self.source.steps)?, given)))
     }
 

@@ -40,7 +40,8 @@ impl Config {
             other.kind == Kind::Optimizer && !Arc::ptr_eq(other, rule) && other.hyper(name).is_some()
         };
         let is_inherited = rule.kind == Kind::Optimizer && self.rules().iter().any(inherits);
-        (rule.is_derived(hyper) || is_inherited) && !self.is_given(rule.kind, name)
+        let follows_the_optimizer = rule.kind == Kind::Schedule && name == "lr" && hyper.default.is_none();
+        (rule.is_derived(hyper) || is_inherited || follows_the_optimizer) && !self.is_given(rule.kind, name)
     }
 }
 

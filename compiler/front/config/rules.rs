@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::document::{KeyValue, Table};
 use super::groups::VIEW;
 use crate::Result;
-use crate::compiler::front::rule::ast::{Hyper, Kind, Rule};
+use crate::compiler::front::rule::ast::{Expr, Form, Hyper, Kind, Rule};
 use crate::compiler::front::rule::{inline, parse};
 use crate::compiler::front::text::encoding::read_text;
 use crate::compiler::front::text::span::{Span, suggest};
@@ -126,6 +126,12 @@ fn check_header(rule: &Rule) -> Result<()> {
         if rule.hyper(text) != Some(position) {
             return Err(name.error(format!("`{text}` is declared twice"), "remove one of the two"));
         }
+    }
+    let is_number = |hyper: &Hyper| matches!(hyper.default, Some(Expr { form: Form::Number(_), .. }));
+    let mut last = rule.hypers.iter().skip_while(|hyper| !hyper.is_optional);
+    if let Some(hyper) = last.find(|hyper| !hyper.is_optional || !is_number(hyper)) {
+        let hint = "`optional` hyperparameters come last, and each has a number, `true` or `false` as its default";
+        return Err(hyper.name.error(format!("`{}` cannot stand here", hyper.name.text()), hint));
     }
     for hyper in &rule.hypers {
         inline::check_distinct(&hyper.words)?;

@@ -210,6 +210,9 @@ fn check_loop(rule: &Rule, repeat: &Repeat, lowered: &Lowered) -> Result<()> {
 /// Refuses a new name that would hide something that the rule must assign.
 fn check_new(rule: &Rule, name: &Span, lowered: &Lowered) -> Result<()> {
     let text = name.text();
+    if rule.word(text).is_some() {
+        return Err(name.error(format!("`{text}` is a word of a hyperparameter"), "give one of the two another name"));
+    }
     if text == rule.kind.result() || lowered.states.iter().any(|state| state.name.text() == text) {
         return Err(name.error(format!("`{text}` already exists"), format!("to change it, write `{text} = ..` alone")));
     }

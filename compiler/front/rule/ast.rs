@@ -93,6 +93,9 @@ impl Rule {
 pub struct Hyper {
     pub name: Span,
     pub is_const: bool,
+    /// Whether it is a `const` that shows nowhere while it has its default, so that a rule can gain it without changing
+    /// anything that has been stored. These come last.
+    pub is_optional: bool,
     pub default: Option<Expr>,
     pub range: Option<Interval>,
     /// The words that it can be, if it is no number.

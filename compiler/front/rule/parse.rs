@@ -254,9 +254,11 @@ impl<'a> Reader<'a> {
             let closed = [range.as_str().starts_with('['), range.as_str().ends_with(']')];
             Ok(Interval { span: self.span(&range), ends, closed })
         });
+        let is_optional = children(pair, Token::optional).next().is_some();
         Ok(Hyper {
             name: self.name(pair),
-            is_const: children(pair, Token::const_).next().is_some(),
+            is_const: is_optional || children(pair, Token::const_).next().is_some(),
+            is_optional,
             default: self.values(pair)?.pop(),
             range: range.transpose()?,
             words: children(pair, Token::words).flat_map(|words| self.names(&words)).collect(),
@@ -336,7 +338,7 @@ fn call(span: Span, function: Span, operands: Vec<Expr>) -> Result<Expr> {
 fn describe(token: Token) -> &'static str {
     match token {
         Token::kind | Token::function | Token::table | Token::fn_ => "`optimizer`, `clip` or `schedule`",
-        Token::name | Token::hyper | Token::const_ => "a name",
+        Token::name | Token::hyper | Token::const_ | Token::optional => "a name",
         Token::state | Token::binding | Token::report | Token::skip | Token::default | Token::assign => "a statement",
         Token::state_ | Token::let_ | Token::report_ | Token::skip_ | Token::default_ => "a statement",
         Token::power | Token::add | Token::subtract | Token::multiply | Token::divide => "an operator",

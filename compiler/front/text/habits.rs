@@ -105,10 +105,10 @@ pub fn in_name(name: &str, known: &[&str]) -> Option<String> {
 /// For a key that is not one of `known`, but is what another library calls one of them.
 pub fn in_key(key: &str, is_known: impl Fn(&str) -> bool) -> Option<String> {
     let (meant, note) = match key {
-        "warmup_steps" | "num_warmup_steps" | "warmup_ratio" | "pct_start" => {
+        "warmup_steps" | "warmup_ratio" | "pct_start" => {
             ("warmup", ", which is a number of steps, or below 1 a share of them")
         }
-        "total_steps" | "max_steps" | "num_training_steps" | "t_max" => ("steps", ""),
+        "total_steps" | "max_steps" | "t_max" => ("steps", ""),
         "max_grad_norm" => ("max_norm", ""),
         "epsilon" | "adam_epsilon" => ("eps", ""),
         "wd" => ("weight_decay", ""),

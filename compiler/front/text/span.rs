@@ -40,9 +40,14 @@ impl Span {
         Self { file: self.file.clone(), range: self.range.start..end.range.end }
     }
 
+    /// Whether both are parts of one text.
+    pub fn is_in_file_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file)
+    }
+
     /// Where it lies in a span that holds it, or None if that is of another text.
     pub fn within(&self, outer: &Self) -> Option<Range<usize>> {
-        let holds = Arc::ptr_eq(&self.file, &outer.file) && outer.range.start <= self.range.start;
+        let holds = self.is_in_file_of(outer) && outer.range.start <= self.range.start;
         (holds && self.range.end <= outer.range.end)
             .then(|| self.range.start - outer.range.start..self.range.end - outer.range.start)
     }

@@ -3,6 +3,9 @@
 /// Other names for keys. No hyperparameter may take one.
 pub const KEYS: [(&str, &str); 2] = [("learning_rate", "lr"), ("name", "rule")];
 
+/// transformers' names for keys. They count where the rule has no hyperparameter of that name.
+pub const FOREIGN_KEYS: [(&str, &str); 2] = [("num_warmup_steps", "warmup"), ("num_training_steps", "steps")];
+
 const WORDS: [(&str, &str); 5] =
     [("float16", "fp16"), ("half", "fp16"), ("bfloat16", "bf16"), ("float32", "fp32"), ("float", "fp32")];
 

@@ -15,7 +15,7 @@ from .._step.controller import StepController
 from ..errors import ParameterError, _warn
 from .grad_scaler import load_scaler
 from .matching import check_order, match_params, reconcile_recipe
-from .peers import eps_warnings, read_state
+from .peers import eps_warnings, has_been_through_torch, read_state, without_own_entries
 from .record import Record, read_record
 from .saved_groups import GroupLoader
 from .saved_state import check_codes, check_names, copy_extra, separate_extras, take_remainders
@@ -50,6 +50,8 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
     states, groups = _parts(saved)
     controller.registry.follow(opt.param_groups)
     record = read_record(groups)
+    if record is not None and controller.torch_defaults is not None and has_been_through_torch(states, record):
+        (states, groups), record = without_own_entries(states, groups), None
     places = match_params(controller, groups, record)
     # A state dict for one rule leaves the other rules' parameters as they are.
     others = [e for e in controller.registry.entries if record is None and e not in places and e.param.requires_grad]
@@ -59,9 +61,8 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
         else reconcile_recipe(controller.recipe, _own_tables(controller, record))
     )
     loader = GroupLoader(recipe, groups, places, record, is_whole=not others)
-    new_groups = (loader.kept if controller.keeps_groups else loader.split)(
-        opt.param_groups, controller.registry.groups
-    )
+    load = loader.as_in_torch if controller.torch_defaults else loader.kept if controller.keeps_groups else loader.split
+    new_groups = load(opt.param_groups, controller.registry.groups)
     warnings = loader.warnings + warnings + (recipe.native.edited_rules(record.rules) if record else [])
 
     parts = {entry: separate_extras(entry.label, states.get(key, {}), record) for entry, (key, _) in places.items()}
@@ -70,8 +71,8 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
     model_layout = controller.lay_out_with(has_state, recipe, new_groups, is_early=not has_state)
     layouts, changes = model_layout.own if has_state else [], Changes()
     given = [parts[layout.entry][0] if layout.entry in parts else {} for layout in layouts]
+    given = [read_state(layout, values) for layout, values in zip(layouts, given, strict=True)]
     if record is None:
-        given = [read_state(layout, values) for layout, values in zip(layouts, given, strict=True)]
         warnings += eps_warnings(groups, [entry.param for entry in places])
     for layout, values in zip(layouts, given, strict=True):
         check_names(layout, values, record)

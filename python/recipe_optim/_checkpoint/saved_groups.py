@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from .._config.hypers import (
+    DECOUPLED,
     LR_SCALE,
     STRUCTURE_KEYS,
     Group,
@@ -30,6 +31,8 @@ def _differences(recipe: Recipe, own: Group, saved: Group) -> list[str]:
     """A warning for each value that a checkpoint changes, but for those that a torch scheduler drives."""
     if "initial_lr" in saved:
         own, saved = ({**group, "lr": group.get("initial_lr", group.get("lr"))} for group in (own, saved))
+    # A group has these only once they have been set.
+    own = dict.fromkeys(("maximize", "amsgrad", DECOUPLED), False) | own
     driven = ("betas", "momentum") if "max_momentum" in saved else ()
     keys = [key for key in own if key in saved and key not in driven and key in recipe.hypers | {"betas"}]
     return [
@@ -131,6 +134,18 @@ class GroupLoader:
             taken[key] = choice.fixed.get("lr", taken[key] * choice.lr_ratio)
         return choice.values | in_group_spelling(choice.values, taken) | {LR_SCALE: applied}
 
+    def as_in_torch(self, groups: list[Group], members: list[list[ParamEntry]]) -> list[Group]:
+        """Each group takes the saved one's values as they are, if it is the same group."""
+        is_same = all(self._places[e].group == n for n, own in enumerate(members) for e in own if e in self._places)
+        if not (is_same and len(groups) == len(self._saved) and (self._is_torch or self._was_kept)):
+            return self.kept(groups, members)
+        dropped = {*STRUCTURE_KEYS, *(key for key in _TORCH_ONLY if key not in self._recipe.hypers)}
+        loaded = [copy.deepcopy({key: group[key] for key in group.keys() - dropped}) for group in self._saved]
+        for values in loaded:
+            if self._recipe.tables["schedule"] and "initial_lr" in values:
+                values["lr"] = values.pop("initial_lr")
+        return [own | values for own, values in zip(groups, loaded, strict=True)]
+
     def kept(self, groups: list[Group], members: list[list[ParamEntry]]) -> list[Group]:
         """Each group keeps its parameters, and takes the values of those that the recipe leaves to it."""
         loaded = []
@@ -141,11 +156,27 @@ class GroupLoader:
                 for key, value in self._as_kept(own, entry).items():
                     if not self._agree(key, flat.setdefault(key, value), value):
                         self._warn_of(entry, key, value, f"its parameter group has one for all, {flat[key]}")
+            if samples and not self._is_whole:
+                self._spare_others(
+                    own, [e for e in entries if e not in self._places], next(iter(samples.values())), flat
+                )
             values = in_group_spelling(own, flat) if samples else self._for_none(n, len(groups))
             if not (samples or self._was_kept):
                 values = {key: value for key, value in values.items() if key != LR_SCALE}
             loaded.append({"params": own["params"], **self._merge(own, values)})
         return loaded
+
+    def _spare_others(self, own: Group, others: list[ParamEntry], entry: ParamEntry, flat: dict[str, Any]) -> None:
+        """A state dict for one rule must not change what the group's other parameters train with."""
+        choices = resolve_choices(self._recipe, [other for other in others if other.param.requires_grad])
+        shared = {key for choice in choices for key in flatten_betas(choice.values) if key not in choice.fixed}
+        present = flatten_betas(own)
+        for key in sorted(shared & flat.keys()):
+            if not self._agree(key, value := flat.pop(key), present.get(key, value)):
+                instead = (
+                    f"its parameter group also serves another rule. Give each its own; this one has {present[key]}"
+                )
+                self._warn_of(entry, key, value, instead)
 
     def _as_kept(self, own: Group, entry: ParamEntry) -> dict[str, Any]:
         """The values that a kept group needs for a parameter to train as it did, under the rule's names."""

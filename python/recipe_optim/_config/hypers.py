@@ -17,6 +17,8 @@ RECIPE_KEY = "recipe"
 #: Keys of a group that are no values of its own.
 STRUCTURE_KEYS = ("params", "param_names", RECIPE_KEY)
 LR_SCALE, DECOUPLED = "lr_scale", "decoupled_weight_decay"
+#: Where torch.optim writes None for the default.
+NONE_IS_DEFAULT = ("eps1", "adjust_lr_fn")
 
 
 def torch_spelling(settings: dict[str, Any]) -> dict[str, Any]:
@@ -51,10 +53,14 @@ def with_lists_numbered(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, 
     return numbered
 
 
-def group_settings(recipe: Recipe, group: Group) -> Settings:
-    """The values of a group that some rule of the recipe may read. The rest are the user's own."""
+def rule_values(recipe: Recipe, group: Group) -> dict[str, Any]:
+    """The values of a group that some rule of the recipe may read, under its names. The rest are the user's own."""
     flat = with_lists_numbered(recipe, flatten_betas(group))
-    return [(key, to_setting(value, key)) for key, value in flat.items() if key in recipe.hypers]
+    return {k: v for k, v in flat.items() if k in recipe.hypers and (v is not None or k not in NONE_IS_DEFAULT)}
+
+
+def group_settings(recipe: Recipe, group: Group) -> Settings:
+    return [(key, to_setting(value, key)) for key, value in rule_values(recipe, group).items()]
 
 
 def without_precedence(key: str) -> str:

@@ -7,15 +7,15 @@ from .hypers import DECOUPLED, Group
 from .recipe import Recipe
 
 #: Switches of torch.optim that change the maths: the position that each rule stands for.
-_COUPLED = ("adam", "adagrad", "rmsprop", "sgd")
+_COUPLED = ("adam", "adadelta", "adagrad", "adamax", "asgd", "rmsprop", "sgd")
 _DECOUPLED = ("adamw", "adamw_ema", "adam_mini", "ademamix", "cautious_adamw", "lamb", "lion", "stable_adamw")
 _SWITCHES = {rule: {"amsgrad": False, DECOUPLED: rule in _DECOUPLED} for rule in _COUPLED + _DECOUPLED}
 _SWITCHES |= {"amsgrad": {"amsgrad": True, DECOUPLED: False}, "radam": {"amsgrad": False}}
 #: Keys of torch.optim that ask for something unless they are 0 or false.
 _REQUESTS = ("weight_decay", "nesterov", "centered")
 _REMEDIES = {
-    "maximize": "Negate the loss",
-    "amsgrad": "The rule `amsgrad` keeps the largest second moment, and `adam` and `adamw` do not",
+    "maximize": "Negate the loss, or use a rule of the library",
+    "amsgrad": "The rules `adam` and `adamw` take it either way",
     DECOUPLED: "The rule `adamw` has decoupled weight decay, and `adam` adds it to the gradient",
 }
 

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from .._changes import Changes
 from .._config.hypers import STRUCTURE_KEYS, Group, with_lists_numbered
-from .._params.groups import assemble_group, keep_group, split_group
+from .._params.groups import assemble_group, keep_group, split_group, torch_group
 from .._params.registry import ParamEntry, ParamRegistry, read_entries
 from .._state.access import params_with_state
 from .._state.reading import is_resized
@@ -72,20 +72,20 @@ class GroupsDraft:
     def add(self, given: GivenGroup, defaults: Mapping[str, Any]) -> None:
         """`defaults` are objects that stand for the recipe's values, and keys that a wrapper wants in every group."""
         recipe = self.controller.recipe
-        given, defaults = (
-            given._replace(values=with_lists_numbered(recipe, given.values)),
-            with_lists_numbered(recipe, defaults),
-        )
-        if self.controller.keeps_groups:
-            group = keep_group(recipe, given.entries, given.values, defaults)
-            # As in torch, the user's own dict is the group.
-            home = given.source if isinstance(given.source, dict) else dict(given.source)
+        # As in torch, the user's own dict is a kept group.
+        home = given.source if isinstance(given.source, dict) else dict(given.source)
+        values, defaults = with_lists_numbered(recipe, given.values), with_lists_numbered(recipe, defaults)
+        if (torch_defaults := self.controller.torch_defaults) is not None:
+            values = torch_defaults | given.values
+            parts = [(given.entries, home | torch_group(given.entries, values), home)]
+        elif self.controller.keeps_groups:
+            group = keep_group(recipe, given.entries, values, defaults)
             parts = [(given.entries, group | with_lists_numbered(recipe, home) | {"params": group["params"]}, home)]
         else:
-            parts = [(*part, {}) for part in split_group(recipe, given.entries, given.values, defaults)]
+            parts = [(*part, {}) for part in split_group(recipe, given.entries, values, defaults)]
         for entries, group, home in parts:
             if not entries:
-                self.registry.given_to_empty = self.registry.given_to_empty | {len(self.registry.groups): given.values}
+                self.registry.given_to_empty = self.registry.given_to_empty | {len(self.registry.groups): values}
             self.registry.groups.append(entries)
             self._groups.append(group)
             self._homes.append(home)

@@ -51,6 +51,14 @@ def keep_group(recipe: Recipe, entries: list[ParamEntry], given: dict[str, Any],
     return assemble_group(entries, base | extras)
 
 
+def torch_group(entries: list[ParamEntry], values: dict[str, Any]) -> Group:
+    """A kept group that has torch's keys, and no others."""
+    given = {key: value for key, value in values.items() if key != LR_SCALE}
+    for entry in entries:
+        entry.given = given
+    return assemble_group(entries, values)
+
+
 def changed_values(
     old: Recipe, new: Recipe, registry: ParamRegistry, key: str | None, is_kept: bool
 ) -> list[dict[str, Any]]:

@@ -4,7 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
-from .._config.hypers import LR_SCALE, RECIPE_KEY, Group, default_values, flatten_betas, group_settings, is_filled_in
+from .._config.hypers import (
+    LR_SCALE,
+    RECIPE_KEY,
+    Group,
+    default_values,
+    flatten_betas,
+    group_settings,
+    is_filled_in,
+    rule_values,
+)
 from .._config.recipe import Recipe
 from .._config.switches import refuse_switches
 from .._config.values import Settings, to_setting
@@ -36,9 +45,9 @@ def kept_group_settings(recipe: Recipe, group: Group, given: dict[str, Any]) -> 
     refuse_switches(recipe, recipe.tables["optimizer"]["rule"], group)
     if recipe.derived:
         group = _without_derived(recipe, group, given, default_values(recipe, given))
-    given = flatten_betas(given)
+    given = rule_values(recipe, given)
     return [
         (f"{'given' if key in given else 'default'}.{key}", to_setting(value, key))
-        for key, value in flatten_betas(group).items()
-        if key in recipe.hypers and key != LR_SCALE and not is_filled_in(recipe, given, key, value)
+        for key, value in rule_values(recipe, group).items()
+        if key != LR_SCALE and not is_filled_in(recipe, given, key, value)
     ]

@@ -58,7 +58,7 @@ _PICKLED_IF_SET: tuple[str, ...] = (
     "state_names",
     "_half_dtypes",
 )
-_PICKLED_IF_SET += ("previewed", "_host_bytes")
+_PICKLED_IF_SET += ("previewed", "_host_bytes", "torch_defaults")
 #: What the pickles of version 0.1.0 call these attributes.
 _RENAMED = {"roster": "registry", "guard": "misuse", "run": "variables"}
 
@@ -85,6 +85,8 @@ class StepController:
     def _start(self) -> None:
         """Sets what a pickle does not hold, or may not."""
         self.keeps_groups, self.group_checker = False, GroupChecker()
+        #: If it stands for a class of torch.optim, that one's `defaults`. Its groups and state dicts are then torch's.
+        self.torch_defaults: dict[str, Any] | None = None
         #: The scaler that it shares, and its number there.
         self.scaler: SharedScaler | None = None
         self.member = 0
@@ -342,7 +344,7 @@ class StepController:
         values = self.variables.read()
         bound.native.resume(int(values["step"]), int(values["stalls"]))
         bound.native.flush(bound.stream())
-        self._values = ValueWatch(opt.param_groups, bound, settings)
+        self._values = ValueWatch(self.recipe, opt.param_groups, bound, settings)
         self._tensors = TensorWatch(opt, bound, model_layout)
         return bound
 
@@ -388,7 +390,7 @@ class StepController:
                 values.settings[n] = [("", "")]
                 if not bound.set_group(n, new):
                     return False
-        self._values = ValueWatch(opt.param_groups, bound, settings)
+        self._values = ValueWatch(self.recipe, opt.param_groups, bound, settings)
         return True
 
     def _is_capturing(self) -> bool:

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _native
-from .._config.hypers import Group, flatten_betas, without_precedence
+from .._config.hypers import STRUCTURE_KEYS, Group, rule_values, without_precedence
+from .._config.recipe import Recipe
 from .._config.values import Settings
 from .._params.layout import ModelLayout, ParamLayout
 from .._params.registry import ParamRegistry
@@ -82,13 +83,14 @@ class ModelWatch:
 class ValueWatch:
     """The hyperparameters in `param_groups`, as the step was last given them."""
 
-    def __init__(self, groups: list[Group], bound: BoundStep, settings: list[Settings]) -> None:
+    def __init__(self, recipe: Recipe, groups: list[Group], bound: BoundStep, settings: list[Settings]) -> None:
         self._detector, tensors = _native.ChangeDetector(), []
         for n, group in enumerate(groups):
             self._detector.contents(group)
-            if isinstance(group.get("betas"), list):
-                self._detector.contents(group["betas"])
-            values = flatten_betas(group)
+            for key, value in group.items():
+                if isinstance(value, list) and key not in STRUCTURE_KEYS:
+                    self._detector.contents(value)
+            values = rule_values(recipe, group)
             tensors += [
                 (n, key, value)
                 for key, _ in settings[n]

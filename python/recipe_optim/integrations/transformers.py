@@ -1,40 +1,36 @@
-"""Hugging Face Trainer: `use_recipe(trainer, "adam_fp16")`, before `trainer.train`."""
+"""Hugging Face Trainer: `use_recipe(trainer)`, before `trainer.train`."""
 
-import dataclasses
+import json
+import os
+import shutil
+import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback
 from transformers import __version__ as _transformers_version
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
+from .._checkpoint.record import read_record
 from .._config.hypers import RECIPE_KEY
 from .._config.recipe import Recipe, RecipeLike
+from .._config.values import to_toml
 from .._step.backward import NO_ACCUMULATION
+from .._torch.modules import find_head_dim
 from ..errors import RecipeError
 from ..optimizer import RecipeOptimizer
+from ._arguments import Adoption, decay_groups, recipe_from, scaler_of
 from ._rates import group_rates
 from .accelerate import _refuse_own_step, _take_over
 
-__all__ = ["use_recipe"]
+__all__ = ["export_checkpoint", "use_recipe"]
 
-#: Fields of TrainingArguments that the recipe stands in for, each with what to do instead.
-_OPTIMIZER_FIELDS = {
-    "learning_rate": "pass `lr=` to use_recipe()",
-    "weight_decay": "pass `weight_decay=` to use_recipe()",
-    "adam_beta1": "pass `beta1=` to use_recipe()",
-    "adam_beta2": "pass `beta2=` to use_recipe()",
-    "adam_epsilon": "pass `eps=` to use_recipe()",
-    "optim": "set the rule in the recipe's [optimizer]",
-    "optim_args": "set the recipe's [optimizer]",
-    "optim_target_modules": "add a [[group]] to the recipe",
-    "max_grad_norm": "set the recipe's [clip]",
-}
-_SCHEDULE_FIELDS = dict.fromkeys(
-    ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
-    "set the recipe's [schedule]; or pass `schedule=False` to keep Trainer's",
-)
+#: The keywords of `RecipeOptimizer` that do not change the recipe.
+_NOT_TABLES = ("steps", "head_dim", "process_group", "keep_groups")
 #: The methods that are replaced on the trainer. Those with an underscore are not official.
 _METHODS = (
     "create_optimizer",
@@ -47,14 +43,15 @@ _METHODS = (
 )
 
 
-def use_recipe(trainer: Trainer, recipe: RecipeLike, **keywords: Any) -> None:
+def use_recipe(trainer: Trainer, recipe: RecipeLike | None = None, **keywords: Any) -> None:
     """Makes the trainer train with a `RecipeOptimizer`, which takes over its loss scaling and clipping.
 
     Each `trainer.train()` makes a new optimizer, which is then `trainer.optimizer.optimizer`.
 
     Args:
         trainer: A Trainer, or an instance of a subclass.
-        recipe: A path, a library name, or a dict shaped like the TOML. Without a schedule, Trainer's applies.
+        recipe: A path, a library name, or a dict shaped like the TOML. It takes the arguments that you have set, and
+            without a schedule Trainer's applies. Left out, it is built from the trainer's arguments.
         **keywords: Those of `RecipeOptimizer`. The default of `steps` is the length of the trainer's run.
     """
     if not isinstance(trainer, Trainer):
@@ -77,49 +74,101 @@ def use_recipe(trainer: Trainer, recipe: RecipeLike, **keywords: Any) -> None:
         trainer.add_callback(_Unhook(hooks))
 
 
-def _refuse_fields(args: TrainingArguments, advice: dict[str, str]) -> None:
-    """A field that has its default cannot be told from one that was left out."""
-    found = []
-    for field in dataclasses.fields(args):
-        value = getattr(args, field.name, None)
-        # 0, None and {} ask nothing of Trainer.
-        if field.name in advice and value and value != field.default:
-            found.append(f"Remove `{field.name}={getattr(value, 'value', value)!r}` and {advice[field.name]}")
-    if found:
-        raise RecipeError("TrainingArguments has settings that the recipe replaces. " + ". ".join(found))
+def export_checkpoint(trainer: Trainer, checkpoint: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
+    """Copies a checkpoint of a run with `use_recipe` to the new folder `out`, as one that Trainer's own optimizer resumes.
+
+    Args:
+        trainer: The Trainer that is to go on, without a recipe. Its arguments give the rate and the schedule.
+    """
+    if "create_optimizer" in vars(trainer) or trainer.optimizer is not None:
+        raise RecipeError("export_checkpoint() takes a new Trainer, which has neither a recipe nor an optimizer")
+    saved = torch.load(Path(checkpoint, OPTIMIZER_NAME), "cpu", weights_only=True)
+    if (record := read_record(saved["param_groups"])) is None:
+        raise RecipeError(f"{checkpoint} was not trained with a recipe, so Trainer resumes it as it is")
+    rules = {table["rule"] for table in [record.recipe["optimizer"], *record.recipe["group"]] if "rule" in table}
+    if rules != {"adamw"} or trainer.args.optim not in ("adamw_torch", "adamw_torch_fused"):
+        raise RecipeError(
+            f"only `adamw` can be exported, for torch's AdamW; this is {sorted(rules)} for {trainer.args.optim}"
+        )
+    assert trainer.model is not None
+    with warnings.catch_warnings():
+        # Those are about the recipe's numbers, which Trainer's arguments replace.
+        warnings.simplefilter("ignore")
+        tables = {name: record.recipe[name] for name in ("optimizer", "precision", "clip", "group")}
+        ours = RecipeOptimizer(decay_groups(trainer, trainer.model), tables, keep_groups=True)
+        ours.load_state_dict(saved)
+        state = ours.torch_state_dict()["state"]
+        try:
+            theirs = trainer.create_optimizer()
+            length = json.loads(Path(checkpoint, TRAINER_STATE_NAME).read_bytes())["max_steps"]
+            scheduler = trainer.create_scheduler(length)
+        finally:
+            trainer.optimizer = trainer.lr_scheduler = None
+        if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            scheduler.last_epoch = ours.stats().step - 1
+            scheduler.step()
+    shutil.copytree(
+        checkpoint, out, ignore=lambda folder, _: [OPTIMIZER_NAME] if Path(folder) == Path(checkpoint) else []
+    )
+    torch.save(theirs.state_dict() | {"state": state}, Path(out, OPTIMIZER_NAME))
+    if record.recipe["schedule"]:
+        torch.save(scheduler.state_dict(), Path(out, SCHEDULER_NAME))
 
 
 class _Hooks:
     """The replacements for the trainer's methods, under their names."""
 
-    def __init__(self, trainer: Trainer, recipe: RecipeLike, keywords: dict[str, Any]) -> None:
-        self._trainer, self._recipe, self._keywords = trainer, recipe, keywords
+    def __init__(self, trainer: Trainer, recipe: RecipeLike | None, keywords: dict[str, Any]) -> None:
+        self._trainer, self._recipe, self._has_spoken = trainer, recipe, False
+        self._scaler = recipe is None and scaler_of(trainer)
         self._own_log, self._own_create_scheduler = trainer.log, trainer.create_scheduler
-        # The run's length is not known yet, and any will do to check the recipe.
-        arguments = ("steps", "head_dim", "process_group", "keep_groups")
-        tables = {key: value for key, value in keywords.items() if key not in arguments}
-        loaded = Recipe.load(recipe, tables, keywords.get("steps") or 1)
-        self._has_schedule, self.mode = bool(loaded.tables["schedule"]), loaded.mode
-        self._check_arguments()
+        self._keywords = {key: value for key, value in keywords.items() if key in _NOT_TABLES}
+        self._tables = {key: value for key, value in keywords.items() if key not in _NOT_TABLES}
+        # The run's length is not known yet, and any long one will do to check the recipe.
+        self.mode = self._resolve(None, keywords.get("steps") or 2**31)[0].mode
         for name in ("create_optimizer", "create_scheduler") if self._has_schedule else ("create_optimizer",):
             if getattr(type(trainer), name) is not getattr(Trainer, name):
                 raise RecipeError(f"the recipe replaces `{type(trainer).__name__}.{name}`. Remove that method")
 
-    def _check_arguments(self) -> None:
-        _refuse_fields(self._trainer.args, _OPTIMIZER_FIELDS | (_SCHEDULE_FIELDS if self._has_schedule else {}))
-        if self.mode.is_per_tensor and self._trainer.args.gradient_accumulation_steps > 1:
+    def _resolve(self, model: nn.Module | None, steps: int | None) -> tuple[Recipe, str]:
+        """The recipe under the trainer's present arguments, and for people what comes from where."""
+        trainer, length = self._trainer, steps or 2**31
+        if self._recipe is None:
+            recipe = Recipe.load(recipe_from(trainer, model, length) | {"scaler": self._scaler}, self._tables, steps)
+            source = "TrainingArguments" + (f", with use_recipe()'s {', '.join(self._tables)}" if self._tables else "")
+        else:
+            adoption = Adoption(trainer, self._recipe, self._tables, model, length)
+            recipe = Recipe.load(self._recipe, self._tables, steps)
+            changes = [(key, to_toml(value, key)) for key, value in adoption.changes.items()]
+            recipe = Recipe(recipe.native.amend(changes, None))
+            source = f"`{recipe.name}`, with {', '.join(adoption.adopted) or 'nothing'} from TrainingArguments"
+        if recipe.mode.is_per_tensor and trainer.args.gradient_accumulation_steps > 1:
             raise RecipeError(NO_ACCUMULATION)
+        self._has_schedule = bool(recipe.tables["schedule"])
+        tables = {name: recipe.tables[name] for name in ("optimizer", "clip", "scaler", "schedule")}
+        tables["schedule"] = tables["schedule"] or "Trainer's own"
+        lines = [f"  {name}: {to_toml(table, name)}" for name, table in tables.items()]
+        return recipe, "\n".join([f"recipe: the step comes from {source}", *lines])
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         trainer = self._trainer
-        # A search of hyperparameters rewrites the arguments for each run.
-        self._check_arguments()
         # One that an earlier run has prepared is not kept: its schedule is over.
         if not isinstance(trainer.optimizer, RecipeOptimizer):
             model = trainer.model if model is None else model
             assert model is not None
-            steps = max(trainer.state.max_steps, trainer.args.max_steps, 0) or None
-            self._optimizer = RecipeOptimizer(model, self._recipe, **{"steps": steps, **self._keywords})
+            steps = self._keywords.get("steps") or max(trainer.state.max_steps, trainer.args.max_steps, 0) or None
+            # A search of hyperparameters rewrites the arguments for each run.
+            recipe, origin = self._resolve(model, steps)
+            if self._recipe is None:
+                groups = decay_groups(trainer, model)
+                groups[0]["weight_decay"] = recipe.tables["optimizer"]["weight_decay"]
+                keywords = {"keep_groups": True, "head_dim": find_head_dim(model)} | self._keywords
+                self._optimizer = RecipeOptimizer(groups, recipe.native, **keywords)
+            else:
+                self._optimizer = RecipeOptimizer(model, recipe.native, **self._keywords)
+            if trainer.is_world_process_zero() and not self._has_spoken:
+                self._has_spoken = True
+                print(origin)
             self._optimizer.register_load_state_dict_pre_hook(partial(_name_parameters, trainer, model))
             # Trainer asks about a skip at every step, and only its own scheduler needs the answer.
             _take_over(trainer.accelerator, self._optimizer, "fp16=True", tells_skips=not self._has_schedule)
@@ -191,9 +240,7 @@ def _name_parameters(trainer: Trainer, model: nn.Module, _: Optimizer, saved: di
     groups = saved.get("param_groups", ())
     if len(groups) != 2 or any(RECIPE_KEY in group or "param_names" in group for group in groups):
         return None
-    decayed = set(trainer.get_decay_parameter_names(model))
-    trained = [name for name, param in model.named_parameters() if param.requires_grad]
-    names = [[name for name in trained if name in decayed], [name for name in trained if name not in decayed]]
+    names = [[name for name, _ in group["params"]] for group in decay_groups(trainer, model)]
     if [len(group["params"]) for group in groups] != [len(part) for part in names]:
         return None
     return saved | {"param_groups": [group | {"param_names": part} for group, part in zip(groups, names, strict=True)]}

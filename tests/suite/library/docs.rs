@@ -127,8 +127,10 @@ fn the_tables_give_every_hyperparameter_with_its_default() {
         let header = header.split(['{', '}']).step_by(2).collect::<Vec<_>>().join("words");
         // A range has one comma, so what follows that is its upper end.
         let hypers = header.split(',').map(str::trim).filter(|part| !part.is_empty() && !part.ends_with([')', ']']));
+        let hypers = hypers.filter(|&hyper| hyper != "optional maximize = false");
         let hypers = hypers.map(|hyper| format!("`{}`", hyper.split(" in ").next().unwrap()));
         assert_eq!(row(file.name)[1], hypers.collect::<Vec<_>>().join(", "));
+        assert_eq!(code.starts_with("optimizer"), code.contains("if maximize then -grad"), "{}", file.name);
         assert!(!file.summary().is_empty(), "{}", file.name);
     }
 }

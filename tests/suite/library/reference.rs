@@ -28,6 +28,7 @@ fn settings(rule: &str) -> &'static str {
         "value" => "limit = 5e-3",
         "zclip" => "warmup = 1\nz = 0.5",
         "cosine_restarts" => "cycle = 3\nrestart_warmup = 2",
+        "warmup_stable_decay" => "num_decay_steps = 6",
         "wsd" => "decay = 6",
         _ => "",
     }

@@ -167,7 +167,7 @@ impl Writer<'_, '_> {
     fn pattern(&mut self, patterns: &[&str], within: Levels, depth: usize) -> Term {
         // A value of the whole run belongs to no tensor.
         let pattern = self.tape.pick(patterns).replace("is_matrix", if within == RUN { "true" } else { "is_matrix" });
-        let mut term = Term::new(&format!("({pattern})"), RUN);
+        let mut term = Term::new(&format!("({pattern})"), if pattern.contains("is_matrix") { TENSOR } else { RUN });
         for n in 0..4 {
             if term.text.contains(&format!("${n}")) {
                 let levels = if n == 2 || n == 3 && self.tape.one_in(2) { self.coarser(within) } else { within };
@@ -185,6 +185,8 @@ impl Writer<'_, '_> {
         let mut term = Term { is_multiplied: true, ..Term::new(&pattern, ELEMENT) };
         for n in 0..3 {
             let operand = self.term(if n == 2 { self.block } else { ELEMENT }, depth.min(2) - 1);
+            // A cast would give the product's operands two types.
+            let operand = Term { text: format!("(1 * {})", operand.text), ..operand };
             term = term.fill(n, &if n == 2 || operand.levels == ELEMENT { operand } else { self.names[0].clone() });
         }
         Term { chain: term.chain + 2, ..term }
@@ -252,8 +254,10 @@ impl Writer<'_, '_> {
         self.products = if multiplies { 2 } else { 0 };
         let grad = Term { chain, ..Term::new("grad", ELEMENT) };
         let names = [("param", ELEMENT), ("t", TENSOR), ("step", RUN), ("gain", hypers), ("decay", hypers)];
-        let names =
-            names.into_iter().chain([("flag", RUN), ("on", hypers)]).map(|(name, level)| Term::new(name, level));
+        let names = names
+            .into_iter()
+            .chain([("flag", RUN), ("(on * gain)", hypers)])
+            .map(|(name, level)| Term::new(name, level));
         let sizes = self.block.map(|block| if block == Level::Block { block } else { Level::Tensor });
         let names = names.chain([Term::new("(rows / columns)", sizes), Term::new("(mode == slow)", hypers)]);
         self.names = [grad.clone(), grad].into_iter().chain(names).collect();

@@ -55,17 +55,28 @@ fn a_change_replaces_one_number_and_lasts() {
     let before = sandbox.state("a");
     sandbox.refused(&format!("{args} --change precision.dtype=bf16"), 2, "its dtype was fp32");
     sandbox.refused(&format!("{args} --change optimizer.lr=-1"), 2, "lr");
+    sandbox.refused(&format!("{args} --change schedule.steps=9"), 2, "use --steps");
     sandbox.refused("adam_fp32 --change optimizer.lr=1", 2, "--resume");
     assert!(sandbox.state("a") == before);
 
     sandbox.run(&format!("{args} --stop-after 1 --change optimizer.lr=0.25"));
-    sandbox.run(&format!("{args} --stop-after 1"));
-    let (_, stderr) = succeed(&mut sandbox.command(&format!("{args} --change optimizer.lr=2^-3")));
+    sandbox.run(&format!("{args} --stop-after 1 --change optimizer.maximize=true"));
+    let (_, stderr) = succeed(&mut sandbox.command(&format!("{args} --change Optimizer.LR=2^-3")));
     assert!(stderr.contains("`optimizer.eps`") && !stderr.contains("`optimizer.lr`"), "{stderr}");
     let rates: Vec<f64> = sandbox.metrics("a").iter().map(|line| number(&line["lr"])).collect();
     assert_eq!(rates[1..], [0.25, 0.25, 0.125]);
     let recipe = String::from_utf8(sandbox.read("a", "recipe.toml")).unwrap();
     assert!(recipe.contains("lr = 0.125") && recipe.contains("eps = 0.5"), "{recipe}");
+}
+
+#[test]
+fn a_const_that_differs_does_not_undo_an_earlier_change() {
+    let sandbox = CliSandbox::new();
+    let args = "muon_bf16 --set schedule=false --data text.txt --out a --resume --stop-after 1";
+    for change in ["optimizer.lr=0.25", "optimizer.ns_steps=3"] {
+        sandbox.run(&format!("{args} --change {change}"));
+    }
+    assert_eq!(sandbox.metrics("a")[1]["lr"], 0.25);
 }
 
 #[test]
