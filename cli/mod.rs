@@ -6,6 +6,7 @@ mod check;
 #[cfg(feature = "trainer")]
 mod compare;
 mod editing;
+mod import;
 #[cfg(feature = "trainer")]
 mod interrupt;
 mod library;
@@ -56,6 +57,8 @@ enum Command {
     Bench(bench::Args),
     /// Prove a recipe on a device, against the reference evaluator
     Verify(verify::Args),
+    /// Print the recipe for a DeepSpeed config
+    Import(import::Args),
     /// List the library's recipes and rules
     List,
     /// Print a recipe or a rule of the library, to start from
@@ -198,6 +201,7 @@ fn execute(arguments: &[OsString], process: Process<'_>) -> u8 {
         Command::Compare(args) => compare::run(args, &common),
         Command::Bench(args) => bench::run(args, &common),
         Command::Verify(args) => verify::run(args, &common),
+        Command::Import(args) => import::run(args, &common),
         Command::List => library::list(&common),
         Command::Show(args) => library::show(args, &common),
         Command::Schema => editing::schema(),

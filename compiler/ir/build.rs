@@ -104,9 +104,11 @@ impl Graph {
         self.known.get(&Node { op, level, variant: variant.filter(|_| level > Level::Run) }).copied()
     }
 
-    /// Gives a node a name for generated code, unless it has one.
+    /// Gives a node a name for generated code, unless it has one. A constant serves too many purposes for that.
     pub fn name(&mut self, id: Id, name: &str) -> Id {
-        self.names.entry(id).or_insert_with(|| name.to_owned());
+        if self.constant(id).is_none() {
+            self.names.entry(id).or_insert_with(|| name.to_owned());
+        }
         id
     }
 

@@ -22,6 +22,8 @@ pub enum Prim {
     Exp,
     Log,
     Cos,
+    Tanh,
+    Atan2,
     /// The nearest bf16 to the nearest f32.
     RoundBF16,
     /// The same for fp16.
@@ -60,6 +62,8 @@ macro_rules! evaluate {
                 Self::Exp => a.exp(),
                 Self::Log => a.ln(),
                 Self::Cos => a.cos(),
+                Self::Tanh => a.tanh(),
+                Self::Atan2 => a.atan2(b),
                 Self::RoundBF16 => half::bf16::from_f32_const(a as f32).to_f32_const() as $float,
                 Self::RoundF16 => half::f16::from_f32_const(a as f32).to_f32_const() as $float,
                 Self::Mix => mix(a as u32, b as u32) as $float,

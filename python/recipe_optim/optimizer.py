@@ -20,6 +20,7 @@ from ._checkpoint.saving import complete_state_dict, detached_state, prepare_to_
 from ._checkpoint.torch_optim import export_to_torch, make_readable_by_torch
 from ._config.hypers import RECIPE_KEY, default_values
 from ._config.recipe import Recipe, RecipeLike, read_count
+from ._edits.averaging import show_average, show_training_weights
 from ._edits.membership import GroupsDraft, add_group, read_groups, rebind_to_model, warn_if_renumbered
 from ._edits.settings import set_recipe_key
 from ._edits.state import plan_swap, reset_rule_state
@@ -184,6 +185,7 @@ class RecipeOptimizer(Optimizer, Joinable):
         controller = self._controller
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         with controller.lock:
+            controller.set_unscaled(self, False)
             if controller.scaler is None:
                 # A number on the host multiplies a tensor anywhere, and copying it over would wait for the device.
                 scale = controller.variables.view("scale")
@@ -194,6 +196,24 @@ class RecipeOptimizer(Optimizer, Joinable):
             controller.misuse.scaled(controller.recipe, loss, scaled, self.param_groups)
             watch_other_optimizers(controller, loss, scaled)
         return scaled
+
+    @_in_turn
+    def unscale_(self) -> None:
+        """Divides the gradients by the loss scale, for code that reads or changes them before the step."""
+        if self._controller.has_scaler:
+            self._controller.set_unscaled(self, True)
+
+    def train(self) -> None:
+        """Gives the parameters their training weights back, after `eval()`."""
+        # Frameworks call it before every batch, and it must not make them wait for an eager step.
+        if self._controller.is_evaluating:
+            with self._controller.lock:
+                show_training_weights(self, self._controller)
+
+    @_in_turn
+    def eval(self) -> None:
+        """Puts the average of `schedule_free_adamw` in the parameters, until `train()`. Other rules need neither."""
+        show_average(self, self._controller)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

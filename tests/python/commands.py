@@ -26,14 +26,14 @@ RELORA = (
 )
 
 
-def save_model(folder, kind, seed=0, context=32):
+def save_model(folder, kind, seed=0, context=32, hidden=45):
     """GPT-2 has dropout, tied weights and transposed layers. Llama has none of them, and rows that 2 ranks cut unevenly."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=61, show_progress=False))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": context}
-    shape |= {"intermediate_size": 45} if kind == "llama" else {}
+    shape |= {"intermediate_size": hidden} if kind == "llama" else {}
     config = transformers.AutoConfig.for_model(kind, vocab_size=61, bos_token_id=0, eos_token_id=0, **shape)
     torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

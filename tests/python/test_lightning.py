@@ -254,16 +254,8 @@ def test_fp16_without_a_scaler_is_refused():
 
 
 def test_other_optimizers_are_refused():
-    class Two(Module):
-        def configure_optimizers(self):
-            return [RecipeOptimizer(self.layers[n], RECIPE, steps=STEPS, group=[]) for n in (0, 2)]
-
-    with pytest.raises(RecipeError, match="gave AdamW. Return just that one, or remove the plugin"):
+    with pytest.raises(RecipeError, match="gave AdamW. Return only those, or remove the plugin"):
         fit(new_trainer(), Stock())
-    module = Two()
-    module.automatic_optimization = False
-    with pytest.raises(RecipeError, match="gave RecipeOptimizer, RecipeOptimizer"):
-        fit(new_trainer(), module)
 
 
 def test_an_unknown_precision_is_refused():

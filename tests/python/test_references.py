@@ -6,7 +6,10 @@ import jax
 import numpy as np
 import optax
 import optimi
+import prodigyopt
 import pytest
+import schedulefree
+import timm.optim
 import torch
 import transformers
 from recipe_optim import RecipeOptimizer
@@ -194,6 +197,68 @@ def test_factored_optimizer(compare, rule, reference, states, fixed, settings):
         for step in problem.in_torch(params, reference(params.values(), **fixed, **settings))
     )
     compare(problem, problem.ours({"optimizer": {"rule": rule, **settings}}, states), theirs)
+
+
+def schedule_free(params, **settings):
+    optimizer = schedulefree.AdamWScheduleFree(params, **settings)
+    optimizer.train()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("rule", "reference", "states", "fixed", "settings"),
+    [
+        case("adopt", timm.optim.Adopt, ["exp_avg_sq"]),
+        case("adopt", timm.optim.Adopt, [], **TUNED, decoupled=True, clip_exp=0.1),
+        case("adopt", timm.optim.Adopt, [], {"clip_exp": None}, weight_decay=0.5, clip_exp=float("inf")),
+        case("adan", timm.optim.Adan, [*ADAM, "neg_pre_grad"], weight_decay=0.1),
+        case("adan", timm.optim.Adan, [], **TUNED | {"betas": (0.8, 0.7, 0.9)}, no_prox=True),
+        case("prodigy", prodigyopt.Prodigy, ["p0"], d0=1e-4),
+        case(
+            "prodigy",
+            prodigyopt.Prodigy,
+            [],
+            weight_decay=0.1,
+            d0=1e-4,
+            d_coef=2,
+            growth_rate=1.1,
+            beta3=0.9,
+            use_bias_correction=True,
+            safeguard_warmup=True,
+        ),
+        case("schedule_free_adamw", schedule_free, ["z", "exp_avg_sq"]),
+        case("schedule_free_adamw", schedule_free, ["z"], **TUNED, warmup_steps=9, r=0.5, weight_lr_power=1),
+    ],
+)
+def test_other_packages_optimizer(compare, rule, reference, states, fixed, settings):
+    problem = Problem()
+    params = problem.parameters()
+    theirs = problem.in_torch(params, reference(list(params.values()), **settings | fixed))
+    compare(problem, problem.ours({"optimizer": {"rule": rule, **settings}}, states), theirs)
+
+
+def test_prodigy_finds_the_same_distance():
+    ours, theirs = (torch.nn.Parameter(torch.zeros(30, dtype=dtype)) for dtype in (torch.float32, torch.float64))
+    optimizers = [RecipeOptimizer([ours], {"optimizer": {"rule": "prodigy"}}), prodigyopt.Prodigy([theirs])]
+    for _ in range(20):
+        for param, optimizer in zip((ours, theirs), optimizers, strict=True):
+            param.grad = param.detach() - torch.linspace(1, 2, 30)
+            optimizer.step()
+    assert optimizers[0].stats().reports["d"] == pytest.approx(optimizers[1].param_groups[0]["d"], rel=1e-4)
+    assert optimizers[0].stats().reports["d"] > 1e-2
+
+
+def test_eval_gives_the_schedule_free_average():
+    problem = Problem()
+    ours, theirs = (
+        {name: torch.nn.Parameter(p.float()) for name, p in problem.parameters().items()},
+        problem.parameters(),
+    )
+    optimizers = [RecipeOptimizer(ours, {"optimizer": {"rule": "schedule_free_adamw"}}), schedule_free(theirs.values())]
+    for params, optimizer in zip((ours, theirs), optimizers, strict=True):
+        list(problem.in_torch(params, optimizer))
+        optimizer.eval()
+    assert max(error(ours[name].detach().ravel().tolist(), theirs[name].detach()) for name in ours) <= TOLERANCE
 
 
 MATRICES = {"wide": (12, 37), "tall": (30, 7), "square": (9, 9), "row": (1, 5)}

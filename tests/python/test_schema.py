@@ -43,6 +43,8 @@ def test_a_rule_of_ones_own_may_have_any_keys(validator):
 def test_its_defaults_are_the_compilers(command, validator, tmp_path):
     (path := tmp_path / "plain.toml").write_text("scaler = true\n" + ADAMW)
     resolved = command("check", path, "--json")["recipe"]
+    # It shows only when it is off.
+    resolved["precision"].setdefault("casts", True)
     for table in ("precision", "scaler", "step"):
         keys = validator.schema["properties"][table]["properties"]
         named = {key: validator.schema["definitions"][key] if "$ref" in own else own for key, own in keys.items()}

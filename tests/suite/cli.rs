@@ -4,6 +4,7 @@ mod cache;
 #[cfg(all(unix, feature = "trainer"))]
 mod docs;
 #[cfg(target_os = "linux")]
+mod import;
 mod limits;
 #[cfg(target_os = "linux")]
 mod memory;

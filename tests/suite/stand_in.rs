@@ -127,7 +127,7 @@ fn counted_bytes_are_the_plans() {
     let (driver, elements) = (Driver::new(), 256 * 1024);
     // The count cannot tell memory from cache, which serves a column's value for every row, nor see into cuBLAS.
     let is_plain = |recipe: &recipe::Recipe| !["adafactor", "muon"].iter().any(|rule| recipe.name().starts_with(rule));
-    for recipe in recipes_without_offload().into_iter().filter(is_plain) {
+    for recipe in recipes_without_offload().filter(is_plain) {
         let specs = [ParamSpec::new("lora_A", &[256, 1024], recipe.dtype())];
         // The pieces of a large model, which would take too long to interpret.
         let options = Options { tuning: Some(Default::default()), ..Options::default() };

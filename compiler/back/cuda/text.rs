@@ -94,6 +94,8 @@ pub fn apply(prim: Prim, operands: &[&str]) -> String {
         Prim::Exp => call("exp"),
         Prim::Log => call("log"),
         Prim::Cos => call("cosine"),
+        Prim::Tanh => call("tanh"),
+        Prim::Atan2 => call("atan2"),
         Prim::RoundBF16 => call("nearest<BF16>"),
         Prim::RoundF16 => call("nearest<F16>"),
         Prim::Mix => call("mix"),

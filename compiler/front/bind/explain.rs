@@ -47,7 +47,8 @@ impl Binding {
         let (mut groups, mut known) = (Vec::<(String, Vec<Vec<&str>>)>::new(), HashMap::new());
         let settings = |choice: &super::Choice| {
             let view = if choice.view == View::Stack { ", view stack" } else { "" };
-            format!("block {}{view}, lr_scale {}, {}", choice.block.0, choice.lr_scale, choice.bound.to_json())
+            let clip = if choice.is_clipped { "" } else { ", not clipped" };
+            format!("block {}{view}{clip}, lr_scale {}, {}", choice.block.0, choice.lr_scale, choice.bound.to_json())
         };
         let settings: Vec<String> = self.choices.iter().map(settings).collect();
         let mut trained = self.tensors.iter().peekable();

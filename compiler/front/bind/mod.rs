@@ -41,13 +41,15 @@ pub struct Class {
     pub grad: DType,
     pub storage: Storage,
     pub resets: bool,
+    /// Whether the recipe's clip rule, if it has one, sees it.
+    pub is_clipped: bool,
 }
 
 impl Class {
     /// The position of this class in a list, which it joins if it is new.
     fn position_in(self, classes: &mut Vec<Self>) -> usize {
-        let key = |&Self { block, row, is_matrix, is_uneven, param, grad, storage, resets, .. }: &Self| {
-            (block, row, is_matrix, is_uneven, param, grad, storage, resets)
+        let key = |&Self { block, row, is_matrix, is_uneven, param, grad, storage, resets, is_clipped, .. }: &Self| {
+            (block, row, is_matrix, is_uneven, param, grad, storage, resets, is_clipped)
         };
         classes.iter().position(|old| key(old) == key(&self) && old.bound.same_code(&self.bound)).unwrap_or_else(|| {
             classes.push(self);
@@ -166,6 +168,7 @@ impl Binding {
             is_matrix: spec.shape.len() > 1 || !uses(recipe, bound, &["is_matrix", "column", "@"]),
             is_uneven: block_rows.iter().any(|&rows| rows != block_rows[0]),
             example: Some(name.clone()),
+            is_clipped: self.choices[choice].is_clipped,
             param: recipe.precision.master.format(spec.dtype),
             grad: spec.grad,
             storage: if *storage == Storage::Int8 && !quantises { Storage::F32 } else { *storage },
@@ -290,7 +293,7 @@ pub fn foreseen(recipe: &Config) -> Result<Vec<Class>> {
     for groups in [vec![]].into_iter().chain(recipe.groups.iter().map(|group| vec![group])) {
         let defaults = (0..recipe.base.rule(&groups).defaults.len()).map(|default| vec![default]);
         for defaults in [vec![]].into_iter().chain(defaults) {
-            let Choice { bound, storage, block, .. } =
+            let Choice { bound, storage, block, is_clipped, .. } =
                 recipe.base.choose(&groups, &defaults, recipe.steps(), &Host::default(), 0)?;
             let (param, grad) = (recipe.precision.master.format(recipe.precision.dtype), recipe.precision.dtype);
             let class = Class {
@@ -300,6 +303,7 @@ pub fn foreseen(recipe: &Config) -> Result<Vec<Class>> {
                 is_matrix: true,
                 is_uneven: matches!(&block.0, Block::Listed(rows) if rows.iter().any(|&own| own != rows[0])),
                 example: None,
+                is_clipped,
                 param,
                 grad,
                 storage,

@@ -94,12 +94,13 @@ pub struct Group {
     pub block: Option<(Block, Span)>,
     view: Option<View>,
     frozen: Option<bool>,
+    clip: Option<bool>,
 }
 
 impl Group {
     /// Reads a group that chooses `rule`, in a recipe whose optimizers are `rules`.
     pub fn read(table: &Table, header: &Span, rule: Option<Arc<Rule>>, rules: &[&Arc<Rule>]) -> Result<Self> {
-        let mut own = vec!["match", "max_ndim", "rule", "source", "lr_scale", "state", "block", "frozen"];
+        let mut own = vec!["match", "max_ndim", "rule", "source", "lr_scale", "state", "block", "frozen", "clip"];
         let rules = rule.as_ref().map_or(rules.to_vec(), |rule| vec![rule]);
         let has_view = rules.iter().all(|rule| rule.hyper(VIEW).is_none());
         own.extend(has_view.then_some(VIEW));
@@ -113,6 +114,7 @@ impl Group {
             block: table.read("block", |entry| Ok((Block::read(entry)?, entry.item.span.clone())))?,
             view: table.get(VIEW).filter(|_| has_view).map(View::read).transpose()?,
             frozen: table.read("frozen", KeyValue::truth)?,
+            clip: table.read("clip", KeyValue::truth)?,
             rule: rule.clone(),
         };
         if group.globs.is_none() && group.max_ndim.is_none() {
@@ -142,6 +144,7 @@ impl Group {
             ("block", json!(self.block.as_ref().map(block))),
             (VIEW, json!(self.view)),
             ("frozen", json!(self.frozen)),
+            ("clip", json!(self.clip)),
         ];
         let mut table: Map<_, _> =
             fixed.into_iter().filter(|e| !e.1.is_null()).map(|(k, v)| (k.to_owned(), v)).collect();
@@ -171,6 +174,7 @@ pub struct Choice {
     pub block: (Block, Span),
     pub view: View,
     pub frozen: bool,
+    pub is_clipped: bool,
     /// The host's group that it is for.
     pub group: usize,
     /// What it was given, but for a host's group that wins.
@@ -303,6 +307,7 @@ impl Base {
             block: last().find_map(|group| group.block.clone()).unwrap_or(block),
             view: last().find_map(|group| group.view).unwrap_or(view),
             frozen: last().find_map(|group| group.frozen).unwrap_or(false),
+            is_clipped: last().find_map(|group| group.clip).unwrap_or(true),
             group,
             given,
             overrides,

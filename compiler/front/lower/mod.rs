@@ -142,11 +142,13 @@ impl<'a> Lowering<'a> {
             factor = rules[0].result[0].id;
         }
         let mut clipped = checked.clone();
-        if let Some(clip) = &recipe.clip {
+        let seen: Vec<usize> = all.iter().copied().filter(|&variant| self.classes[variant].is_clipped).collect();
+        if let Some(clip) = recipe.clip.as_ref().filter(|_| !seen.is_empty()) {
             let hypers = self.run_hypers(clip, self.settings.clip)?;
-            let lowered = self.rule(&clip.rule, &all, vec![hypers; all.len()], &inputs)?;
-            clipped = lowered.result.iter().map(|value| value.id).collect();
-            inputs.iter_mut().zip(&clipped).for_each(|(inputs, &grad)| inputs.grad = self.stage(grad));
+            let lowered = self.rule(&clip.rule, &seen, vec![hypers; seen.len()], &inputs)?;
+            for (&variant, value) in seen.iter().zip(&lowered.result) {
+                (clipped[variant], inputs[variant].grad) = (value.id, self.stage(value.id));
+            }
             rules.push(lowered);
         }
         let mut vetoes = self.out_of_range()?;

@@ -61,6 +61,7 @@ impl RuleVariant {
     fn shape(&self, graph: &mut Graph, name: &str) -> Typed {
         let id = match (name, self.block) {
             ("is_matrix", _) => return Typed::new(graph.number(self.is_matrix.into()), Level::Tensor),
+            ("numel", _) => return Typed::new(graph.count(self.index, Level::Element, Level::Tensor), Level::Tensor),
             ("rows", Level::Row) | (_, Level::Element) => graph.number(1.0),
             _ => graph.size(self.index, if name == "rows" { Dim::Rows } else { Dim::Columns }),
         };
@@ -94,16 +95,18 @@ pub struct Spent {
     pub(super) products: Cell<usize>,
 }
 
-/// The names that describe a block.
-const SHAPE: [&str; 3] = ["rows", "columns", "is_matrix"];
+/// The names that describe a block and its tensor.
+const SHAPE: [&str; 4] = ["rows", "columns", "is_matrix", "numel"];
 const CONSTANTS: [(&str, f64); 2] = [("pi", std::f64::consts::PI), ("inf", f64::INFINITY)];
-const FUNCTIONS: [(&str, usize); 11] = [
+const FUNCTIONS: [(&str, usize); 13] = [
     ("sqrt", 1),
     ("abs", 1),
     ("sign", 1),
     ("exp", 1),
     ("log", 1),
     ("cos", 1),
+    ("tanh", 1),
+    ("atan2", 2),
     ("floor", 1),
     ("min", 2),
     ("max", 2),
@@ -237,7 +240,7 @@ impl Scope<'_> {
     fn check_call(&self, function: &Span, operands: &[Expr]) -> Result<()> {
         let (name, given) = (function.text(), operands.len());
         let is_operator = ["if", "and", "or", "not"].contains(&name)
-            || name.starts_with(['+', '-', '*', '/', '^', '<', '>', '=', '!', '@', '\'']);
+            || name.starts_with(['+', '-', '*', '/', '%', '^', '<', '>', '=', '!', '@', '\'']);
         let texts: Vec<&str> = operands.iter().map(|operand| operand.span.text()).collect();
         let scope = texts.get(1).copied().filter(|word| SCOPES.contains(word) && !self.names.contains_key(*word));
         match FUNCTIONS.into_iter().chain(matrix::FUNCTIONS.map(|name| (name, 1))).find(|(known, _)| *known == name) {
@@ -282,6 +285,13 @@ fn call(graph: &mut Graph, name: &str, operands: &[Id]) -> Id {
         ("-", &[a]) => graph.neg(a),
         ("*", &[a, b]) => graph.mul(a, b),
         ("/", &[a, b]) => graph.div(a, b),
+        ("%", &[a, b]) => {
+            // A true division, since a product with the reciprocal could miss a whole multiple.
+            let quotient = graph.apply(Prim::Div, &[a, b]);
+            let whole = graph.apply(Prim::Floor, &[quotient]);
+            let multiple = graph.mul(whole, b);
+            graph.sub(a, multiple)
+        }
         ("^" | "**", &[a, b]) => graph.pow(a, b),
         ("<", &[a, b]) | (">", &[b, a]) => graph.apply(Prim::Less, &[a, b]),
         ("<=", &[a, b]) | (">=", &[b, a]) => graph.apply(Prim::AtMost, &[a, b]),
@@ -312,6 +322,8 @@ fn call(graph: &mut Graph, name: &str, operands: &[Id]) -> Id {
         ("exp", _) => graph.apply(Prim::Exp, operands),
         ("log", _) => graph.apply(Prim::Log, operands),
         ("cos", _) => graph.apply(Prim::Cos, operands),
+        ("tanh", _) => graph.apply(Prim::Tanh, operands),
+        ("atan2", _) => graph.apply(Prim::Atan2, operands),
         ("floor", _) => graph.apply(Prim::Floor, operands),
         ("min", _) => graph.apply(Prim::Min, operands),
         ("max", _) => graph.apply(Prim::Max, operands),

@@ -32,7 +32,7 @@ static PRECEDENCE: LazyLock<PrattParser<Token>> = LazyLock::new(|| {
         .op(Op::prefix(Token::not))
         .op(left(Token::compare))
         .op(left(Token::add) | left(Token::subtract))
-        .op(left(Token::multiply) | left(Token::divide) | left(Token::product))
+        .op(left(Token::multiply) | left(Token::divide) | left(Token::modulo) | left(Token::product))
         .op(Op::prefix(Token::negate))
         .op(Op::infix(Token::power, Assoc::Right))
         .op(Op::postfix(Token::transpose))
@@ -342,7 +342,7 @@ fn describe(token: Token) -> &'static str {
         Token::state | Token::binding | Token::report | Token::skip | Token::default | Token::assign => "a statement",
         Token::state_ | Token::let_ | Token::report_ | Token::skip_ | Token::default_ => "a statement",
         Token::power | Token::add | Token::subtract | Token::multiply | Token::divide => "an operator",
-        Token::compare | Token::and | Token::or | Token::product | Token::transpose => "an operator",
+        Token::compare | Token::and | Token::or | Token::modulo | Token::product | Token::transpose => "an operator",
         Token::repeat | Token::repeat_ => "a statement",
         Token::return_ => "`return`",
         Token::words => "words such as `{a, b}`",

@@ -17,12 +17,12 @@ const FUNCTIONS: [(&[&str], &str); 21] = [
     (&["log1p"], "log(1 + $0)"),
     (&["expm1"], "exp($0) - 1"),
     (&["sin"], "cos($0 - pi / 2)"),
-    (&["tanh"], "1 - 2 / (exp(2 * $0) + 1)"),
+    (&["atan"], "atan2($0, 1)"),
     (&["sigmoid"], "1 / (1 + exp(-$0))"),
     (&["ceil"], "-floor(-$0)"),
     (&["isnan"], "$0 != $0"),
     (&["isfinite"], "abs($0) < inf"),
-    (&["numel", "len"], "sum(abs($0) >= 0, tensor)"),
+    (&["numel", "len"], "numel"),
     (&["zeros_like", "zeros"], "0"),
     (&["ones_like", "ones"], "1"),
 ];
@@ -54,7 +54,7 @@ pub fn in_syntax(before: &str, rest: &str, expected: &[&str]) -> Option<String> 
         let recipe = format!("a recipe can still set both with `{stem}s = [{a}, {b}]`");
         return Some(format!("a value is one number: write `{stem}1 = {a}, {stem}2 = {b}`; {recipe}"));
     }
-    let operator = ["+=", "-=", "*=", "/=", "**=", "^="].into_iter().find(|operator| rest.starts_with(operator));
+    let operator = ["+=", "-=", "*=", "/=", "**=", "^=", "%="].into_iter().find(|operator| rest.starts_with(operator));
     if let Some(operator) = operator.filter(|_| !last.is_empty()) {
         return Some(format!("write `{last} = {last} {} (..)`", operator.trim_end_matches('=')));
     }
@@ -74,7 +74,6 @@ pub fn in_syntax(before: &str, rest: &str, expected: &[&str]) -> Option<String> 
         ('|', _) => "write `a or b`",
         ('!' | '~', _) if !rest.starts_with("!=") => "write `not a`",
         ('%', _) if rest[1..].trim().is_empty() => "write a share as a fraction: 0.1 for 10%",
-        ('%', _) => "write `a - b * floor(a / b)`",
         ('/', _) if line.ends_with('/') || rest.starts_with("//") => {
             "`#` starts a comment, and `floor(a / b)` divides to a whole number"
         }

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from .._changes import Changes
 from .._config.hypers import RECIPE_KEY, Group, update_group
 from .._params.layout import COUNT
+from .._state.access import TRAIN_WEIGHTS
 from .._state.conform import conform_state
 from .._step.controller import StepController
 from ..errors import ParameterError, _warn
@@ -92,8 +93,8 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
             changes.add(_add_extras, opt, entry.param, {k: copy_extra(v, entry.param) for k, v in extras.items()})
     keys = {key for group in groups for key in group["params"]}
     if record is not None and not all(isinstance(key, str) for key in keys):
-        others = {key: value for key, value in states.items() if isinstance(key, str)}
-        changes.add(opt.state.update, {key: copy_extra(value, None) for key, value in others.items()})
+        wrappers = {key: value for key, value in states.items() if isinstance(key, str)}
+        changes.add(opt.state.update, {key: copy_extra(value, None) for key, value in wrappers.items()})
 
     for own, new in zip(opt.param_groups, new_groups, strict=False):
         changes.add(update_group, own, new)
@@ -101,6 +102,7 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
     changes.set(controller, recipe=recipe, model_layout=None, reported=set(), is_scaled_outside=False)
     # Ranks may load in turn, so they compare at the next step.
     changes.set(controller, has_local_clock=record is None and controller.process_group is not None)
+    changes.set(controller, is_evaluating=any(TRAIN_WEIGHTS in extras for _, extras in parts.values()))
     changes.add(controller.group_checker.forget)
     changes.add(controller.expect_values, opt)
     run = _own_run(record) if record else _torch_run(controller, given)

@@ -14,6 +14,7 @@ from .._step.controller import StepController
 from .._torch.callers import is_distributed_checkpoint
 from .._torch.distributed import is_dtensor, is_fsdp1
 from .._torch.dtypes import DTYPE_NAMES
+from ..errors import ParameterError
 from .record import write_record
 
 
@@ -21,6 +22,8 @@ def prepare_to_save(opt: Optimizer, controller: StepController) -> None:
     """Comes before `Optimizer.state_dict`."""
     controller.add_remainders(False)
     if is_distributed_checkpoint():
+        if controller.is_evaluating:
+            raise ParameterError("a distributed checkpoint would lose the training weights. Call opt.train() first")
         # It loads into a state dict, and so only what that has. While there are gradients it makes no state itself.
         controller.with_state(opt)
         controller.mark_groups(opt)

@@ -33,10 +33,11 @@ def _in_force(controller: StepController, group: Group, entries: list[ParamEntry
 
 def _with_tuples(values: Group, rules: set[str]) -> Group:
     """Three of torch's classes keep tuples for what a rule numbers, and need keys that it lacks."""
-    classes = {"adafactor": torch.optim.Adafactor, "muon": torch.optim.Muon, "rprop": torch.optim.Rprop}
-    if len(rules) != 1 or (kind := classes.get(*rules)) is None:
+    classes: dict[str, Any] = {"adafactor": torch.optim.Adafactor, "muon": torch.optim.Muon, "rprop": torch.optim.Rprop}
+    if len(rules) != 1 or (kind := classes.get(min(rules))) is None:
         return values
-    values, defaults = dict(values), kind([torch.zeros(1, 1, device="cpu")]).defaults
+    values = dict(values)
+    defaults: Group = kind([torch.zeros(1, 1, device="cpu")]).defaults
     for key, default in defaults.items():
         if isinstance(default, tuple) and key not in values:
             stem = key if f"{key}1" in values else key.removesuffix("s")

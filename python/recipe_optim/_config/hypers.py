@@ -45,7 +45,7 @@ def flatten_betas(values: dict[str, Any]) -> dict[str, Any]:
 
 def with_lists_numbered(recipe: Recipe, values: Mapping[str, Any]) -> dict[str, Any]:
     """The values with `eps = (a, b)` as `eps1` and `eps2`, and likewise any list but `betas`, which groups keep."""
-    numbered = {}
+    numbered: dict[str, Any] = {}
     for key, value in values.items():
         stems = (str(key), str(key).removesuffix("s")) if key != "betas" and isinstance(value, list | tuple) else ()
         stem = next((stem for stem in stems if f"{stem}1" in recipe.hypers), None)

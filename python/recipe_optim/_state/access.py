@@ -13,6 +13,8 @@ from .._torch.distributed import local, sharded_like
 from .formats import REMAINDER, SCALE, decode
 
 State: TypeAlias = dict[str, Any]
+#: Where a parameter's training weights wait between `opt.eval()` and `opt.train()`.
+TRAIN_WEIGHTS = "train_weights"
 
 
 def params_with_state(states: Mapping[Any, Any]) -> list[Tensor]:

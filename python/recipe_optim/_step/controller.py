@@ -58,7 +58,7 @@ _PICKLED_IF_SET: tuple[str, ...] = (
     "state_names",
     "_half_dtypes",
 )
-_PICKLED_IF_SET += ("previewed", "_host_bytes", "torch_defaults")
+_PICKLED_IF_SET += ("previewed", "_host_bytes", "torch_defaults", "is_evaluating", "is_unscaled")
 #: What the pickles of version 0.1.0 call these attributes.
 _RENAMED = {"roster": "registry", "guard": "misuse", "run": "variables"}
 
@@ -87,6 +87,8 @@ class StepController:
         self.keeps_groups, self.group_checker = False, GroupChecker()
         #: If it stands for a class of torch.optim, that one's `defaults`. Its groups and state dicts are then torch's.
         self.torch_defaults: dict[str, Any] | None = None
+        #: Whether the parameters hold their average, after `eval()`, and the gradients have been through `unscale_()`.
+        self.is_evaluating = self.is_unscaled = False
         #: The scaler that it shares, and its number there.
         self.scaler: SharedScaler | None = None
         self.member = 0
@@ -411,6 +413,9 @@ class StepController:
         """Takes a step. `outside` is a GradScaler's `grad_scale` and `found_inf`."""
         if self.is_swapped:
             raise ParameterError("a step inside `with opt.swapped(...)` would train the swapped weights")
+        if self.is_evaluating:
+            raise ParameterError("the parameters hold their average since opt.eval(). Call opt.train() before a step")
+        self.set_unscaled(opt, False)
         mode = self.recipe.mode
         if outside is not None and mode.release:
             raise RecipeError(NO_GRAD_SCALER)
@@ -438,6 +443,24 @@ class StepController:
             self._captured.append(bound)
         bound.write_settings(outside)
         self.report(bound.run(then, self.previewed if mode.eager else None))
+
+    def set_unscaled(self, opt: Optimizer, is_unscaled: bool) -> None:
+        """Takes the loss scale out of the gradients, or puts it back for the step or for a further backward pass."""
+        if is_unscaled == self.is_unscaled:
+            return
+        grads = [local(p.grad) for group in opt.param_groups for p in group["params"] if p.grad is not None]
+        if is_unscaled and (self.scaler is not None or self.recipe.mode.release):
+            raise RecipeError("unscale_() works with neither share_scaler nor `step.release`; use opt.grad_norms()")
+        if is_unscaled and any(grad.dtype == torch.float16 for grad in grads):
+            raise ParameterError(
+                "float16 gradients would vanish without their scale. Read `p.grad.float() / opt.live.scale`"
+            )
+        changes, scale = Changes(), self.variables.view("scale")
+        for grad in grads:
+            changes.add(grad.detach().div_ if is_unscaled else grad.detach().mul_, scale)
+        changes.add(self.misuse.forget_backward)
+        changes.set(self, is_unscaled=is_unscaled)
+        changes.commit()
 
     def _half_done_step(self, opt: Optimizer) -> BoundStep | None:
         """A step that the backward pass has begun ends with the settings and the parameters that it began with."""

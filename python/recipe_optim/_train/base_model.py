@@ -38,16 +38,18 @@ def load_pretrained(name: str, what: str, kind: Any, **options: Any) -> Any:
 
 
 class BaseModel:
-    def __init__(self, name: str, dtype: torch.dtype, is_quiet: bool) -> None:
+    def __init__(self, name: str, dtype: torch.dtype, device: torch.device, is_quiet: bool) -> None:
         if is_quiet:
             transformers.logging.set_verbosity_error()
         if is_quiet or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         self.name = name
-        self.model: Any = load_pretrained(name, "model", transformers.AutoModelForCausalLM, dtype=dtype)
+        config = load_pretrained(name, "model", transformers.AutoConfig)
+        self.is_quantized = bool(getattr(config, "quantization_config", None))
+        # A quantized model cannot be moved afterwards.
+        place = {"device_map": {"": device}} if self.is_quantized else {}
+        self.model: Any = load_pretrained(name, "model", transformers.AutoModelForCausalLM, dtype=dtype, **place)
         self.tokenizer: Any = load_pretrained(name, "tokenizer", transformers.AutoTokenizer)
-        if getattr(self.model, "is_quantized", False):
-            raise RunError(f"{name} is quantized, so its weights cannot be trained or merged into")
         # A folder without a tokenizer's files still gives one, which knows only its special tokens.
         if len(self.tokenizer) <= len(set(self.tokenizer.all_special_tokens)):
             raise RunError(f"{name} has no tokenizer; save one there with `tokenizer.save_pretrained`")
@@ -59,7 +61,7 @@ class BaseModel:
             digest.update(raw(tensor))
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         return {
-            "parameters": sum(param.numel() for param in self.model.parameters()),
+            "parameters": self.model.num_parameters(),
             "max_context": limit if isinstance(limit, int) and 0 < limit < 2**32 else None,
             "sha256": digest.hexdigest(),
         }

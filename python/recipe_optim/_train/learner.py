@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,7 @@ from ..errors import StalledError
 from ..optimizer import RecipeOptimizer
 from .base_model import BaseModel
 from .cpu_matmul import fast_matmul
+from .failures import UsageError
 from .launch import Team
 from .sharding import accumulating, distribute, whole
 from .storage import Storage
@@ -39,7 +41,7 @@ class Learner:
         self._dtype, self._seed = DTYPES[dtype], seed
         # For weights that the files lack, and for the first adapters.
         torch.manual_seed(seed)
-        self._source = BaseModel(name, self._dtype, is_quiet=self._team.rank > 0)
+        self._source = BaseModel(name, self._dtype, self._team.device, is_quiet=self._team.rank > 0)
         self._model = self._source.model
         return self._source.describe()
 
@@ -51,6 +53,8 @@ class Learner:
         if not inexact:
             torch.set_deterministic_debug_mode("error")
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        if self._source.is_quantized:
+            self._prepare_quantized(lora, bool(_native.Recipe(recipe).describe()["tables"]["reset"]))
         if lora is not None:
             from .lora import Adapters
 
@@ -59,6 +63,9 @@ class Learner:
         # Taken now, because after a forward pass FSDP2 may show whole copies in place of the shards.
         self._tensors: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
         self._trained = [(name, param) for name, param in named_parameters(self._model) if param.requires_grad]
+        if self._source.is_quantized:
+            # The rest never changes, and includes the tensors that describe the codes.
+            self._tensors = dict(self._trained)
         self._opt = RecipeOptimizer(self._trained, _native.Recipe(recipe), head_dim=find_head_dim(self._model))
         self._storage = Storage(self._tensors, self._opt)
 
@@ -67,6 +74,21 @@ class Learner:
             device += f", {team.size} rank{'s' * (team.size > 1)} with {'FSDP2' if self._shard else 'DDP'}"
         groups = self._opt.param_groups
         return {"device": device, "trained_parameters": sum(p.numel() for group in groups for p in group["params"])}
+
+    def _prepare_quantized(self, lora: int | None, has_resets: bool) -> None:
+        problems = {
+            "its weights cannot be trained. Add --lora": lora is None,
+            "adapters cannot be merged into it at a reset. Add `--set reset=false`": has_resets,
+            "FSDP2 cannot cut it. Leave out --shard": self._shard,
+        }
+        for problem in (problem for problem, applies in problems.items() if applies):
+            raise UsageError(f"{self._source.name} is quantized, so {problem}")
+        if self._model.supports_gradient_checkpointing:
+            # transformers has renamed it.
+            (
+                getattr(self._model, "activation_checkpointing_enable", None)
+                or self._model.gradient_checkpointing_enable
+            )()
 
     def attempt(self, windows: bytes, seed: int, is_reset: bool) -> tuple[float, dict[str, Any], str | None]:
         """The loss, the statistics, and a stall's message. `windows` are those of all ranks."""
@@ -173,7 +195,17 @@ class Learner:
         return str(self._source.tokenizer.decode(tokens[start:])).encode()
 
     def export(self, folder: bytes) -> None:
-        """Saves the model with any adapters merged, and its tokenizer."""
+        """Saves the tokenizer, the model with any adapters merged, and the adapters by themselves."""
+        path = Path(os.fsdecode(folder))
+        # After a reset has merged some, the last adapters are only a part of what has been learnt.
+        if self._adapters is not None and not any(".base_layer." in name for name in self._storage.changed):
+            self._adapters.save(path / "adapter" if self._team.rank == 0 else None, self._source.name, self._tensors)
+        if self._team.rank == 0:
+            self._source.tokenizer.save_pretrained(path)
+        if not self._source.is_quantized:
+            self._save_merged(path)
+
+    def _save_merged(self, folder: Path) -> None:
         state: dict[str, Tensor] = {}
         # Tied weights must stay one tensor.
         copies: dict[int, Tensor] = {}
@@ -185,8 +217,7 @@ class Learner:
                 copies[id(own)] = value.cpu() if self._team.rank == 0 else torch.empty(0)
             state[found[0]] = copies[id(own)]
         if self._team.rank == 0:
-            self._model.save_pretrained(os.fsdecode(folder), state_dict=state)
-            self._source.tokenizer.save_pretrained(os.fsdecode(folder))
+            self._model.save_pretrained(folder, state_dict=state)
 
 
 def _tokens(data: bytes) -> Tensor:

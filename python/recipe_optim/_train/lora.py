@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -13,6 +15,11 @@ from .failures import UsageError
 from .sharding import assign, whole
 
 _ADAPTER = "default"
+
+
+def _full_rank(layer: Any) -> int:
+    """A quantized layer's weight is packed, and has another shape."""
+    return int(min(layer.weight.shape) if isinstance(layer, Conv1D) else min(layer.in_features, layer.out_features))
 
 
 class Adapters:
@@ -23,16 +30,17 @@ class Adapters:
         linear = {name: layer for name, layer in linear.items() if layer is not model.get_output_embeddings()}
         if not linear:
             raise UsageError("--lora adapts linear layers, and this model has none")
-        if rank > (most := max(min(layer.weight.shape) for layer in linear.values())):
+        if rank > (most := max(_full_rank(layer) for layer in linear.values())):
             raise UsageError(f"--lora is {rank}, and no layer of this model has a rank above {most}")
         #: By layer: whether its weight is stored [in, out].
         self._is_transposed = {name: isinstance(layer, Conv1D) for name, layer in linear.items()}
         # With alpha equal to the rank, an adapter adds just B A.
-        config = peft.LoraConfig(
+        self._config = config = peft.LoraConfig(
             r=rank, lora_alpha=rank, target_modules=list(linear), fan_in_fan_out=any(self._is_transposed.values())
         )
         peft.inject_adapter_in_model(config, model, _ADAPTER)
-        if strays := [name for name in linear if not isinstance(model.get_submodule(name), peft.tuners.lora.Linear)]:
+        kind = peft.tuners.lora.LoraLayer if getattr(model, "is_quantized", False) else peft.tuners.lora.Linear
+        if strays := [name for name in linear if not isinstance(model.get_submodule(name), kind)]:
             raise UsageError(f"--lora cannot merge the kind of adapter that peft makes for `{strays[0]}`")
 
     @staticmethod
@@ -57,6 +65,15 @@ class Adapters:
             assign(a, nn.init.kaiming_uniform_(torch.empty(a.shape), math.sqrt(5), generator=generator))
             assign(b, torch.zeros(b.shape))
         return [self._names(layer)[0] for layer in self._is_transposed]
+
+    def save(self, folder: Path | None, base: str, tensors: Mapping[str, Tensor]) -> None:
+        """Writes the adapters as peft does. Every rank calls it, and those with no folder only send their shards."""
+        names = [name for layer in self._is_transposed for name in self._names(layer)[1:]]
+        state = {f"base_model.model.{name.replace(f'.{_ADAPTER}.', '.')}": whole(tensors[name]).cpu() for name in names}
+        if folder is not None:
+            self._config.base_model_name_or_path, self._config.task_type = base, "CAUSAL_LM"
+            self._config.save_pretrained(str(folder))
+            save_file(state, folder / "adapter_model.safetensors", {"format": "pt"})
 
     def fold(self, name: str, tensors: Mapping[str, Tensor]) -> tuple[str, Tensor] | None:
         """A tensor's name and value in the model without adapters; None for an adapter's own."""

@@ -27,7 +27,8 @@ class _WithSpare(nn.Module):
 def distribute(model: nn.Module, team: Team, shard: bool) -> nn.Module:
     """Moves the model to the device, and gives the module to call in training."""
     if not shard:
-        model.to(team.device)
+        if not getattr(model, "is_quantized", False):
+            model.to(team.device)
         # An expert that no token chose has no gradient. Looking for such also keeps DDP from rearranging its
         # buckets after the first step, which would make a resumed run add gradients up in another order.
         return DistributedDataParallel(_WithSpare(model), find_unused_parameters=True) if team.is_joined else model

@@ -106,6 +106,9 @@ def recipe_from(trainer: Trainer, model: nn.Module | None, steps: int) -> Tables
         modules = [] if model is None else model.named_modules()
         embeddings = {f"{name}.weight" for name, module in modules if isinstance(module, nn.Embedding)}
         tables["group"] = [] if model is None else _named(model, embeddings, state="fp32")
+    if _value(args, "optim") == "adamw_torch_fused":
+        # Trainer cannot see that optimizer skip a step, so its schedule moves on.
+        tables["step"] = {"clock": "attempted"}
     if args.max_grad_norm and args.max_grad_norm > 0:
         tables["clip"] = {"rule": "global_norm", "max_norm": args.max_grad_norm}
     kind = _value(args, "lr_scheduler_type")
@@ -159,7 +162,7 @@ class Adoption:
             ]
         except RecipeError:
             return True
-        return bool(defaults.get(key) != own.get(key))
+        return bool(own.get(key) and defaults.get(key) != own.get(key))
 
     def _adopt(self, name: str, table: str, key: str, value: Any) -> None:
         try:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from .._step.backward import NO_ACCUMULATION
 from ..errors import RecipeError
 from ..optimizer import RecipeOptimizer
+from ._scalers import share_one_scaler
 
 __all__ = ["RecipePrecision"]
 
@@ -42,6 +43,8 @@ class RecipePrecision(Precision):
         #: Converts the model and its inputs.
         self._types = HalfPrecision(precision) if precision == "16-true" or precision == "bf16-true" else Precision()
         self._device_type = "cpu"
+        self._optimizers: list[RecipeOptimizer] = []
+        #: The one that scales losses.
         self._optimizer: RecipeOptimizer | None = None
 
     def connect(
@@ -50,7 +53,8 @@ class RecipePrecision(Precision):
         # A strategy may have wrapped the module.
         trainer = next(module for module in model.modules() if isinstance(module, LightningModule)).trainer
         self._device_type = trainer.strategy.root_device.type
-        self._optimizer = self._checked(trainer, optimizers) if trainer.state.fn == TrainerFn.FITTING else None
+        self._optimizers = self._checked(trainer, optimizers) if trainer.state.fn == TrainerFn.FITTING else []
+        self._optimizer = share_one_scaler(self._optimizers) if self._optimizers else None
         self._pause_hooks(False)
         return model, optimizers, lr_schedulers
 
@@ -59,36 +63,37 @@ class RecipePrecision(Precision):
         self._pause_hooks(True)
 
     def _pause_hooks(self, is_paused: bool) -> None:
-        if self._optimizer is not None:
-            self._optimizer._controller.hooks.pause(is_paused)
+        for optimizer in self._optimizers:
+            optimizer._controller.hooks.pause(is_paused)
 
-    def _checked(self, trainer: Trainer, optimizers: list[Optimizer]) -> RecipeOptimizer:
-        if len(optimizers) != 1 or not isinstance(optimizer := optimizers[0], RecipeOptimizer):
+    def _checked(self, trainer: Trainer, optimizers: list[Optimizer]) -> list[RecipeOptimizer]:
+        ours = [optimizer for optimizer in optimizers if isinstance(optimizer, RecipeOptimizer)]
+        if not ours or len(ours) < len(optimizers):
             given = ", ".join(type(optimizer).__name__ for optimizer in optimizers)
             raise RecipeError(
-                f"RecipePrecision serves one RecipeOptimizer, and configure_optimizers() gave {given}. "
-                "Return just that one, or remove the plugin"
+                f"RecipePrecision serves RecipeOptimizers, and configure_optimizers() gave {given}. "
+                "Return only those, or remove the plugin"
             )
-        recipe = optimizer.recipe
-        if self.precision == "16-mixed" and not recipe["scaler"]:
+        if self.precision == "16-mixed" and not any(optimizer.recipe["scaler"] for optimizer in ours):
             raise RecipeError(
                 'fp16 needs a loss scale, and the recipe has no [scaler]. Remove "16-mixed", or pass `scaler={}`'
             )
         if trainer.gradient_clip_val:
             raise _clip_conflict(f"`gradient_clip_val={trainer.gradient_clip_val}` from the Trainer")
-        mode = optimizer._controller.recipe.mode
-        if mode.is_per_tensor and trainer.accumulate_grad_batches > 1:
+        modes = [optimizer._controller.recipe.mode for optimizer in ours]
+        if any(mode.is_per_tensor for mode in modes) and trainer.accumulate_grad_batches > 1:
             raise RecipeError(NO_ACCUMULATION)
-        if mode.offload:
+        if any(mode.offload for mode in modes):
             # The strategy's own method would move the loaded state to the device.
             vars(trainer.strategy)["load_optimizer_state_dict"] = partial(_load_in_place, trainer.strategy)
         callbacks: list[object] = trainer.callbacks  # type: ignore[attr-defined]
-        if recipe["schedule"] and any(isinstance(callback, LearningRateMonitor) for callback in callbacks):
+        has_schedule = any(optimizer.recipe["schedule"] for optimizer in ours)
+        if has_schedule and any(isinstance(callback, LearningRateMonitor) for callback in callbacks):
             raise RecipeError(
                 "LearningRateMonitor cannot see the recipe's [schedule], and would log a constant. "
                 "Remove `LearningRateMonitor`: the rate is logged as `recipe/lr`"
             )
-        return optimizer
+        return ours
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         return self._types.convert_module(module)
@@ -136,8 +141,15 @@ class RecipePrecision(Precision):
         if allowed is not None and not model.trainer.barebones:
             on_step = True in allowed["allowed_on_step"]
             # Lightning copies the tensors on the device, and reads them only when a logger is due.
-            for name, value in (("recipe/grad_norm", optimizer.live.grad_norm), ("recipe/lr", optimizer.live.lr)):
-                model.log(name, value, on_step=on_step, on_epoch=not on_step, batch_size=1)
+            number = self._optimizers.index(optimizer) if optimizer in self._optimizers else 0
+            for name, value in (("grad_norm", optimizer.live.grad_norm), ("lr", optimizer.live.lr)):
+                model.log(
+                    f"recipe/{name}_{number}" if number else f"recipe/{name}",
+                    value,
+                    on_step=on_step,
+                    on_epoch=not on_step,
+                    batch_size=1,
+                )
         return loss
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -37,6 +37,7 @@ _METHODS = (
     "create_scheduler",
     "log",
     "get_learning_rates",
+    "_load_from_checkpoint",
     "_clip_grad_norm",
     "_get_grad_norm",
     "_get_learning_rate",
@@ -162,7 +163,7 @@ class _Hooks:
             if self._recipe is None:
                 groups = decay_groups(trainer, model)
                 groups[0]["weight_decay"] = recipe.tables["optimizer"]["weight_decay"]
-                keywords = {"keep_groups": True, "head_dim": find_head_dim(model)} | self._keywords
+                keywords: dict[str, Any] = {"keep_groups": True, "head_dim": find_head_dim(model)} | self._keywords
                 self._optimizer = RecipeOptimizer(groups, recipe.native, **keywords)
             else:
                 self._optimizer = RecipeOptimizer(model, recipe.native, **self._keywords)
@@ -171,9 +172,19 @@ class _Hooks:
                 print(origin)
             self._optimizer.register_load_state_dict_pre_hook(partial(_name_parameters, trainer, model))
             # Trainer asks about a skip at every step, and only its own scheduler needs the answer.
-            _take_over(trainer.accelerator, self._optimizer, "fp16=True", tells_skips=not self._has_schedule)
+            _take_over(trainer.accelerator, [self._optimizer], "fp16=True", tells_skips=not self._has_schedule)
             trainer.optimizer = self._optimizer
         return self._optimizer
+
+    def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
+        """peft loads 16-bit adapters as fp32, and the run would go on in another precision than it had."""
+        trainer = self._trainer
+        assert trainer.model is not None
+        dtypes = {name: param.dtype for name, param in trainer.model.named_parameters() if param.requires_grad}
+        type(trainer)._load_from_checkpoint(trainer, checkpoint, model)
+        for name, param in trainer.model.named_parameters():
+            if param.dtype != dtypes.get(name, param.dtype):
+                param.data = param.data.to(dtypes[name])
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         if not self._has_schedule:

@@ -59,10 +59,11 @@ unsafe fn run_batch(view: View<'_>, body: &[Named<Scalar>], level: Level, items:
         let (out, of) = (&mut rest[..batch], |value: usize| &earlier[value * batch..][..batch]);
         let each = out.iter_mut().zip(items);
         match step.op {
-            // SAFETY: in both, they are the items' own cells.
+            // SAFETY: they are the items' own cells.
             Scalar::Get(ScalarOperand::Cell(of, cell)) if are_adjacent && of == level => unsafe {
                 out.as_mut_ptr().copy_from_nonoverlapping(cells(cell), batch);
             },
+            // SAFETY: as above.
             Scalar::Save(cell, value) if are_adjacent => unsafe {
                 cells(cell).copy_from_nonoverlapping(of(value).as_ptr(), batch);
             },

@@ -158,6 +158,10 @@ impl Precision {
             "sqrt" => self.round(a.map(f64::sqrt)),
             "exp" => self.approximate(a.map(f64::exp)),
             "log" => self.approximate(a.map(f64::ln)),
+            "tanh" => self.approximate(a.map(f64::tanh)),
+            // The sign of a zero, which the compiler may change, chooses between pi and -pi.
+            "atan2" if a.may_be_false() && (b.may_be_false() || b.may_be_negative()) => Range::ANYTHING,
+            "atan2" => self.approximate(a.zip(b, f64::atan2)),
             "cos" => a.cos().spread(FUNCTION_ERROR[usize::from(self.is_f32)]),
             _ => panic!("the interpreter has no `{name}`"),
         };

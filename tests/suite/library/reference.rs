@@ -64,7 +64,7 @@ fn optimizers_in_every_format_with_every_reset() {
     for (n, (dtype, master)) in models.into_iter().enumerate() {
         for (state, reset) in ["fp32", "bf16", "int8"].into_iter().zip(resets.iter().cycle().skip(n)) {
             let tables = format!(
-                "precision = {{ dtype = '{dtype}', master = '{master}', state = '{state}' }}
+                "precision = {{ dtype = '{dtype}', master = '{master}', state = '{state}', casts = false }}
                 reset = {{ every = 3, {reset} }}
                 step.clock = 'attempted'
                 clip.rule = 'tensor_norm'"

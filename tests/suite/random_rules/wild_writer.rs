@@ -25,7 +25,7 @@ fn spin(x, a, times) {
 const NUMBERS: [&str; 8] = ["0.7", "2", "0", "1", "(-3)", "1e-20", "1e25", "pi"];
 
 // In these patterns `$0` and `$1` are of one level, `$2` is coarser, and `$3` is a condition.
-const ARITHMETIC: [&str; 26] = [
+const ARITHMETIC: [&str; 28] = [
     "$0 + $1",
     "$0 - $2",
     "$0 * $1",
@@ -44,6 +44,8 @@ const ARITHMETIC: [&str; 26] = [
     "exp(-abs($0))",
     "log(1 + abs($0))",
     "cos($0)",
+    "tanh($0)",
+    "atan2($0, abs($1) + 1e-3)",
     "abs($0)^0.3",
     "0.5^abs($0)",
     "$0 / $1",
