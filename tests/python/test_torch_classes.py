@@ -7,6 +7,10 @@ import pickle
 
 import pytest
 import recipe_optim
+import timm
+import timm.optim
+import timm.scheduler
+import timm.utils
 import torch
 from common import INF, bits, loss_of, network, train
 from torch import nn
@@ -187,3 +191,27 @@ def test_features_come_one_at_a_time_and_survive_a_copy():
 def test_a_differentiable_step_is_refused():
     with pytest.raises(recipe_optim.RecipeError, match="differentiable"):
         recipe_optim.SGD(network().parameters(), differentiable=True)
+
+
+def test_timms_layer_decay_and_scaler_follow_torchs_run(device):
+    def run(package, stop=None):
+        torch.manual_seed(0)
+        model, saved = timm.create_model("test_resnet", num_classes=5), None
+        images, labels = torch.randn(6, 4, 3, 32, 32), torch.randint(5, (6, 4))
+        for steps in [range(6)] if stop is None else [range(stop), range(stop, 6)]:
+            opt = package.AdamW(timm.optim.param_groups_layer_decay(model, 0.05, layer_decay=0.5), 1e-3, eps=1e-4)
+            scheduler, scaler = timm.scheduler.CosineLRScheduler(opt, 6), timm.utils.NativeScaler(device)
+            if saved:
+                opt.load_state_dict(saved)
+            for step in steps:
+                scheduler.step(step)
+                opt.zero_grad()
+                loss = nn.functional.cross_entropy(model(images[step]), labels[step])
+                scaler(loss, opt, clip_grad=1.0, parameters=model.parameters())
+            saved = copy.deepcopy(opt.state_dict())
+        assert len({group["lr"] for group in opt.param_groups}) > 2
+        return list(model.parameters())
+
+    ours = run(recipe_optim)
+    assert_close(ours, run(torch.optim), rtol=0, atol=2e-5)
+    assert_close(run(recipe_optim, 3), ours, rtol=0, atol=0)

@@ -422,6 +422,9 @@ class StepController:
         if not state_now(opt) and outside is None and self._only_allocates(opt):
             self.with_state(opt)
             return
+        if self._tensors is None:
+            # Accelerate shards a model, and puts the new parameters in the groups.
+            self.registry.follow(opt.param_groups)
         self._model.check(self.registry)
         then = [self.misuse.stepping(self.recipe, opt.param_groups, outside is not None, self.hooks.has_fired)]
         if mode.has_hooks:
