@@ -78,7 +78,11 @@ impl Import {
             "adamw" if !is_torch || self.is_automatic("optimizer.params.weight_decay") => {
                 table.insert("weight_decay".into(), json!(0));
             }
-            "lion" => table.extend([("lr".into(), json!(1e-3)), ("betas".into(), json!([0.9, 0.999]))]),
+            "lion" => {
+                let defaults = [("lr", json!(1e-3)), ("betas", json!([0.9, 0.999]))].into_iter();
+                let defaults = defaults.filter(|(key, _)| !self.is_automatic(&format!("optimizer.params.{key}")));
+                table.extend(defaults.map(|(key, value)| (key.to_owned(), value)));
+            }
             "lamb" => {
                 table.insert("eps".into(), json!(1e-8));
                 self.notes.push("DeepSpeed's LAMB bounds its trust ratio and corrects its bias differently.".into());
@@ -192,7 +196,8 @@ impl Import {
             let lines: String = keys.iter().map(|key| format!("#   {key:?}\n")).collect();
             if keys.is_empty() { lines } else { format!("# {title}\n{lines}") }
         };
-        let automatic = "These are \"auto\", and have defaults here. Set them, or let `use_recipe` take Trainer's:";
+        let automatic = "These are \"auto\", and have defaults here. Set them: `use_recipe` takes only those arguments of\n\
+                         # Trainer's that are not at their own defaults.";
         let notes: String = self.notes.iter().map(|note| format!("# {note}\n")).collect();
         notes
             + &list(automatic, self.automatic.iter().collect())
@@ -220,6 +225,9 @@ pub fn run(args: &Args, common: &Common) -> Result<()> {
     let recipe =
         Recipe::parse(&tables)?.with_all(common.set.iter().map(|(key, value)| (key.as_str(), value.as_str())))?;
     let tables = if common.set.is_empty() { tables } else { recipe.config().to_toml() };
+    if import.is_automatic("optimizer.params.lr") {
+        warn("the learning rate is \"auto\", so the recipe has its rule's default; set `optimizer.lr`");
+    }
     let text = format!("{}\n{tables}", import.comments());
     let unused: Vec<_> = import.keys.keys().collect();
     let object =

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
 
 import torch
@@ -185,7 +185,6 @@ class RecipeOptimizer(Optimizer, Joinable):
         controller = self._controller
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         with controller.lock:
-            controller.set_unscaled(self, False)
             if controller.scaler is None:
                 # A number on the host multiplies a tensor anywhere, and copying it over would wait for the device.
                 scale = controller.variables.view("scale")
@@ -195,11 +194,17 @@ class RecipeOptimizer(Optimizer, Joinable):
                 scaled = controller.scaler.scale_loss(controller, wide)
             controller.misuse.scaled(controller.recipe, loss, scaled, self.param_groups)
             watch_other_optimizers(controller, loss, scaled)
+        if scaled.requires_grad:
+            scaled.register_hook(partial(_scale_again, weakref.ref(self)))
         return scaled
 
     @_in_turn
     def unscale_(self) -> None:
         """Divides the gradients by the loss scale, for code that reads or changes them before the step."""
+        if self._controller.is_scaled_outside:
+            raise RecipeError(
+                "a GradScaler has the loss scale, so call `scaler.unscale_(opt)` in place of opt.unscale_()"
+            )
         if self._controller.has_scaler:
             self._controller.set_unscaled(self, True)
 
@@ -417,6 +422,12 @@ class RecipeOptimizer(Optimizer, Joinable):
             "param_groups": self.param_groups,
             "_controller": self._controller,
         }
+
+
+def _scale_again(reference: "weakref.ref[RecipeOptimizer]", _: Tensor) -> None:
+    """A backward pass is about to add scaled gradients to any that `unscale_` has been through."""
+    if (opt := reference()) is not None:
+        opt._controller.set_unscaled(opt, False)
 
 
 def _complete(opt: Any, packed: dict[str, Any]) -> None:

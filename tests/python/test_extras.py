@@ -4,6 +4,7 @@ import copy
 import math
 
 import pytest
+import timm.optim
 import torch
 from common import INF, MODES, bits, custom, loss_of, network, ones, optimizer, param, step, train
 from recipe_optim import ParameterError, RecipeOptimizer
@@ -31,6 +32,26 @@ def test_unscaled_gradients_can_be_clipped_by_hand(mode):
         opt.step()
     assert (opt.stats().scale, opt.stats().applied) == (plain.stats().scale, 5)
     assert_close(list(model.parameters()), list(expected.parameters()), rtol=0, atol=1e-5)
+
+
+def test_a_backward_pass_may_follow_unscale():
+    opt = optimizer([weight := ones(1)], "sgd", 1, scaler={})
+    first, second = opt.scale(weight.sum()), opt.scale(2 * weight.sum())
+    first.backward()
+    opt.unscale_()
+    assert weight.grad.item() == 1
+    second.backward()
+    opt.step()
+    assert weight.item() == -2
+
+
+def test_timms_adan_hands_over_its_groups_count():
+    peer = timm.optim.Adan([weight := ones(1)])
+    weight.grad = torch.ones_like(weight)
+    peer.step()
+    peer.step()
+    (opt := optimizer([weight], "adan", 1e-3)).load_state_dict(peer.state_dict())
+    assert opt.state[weight]["step"] == 2
 
 
 def test_fp16_gradients_keep_their_scale():

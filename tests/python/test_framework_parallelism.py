@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from common import whole
 from frameworks import DEVICE, RECIPE, STEPS, Net, assert_same_run, isolated_accelerate, loader
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -126,6 +126,7 @@ def with_fsdp2(accelerator):
         cpu_ram_efficient_loading=False,
     )
     accelerator.state.distributed_type, accelerator.state.fsdp_plugin = DistributedType.FSDP, plugin
+    PartialState().distributed_type = DistributedType.FSDP
     return accelerator
 
 

@@ -330,9 +330,36 @@ def test_without_a_recipe_fp16_skips_as_trainers_own_and_resumes():
     assert_same_run(*runs, first=7)
 
 
-@pytest.mark.parametrize("recipe", [None, RECIPE | {"scaler": False}], ids=["arguments", "recipe"])
-def test_trainers_own_adamw_resumes_an_exported_checkpoint(recipe):
-    settings = STOCK | {"fp16": False, "lr_scheduler_type": "cosine", "warmup_steps": 2}
+def test_trainers_own_sgd_hands_over_its_place_in_the_schedule():
+    settings = STOCK | {"optim": "sgd", "optim_args": "weight_decay=5", "fp16": False, "warmup_steps": 3}
+    (stock := new_trainer(**settings, save_strategy="steps", save_steps=7)).train()
+    use_recipe(ours := new_trainer(**settings))
+    ours.train("run/checkpoint-7")
+    assert_follows(ours, stock)
+
+
+def test_a_subclass_with_an_optimizer_of_its_own_needs_a_recipe():
+    kind = type("Mine", (Trainer,), {"get_optimizer_cls_and_kwargs": lambda *_: (torch.optim.SGD, {})})
+    with pytest.raises(RecipeError, match="Mine.get_optimizer_cls_and_kwargs"):
+        use_recipe(new_trainer(kind=kind))
+
+
+PLATEAU = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps", "eval_steps": 2}
+PLATEAU |= {"lr_scheduler_kwargs": {"mode": "max", "patience": 0, "factor": 0.5}, "init": {"eval_dataset": samples(1)}}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        (None, {}),
+        (RECIPE | {"scaler": False}, {}),
+        ({"optimizer": {"rule": "adamw", "weight_decay": 0}}, {"weight_decay": 0}),
+        (None, PLATEAU),
+    ],
+    ids=["arguments", "recipe", "one group", "plateau"],
+)
+def test_trainers_own_adamw_resumes_an_exported_checkpoint(recipe, settings):
+    settings = STOCK | {"fp16": False, "lr_scheduler_type": "cosine", "warmup_steps": 2} | settings
     use_recipe(ours := new_trainer(**settings, save_strategy="steps", save_steps=7), recipe)
     ours.train()
     with pytest.raises(RecipeError, match="only `adamw`"):

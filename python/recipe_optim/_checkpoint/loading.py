@@ -74,6 +74,10 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
     given = [parts[layout.entry][0] if layout.entry in parts else {} for layout in layouts]
     given = [read_state(layout, values) for layout, values in zip(layouts, given, strict=True)]
     if record is None:
+        for layout, values in zip(layouts, given, strict=True):
+            # timm's Adan has one count for a whole group.
+            if values and layout.entry in places and COUNT in (group := groups[places[layout.entry].group]):
+                values.setdefault(COUNT, group[COUNT])
         warnings += eps_warnings(groups, [entry.param for entry in places])
     for layout, values in zip(layouts, given, strict=True):
         check_names(layout, values, record)

@@ -48,7 +48,7 @@ def optimizer_of(args: TrainingArguments) -> dict[str, Any]:
     """The rule that stands for `optim`."""
     found = next((table for pattern, table in _RULES.items() if re.fullmatch(pattern, _value(args, "optim"))), None)
     if found is None:
-        raise RecipeError(f"no rule of the library stands for `{_shown(args, 'optim')}`. Remove it, and give a recipe")
+        raise RecipeError(f"use_recipe() cannot translate `{_shown(args, 'optim')}`. Remove it, and give a recipe")
     return dict(found)
 
 
@@ -98,7 +98,11 @@ def recipe_from(trainer: Trainer, model: nn.Module | None, steps: int) -> Tables
     rule, hypers = optimizer["rule"], Recipe.load({"optimizer": optimizer}, {}, None).hypers
     optimizer |= {"lr": args.learning_rate, "weight_decay": args.weight_decay}
     optimizer |= {key: getattr(args, name) for name, key in _ADAM.items() if rule in _LIKE_ADAM and key in hypers}
-    optimizer |= {} if rule in _WITHOUT_ARGS else _optim_args(args)
+    if rule not in _WITHOUT_ARGS:
+        # Trainer's groups override the first, and it does not pass on the second.
+        optimizer |= {
+            k: v for k, v in _optim_args(args).items() if k not in ("weight_decay", "initial_accumulator_value")
+        }
     tables: Tables = {"optimizer": optimizer}
     if "8bit" in _value(args, "optim"):
         tables["precision"] = {"state": "int8"}

@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerCallback
 from transformers import __version__ as _transformers_version
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
+from .._changes import Changes
 from .._checkpoint.record import read_record
 from .._config.hypers import RECIPE_KEY
 from .._config.recipe import Recipe, RecipeLike
@@ -105,15 +106,20 @@ def export_checkpoint(trainer: Trainer, checkpoint: str | os.PathLike[str], out:
             scheduler = trainer.create_scheduler(length)
         finally:
             trainer.optimizer = trainer.lr_scheduler = None
+        schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), "cpu", weights_only=True)
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-            scheduler.last_epoch = ours.stats().step - 1
+            scheduler.last_epoch = schedule.get("last_epoch", ours.stats().step) - 1
             scheduler.step()
+            schedule = scheduler.state_dict()
+        else:
+            # One that follows the loss goes on from the rate that it has reached.
+            for group in theirs.param_groups:
+                group["lr"] = saved["param_groups"][0]["lr"]
     shutil.copytree(
         checkpoint, out, ignore=lambda folder, _: [OPTIMIZER_NAME] if Path(folder) == Path(checkpoint) else []
     )
     torch.save(theirs.state_dict() | {"state": state}, Path(out, OPTIMIZER_NAME))
-    if record.recipe["schedule"]:
-        torch.save(scheduler.state_dict(), Path(out, SCHEDULER_NAME))
+    torch.save(schedule, Path(out, SCHEDULER_NAME))
 
 
 class _Hooks:
@@ -127,7 +133,8 @@ class _Hooks:
         self._tables = {key: value for key, value in keywords.items() if key not in _NOT_TABLES}
         # The run's length is not known yet, and any long one will do to check the recipe.
         self.mode = self._resolve(None, keywords.get("steps") or 2**31)[0].mode
-        for name in ("create_optimizer", "create_scheduler") if self._has_schedule else ("create_optimizer",):
+        replaced = ["create_optimizer", *["create_scheduler"] * self._has_schedule]
+        for name in replaced + ["get_optimizer_cls_and_kwargs"] * (recipe is None):
             if getattr(type(trainer), name) is not getattr(Trainer, name):
                 raise RecipeError(f"the recipe replaces `{type(trainer).__name__}.{name}`. Remove that method")
 
@@ -243,7 +250,12 @@ class _Schedule:
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass
+        """Trainer's own scheduler knows the clock better than update counts do, which SGD does not even keep."""
+        optimizer, controller = self.optimizer, self.optimizer._controller
+        if state_dict.get("last_epoch", step := optimizer.stats().step) != step:
+            run = controller.variables.native.after_foreign_steps(controller.variables.row(), state_dict["last_epoch"])
+            controller.invalidate()
+            controller.adopt(controller.lay_out(optimizer), Changes(), (run, controller.recipe))
 
 
 def _name_parameters(trainer: Trainer, model: nn.Module, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:

@@ -59,7 +59,7 @@ fn every_rule_gives_the_ordinary_bits_or_is_refused() {
             }
         }
     }
-    assert_eq!(refusals, ["global_norm", "zclip"]);
+    assert_eq!(refusals, ["prodigy", "global_norm", "zclip"]);
 }
 
 #[test]
