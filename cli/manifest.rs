@@ -11,15 +11,8 @@ use crate::{Recipe, Result};
 
 pub fn manifest(recipe: &Recipe, plan: &Plan, source: &CudaSource, form: Form) -> Result<Value> {
     let settings = Settings::new(recipe.config(), &[]);
-    let rule = |class: &front::Class| {
-        class
-            .bound
-            .rule
-            .hypers
-            .iter()
-            .filter(|hyper| !hyper.is_optional)
-            .map(|hyper| json!(hyper.name.text()))
-            .collect::<Vec<_>>()
+    let rule = |class: &front::Class| -> Vec<Value> {
+        class.bound.rule.stored_hypers().map(|hyper| json!(hyper.name.text())).collect()
     };
     let rows: Vec<Vec<Value>> =
         front::foreseen(recipe.config())?.iter().map(|class| [vec![json!("lr_scale")], rule(class)].concat()).collect();

@@ -34,6 +34,8 @@ struct TensorLayout {
     by_row: bool,
     /// Whether it needs all of them in order.
     in_order: bool,
+    /// Whether any part of the elements would do as a shard, since nothing depends on where one lies.
+    is_pointwise: bool,
     /// The variables that restart its rule's run-level state.
     restarts: Vec<String>,
 }
@@ -65,8 +67,10 @@ pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> 
     let is_sharded = specs.iter().any(|spec| spec.shard.is_some());
     let plan = Plan::for_ranks(&program, is_sharded.then_some(1));
     let mode = recipe.config().step.mode;
+    let draws: Vec<bool> = (0..binding.classes.len()).map(|variant| draws_noise(&program, variant)).collect();
+    let lay_out = |own: &front::Tensor| lay_out(own, &binding.choices[own.choice], &plan, draws[own.variant]);
     Ok(ModelLayout {
-        tensors: binding.tensors.iter().map(|tensor| lay_out(tensor, &binding.choices[tensor.choice], &plan)).collect(),
+        tensors: binding.tensors.iter().map(lay_out).collect(),
         searches: lower::threshold_search(recipe.config(), &program).is_some(),
         coupled: is_coupled(&program),
         explanation: explain(mode, &binding, specs, &plan),
@@ -76,7 +80,7 @@ pub fn layout(recipe: &Recipe, specs: &[ParamSpec], head_dim: Option<usize>) -> 
     })
 }
 
-fn lay_out(tensor: &front::Tensor, choice: &front::Choice, plan: &Plan) -> TensorLayout {
+fn lay_out(tensor: &front::Tensor, choice: &front::Choice, plan: &Plan, draws_noise: bool) -> TensorLayout {
     let Layout { arrays, uses, has_extents, .. } = &plan.layouts[tensor.variant];
     let part = |Part { array, index, name, dtype, shape, .. }| {
         let array = &arrays[array];
@@ -88,13 +92,22 @@ fn lay_out(tensor: &front::Tensor, choice: &front::Choice, plan: &Plan) -> Tenso
         });
         PartLayout { name, dtype: dtype.name(), shape, per, resets: array.role == Role::OptimizerState, start }
     };
+    let by_row = uses[Level::Row as usize] || uses[Level::Block as usize];
+    let in_order = tensor.spec.is_stack || *has_extents || uses[Level::Column as usize];
     TensorLayout {
         position: tensor.position,
         parts: parts(tensor, arrays, |_| 0..0).into_iter().map(part).collect(),
-        by_row: uses[Level::Row as usize] || uses[Level::Block as usize],
-        in_order: tensor.spec.is_stack || *has_extents || uses[Level::Column as usize],
+        by_row,
+        in_order,
+        is_pointwise: !(by_row || in_order || draws_noise),
         restarts: lower::restarts(&choice.bound.rule).filter(|name| plan.variables.contains(name)).collect(),
     }
+}
+
+/// Whether a variant's elements get random bits, which follow from their indices.
+fn draws_noise(Program { graph, variants, .. }: &Program, variant: usize) -> bool {
+    variants[variant].arrays.iter().any(|array| array.format.is_stochastic())
+        || graph.ids().any(|id| matches!(graph[id].op, Op::Noise(_)) && graph[id].variant == Some(variant))
 }
 
 /// Whether a tensor's settings, count or state above element level reach a value of the whole run. A rank must then

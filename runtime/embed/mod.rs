@@ -89,10 +89,13 @@ impl EmbeddedOptimizer {
     /// Where a group's hyperparameter lies there, for a framework that has its value on the device.
     pub fn setting_offsets(&self, group: usize, key: &str) -> Vec<usize> {
         let (workspace, choices) = (&self.0.compiled.workspace, &self.0.binding.choices);
-        let rows = choices.iter().zip(Settings::new(self.0.recipe.config(), choices).rows);
-        let (precedence, key) = Precedence::of(key);
+        let settings = Settings::new(self.0.recipe.config(), choices);
+        let (rows, (precedence, key)) = (choices.iter().zip(&settings.rows), Precedence::of(key));
         let entries = rows.filter(|(choice, _)| choice.group == group && choice.takes(key, precedence));
-        let entries = entries.filter_map(|(choice, row)| Some(row + 1 + choice.bound.rule.hyper(key)?));
+        let entries = entries.filter_map(|(choice, row)| {
+            let n = choice.bound.rule.hyper(key)?;
+            Some(settings.per_run(&choice.bound.rule, n).unwrap_or(row + 1 + n))
+        });
         entries.map(|entry| workspace.offset(workspace.frame.settings) + 8 * entry).collect()
     }
 
@@ -110,12 +113,12 @@ impl EmbeddedOptimizer {
         Ok(())
     }
 
-    /// Takes on new settings for one group, or says that they need other code.
+    /// Takes on new settings for one group, or says that they need other code or concern the other groups too.
     pub fn set_group(&mut self, group: usize, settings: &[(String, HostValue)]) -> Result<bool> {
         let (Optimizer { recipe, binding, settings_changed, .. }, new) = (&mut self.0, HostGroup::new(settings)?);
         for choice in binding.choices.iter_mut().filter(|choice| choice.group == group) {
             let changed = choice.with(&new, recipe.config().steps())?;
-            if !changed.bound.same_code(&choice.bound) {
+            if !changed.bound.same_code(&choice.bound) || changed.bound.differs_per_run(&choice.bound).is_some() {
                 return Ok(false);
             }
             (*choice, *settings_changed) = (changed, true);

@@ -28,6 +28,7 @@ pub struct HostParam {
     copies: usize,
     #[serde(default)]
     shards: Vec<[usize; 2]>,
+    own_shape: Option<Vec<usize>>,
 }
 
 fn dtype(name: &str) -> Result<DType> {
@@ -44,11 +45,24 @@ fn read<T: DeserializeOwned>(json: &str, what: &str) -> Result<T> {
 
 /// Checks a framework's parameters.
 pub fn specs(params: Vec<HostParam>) -> Result<Vec<ParamSpec>> {
-    let convert = |HostParam { label, names, shape, dtype: own, grad_dtype, group, shard, copies, shards }| {
-        let (dtype, grad, shard) = (dtype(&own)?, dtype(&grad_dtype)?, shard.map(|[start, end]| start..end));
-        let shards = shards.into_iter().map(|[start, end]| start..end).collect();
-        Ok(ParamSpec { names, shape, dtype, grad, shard, copies, shards, is_stack: false, label: Some(label), group })
-    };
+    let convert =
+        |HostParam { label, names, shape, dtype: own, grad_dtype, group, shard, copies, shards, own_shape }| {
+            let (dtype, grad, shard) = (dtype(&own)?, dtype(&grad_dtype)?, shard.map(|[start, end]| start..end));
+            let shards = shards.into_iter().map(|[start, end]| start..end).collect();
+            Ok(ParamSpec {
+                names,
+                shape,
+                dtype,
+                grad,
+                shard,
+                copies,
+                own_shape,
+                shards,
+                is_stack: false,
+                label: Some(label),
+                group,
+            })
+        };
     params.into_iter().map(convert).collect()
 }
 

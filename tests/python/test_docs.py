@@ -17,6 +17,8 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,6 +54,7 @@ def run_example(_rank, code):
         given["opt"] = RecipeOptimizer(given["model"], "adam_fp32", steps=100)
     imported = [torch, RecipeOptimizer, Accelerator, Join, fully_shard, ZeroRedundancyOptimizer]
     imported += [torch.optim.lr_scheduler.OneCycleLR, lightning.LightningModule, transformers.TrainingArguments]
+    imported += [init_device_mesh, parallelize_module, ColwiseParallel, RowwiseParallel]
     imported.append(lightning.Trainer if "Lightning" in code else transformers.Trainer)
     names = given | {value.__name__: value for value in imported}
     before = model.head.weight.detach().clone()

@@ -11,7 +11,7 @@ from recipe_optim import ParameterError, RecipeError, RecipeOptimizer, RecipeWar
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -223,8 +223,8 @@ def refusals(rank):
         optimizer([p], clip=CLIP | {"max_norm": 1 + rank})
     with pytest.raises(RecipeError, match="adamq"):
         optimizer([p], ["adam", "adamq"][rank])
-    with pytest.raises(ParameterError, match=r"`w` has the placement Shard\(dim=1\)"):
-        optimizer({"w": nn.Parameter(spread(torch.ones(4, 4), mesh, [Shard(1)]))})
+    with pytest.raises(ParameterError, match="`w` has the placement Partial"):
+        optimizer({"w": nn.Parameter(DTensor.from_local(torch.ones(4, 4), mesh, [Partial()]))})
     with pytest.raises(ParameterError, match="different parameters"):
         optimizer([p, ones(2 + rank)])
     step(opt := optimizer([p]), {p: torch.ones_like(p)})

@@ -6,6 +6,7 @@ pub mod spec;
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use self::spec::ParamSpec;
 use super::config::Config;
@@ -189,6 +190,14 @@ impl Binding {
         {
             let hint = format!("a glob must match a whole name, such as `{}`", self.tensors[0].name);
             return Err(globs.span.error("this reset matches no trained parameter", hint));
+        }
+        for rule in recipe.rules() {
+            let mut uses = self.choices.iter().map(|choice| &choice.bound).filter(|own| Arc::ptr_eq(&own.rule, rule));
+            if let Some((hyper, [a, b])) = uses.next().and_then(|first| uses.find_map(|own| first.differs_per_run(own)))
+            {
+                let message = format!("`{}` is {a} for some parameters and {b} for others", hyper.name.text());
+                return Err(hyper.name.error(message, "it is `per run`, so give every group the same value"));
+            }
         }
         let bounds = self.choices.iter().map(|choice| &choice.bound).chain(&recipe.clip).chain(&recipe.schedule);
         bounds.into_iter().try_for_each(Bound::require_complete)

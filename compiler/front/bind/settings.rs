@@ -1,12 +1,16 @@
 //! The settings table: every number that can change without changing the program.
 //!
-//! It holds the [`Fixed`] entries, the reset's steps, the clip's and the schedule's hyperparameters,
-//! and then a row for each group: its `lr_scale`, and its rule's hyperparameters. Optional ones are left out.
+//! It holds the [`Fixed`] entries, the reset's steps, the clip's and the schedule's hyperparameters, those of
+//! each optimizer that has one `per run`, and then a row for each group: its `lr_scale`, and its rule's hyperparameters. Optional ones are left out.
 
+use std::sync::Arc;
+
+use super::foreseen;
 use crate::compiler::front::config::Config;
 use crate::compiler::front::config::formula::Setting;
 use crate::compiler::front::config::groups::Choice;
 use crate::compiler::front::config::hypers::Bound;
+use crate::compiler::front::rule::ast::{Kind, Rule};
 use crate::compiler::ir::mix;
 
 /// The entries that every recipe has. Those of a table that is off are 0.
@@ -28,12 +32,13 @@ pub enum Fixed {
 }
 
 /// The table's values, and where its parts start.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     pub values: Vec<f64>,
     pub reset_at: usize,
     pub clip: usize,
     pub schedule: usize,
+    shared: Vec<(Arc<Rule>, usize)>,
     /// The first group's row.
     pub first_row: usize,
     /// Each group's row.
@@ -64,14 +69,30 @@ impl Settings {
             values.len() - part.len()
         };
         let numbers = |bound: &Bound| -> Vec<f64> {
-            let count = bound.rule.hypers.iter().filter(|hyper| !hyper.is_optional).count();
-            bound.settings[..count].iter().map(Setting::number).collect()
+            bound.settings[..bound.rule.stored_hypers().count()].iter().map(Setting::number).collect()
         };
         let reset_at = append(recipe.reset.iter().flat_map(|reset| &reset.at).map(|&step| step as f64).collect());
         let clip = append(recipe.clip.iter().flat_map(numbers).collect());
         let schedule = append(recipe.schedule.iter().flat_map(numbers).collect());
+        let shares = |rule: &&Arc<Rule>| rule.kind == Kind::Optimizer && rule.hypers.iter().any(|own| own.is_per_run);
+        let shared = recipe.rules().into_iter().filter(shares).map(|rule| {
+            // The groups agree on these. Without a model, the recipe's own values stand in.
+            let mut bounds = groups.iter().map(|group| group.bound.clone()).chain(
+                std::iter::once_with(|| foreseen(recipe).unwrap_or_default()).flatten().map(|class| class.bound),
+            );
+            let mut values = bounds.find(|bound| Arc::ptr_eq(&bound.rule, rule)).map_or(vec![], |own| numbers(&own));
+            values.resize(rule.stored_hypers().count(), 0.0);
+            (rule.clone(), append(values))
+        });
+        let shared = shared.collect();
         let first_row = append(vec![]);
         let rows = groups.iter().map(|group| append([vec![group.lr_scale], numbers(&group.bound)].concat())).collect();
-        Self { values, reset_at, clip, schedule, first_row, rows }
+        Self { values, reset_at, clip, schedule, shared, first_row, rows }
+    }
+
+    /// Where the n-th hyperparameter of an optimizer lies, if it is `per run`.
+    pub fn per_run(&self, rule: &Arc<Rule>, n: usize) -> Option<usize> {
+        let (_, start) = self.shared.iter().find(|(own, _)| Arc::ptr_eq(own, rule))?;
+        rule.hypers[n].is_per_run.then_some(start + n)
     }
 }

@@ -15,6 +15,8 @@ pub struct ParamSpec {
     pub(crate) grad: DType,
     pub(crate) shard: Option<Range<usize>>,
     pub(crate) copies: usize,
+    /// The shape of what this rank holds, if that is not whole rows. The step must then not ask where an element lies.
+    pub(crate) own_shape: Option<Vec<usize>>,
     /// Each rank's shard, or none.
     pub(crate) shards: Vec<Range<usize>>,
     /// Whether its rows are those of its last axis. Only a trained tensor's spec has this set.
@@ -37,6 +39,7 @@ impl ParamSpec {
             grad: dtype,
             shard: None,
             copies: 1,
+            own_shape: None,
             shards,
             is_stack: false,
             label: None,
@@ -84,7 +87,11 @@ impl ParamSpec {
 
     /// How many elements it has on this rank.
     pub fn elements(&self) -> usize {
-        self.shard.as_ref().map_or(self.all_elements(), |shard| shard.len() * self.stride())
+        match (&self.own_shape, &self.shard) {
+            (Some(shape), _) => shape.iter().product(),
+            (None, Some(shard)) => shard.len() * self.stride(),
+            (None, None) => self.all_elements(),
+        }
     }
 
     /// Its label or first name, or else its position among the parameters.
@@ -108,7 +115,7 @@ impl ParamSpec {
     /// The shape of what this rank holds.
     pub(crate) fn own_shape(&self) -> Vec<usize> {
         let of = |shard: &Range<usize>| [shard.len()].into_iter().chain(self.shape.iter().copied().skip(1)).collect();
-        self.shard.as_ref().map_or(self.shape.clone(), of)
+        self.own_shape.clone().or(self.shard.as_ref().map(of)).unwrap_or_else(|| self.shape.clone())
     }
 
     /// How many rows it has. A vector is one row, and an empty tensor has none.

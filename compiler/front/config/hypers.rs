@@ -140,6 +140,13 @@ impl Bound {
             && self.rule.hypers.iter().zip(self.settings.iter().zip(&other.settings)).all(same)
     }
 
+    /// The first `per run` hyperparameter in which it differs from another use of the same rule, with both values.
+    pub fn differs_per_run(&self, other: &Self) -> Option<(&Hyper, [Value; 2])> {
+        let pairs = self.settings.iter().zip(&other.settings).map(|(a, b)| [a.to_json(), b.to_json()]);
+        let mut hypers = self.rule.hypers.iter().zip(pairs).filter(|_| Arc::ptr_eq(&self.rule, &other.rule));
+        hypers.find(|(hyper, [a, b])| hyper.is_per_run && a != b)
+    }
+
     /// Refuses a rule that still waits for the length of the run.
     pub fn require_complete(&self) -> Result<()> {
         let Some(position) = self.settings.iter().position(|setting| matches!(setting, Setting::RunLength(_))) else {

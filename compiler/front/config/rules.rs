@@ -114,7 +114,7 @@ pub fn library_names(kind: Kind) -> Vec<&'static str> {
 }
 
 fn check_header(rule: &Rule) -> Result<()> {
-    for (position, Hyper { name, .. }) in rule.hypers.iter().enumerate() {
+    for (position, Hyper { name, is_per_run, .. }) in rule.hypers.iter().enumerate() {
         let text = name.text();
         let is_alias = spelling::KEYS.iter().any(|alias| alias.0 == text);
         if text.contains(|c: char| c.is_ascii_uppercase()) {
@@ -122,6 +122,9 @@ fn check_header(rule: &Rule) -> Result<()> {
         }
         if RESERVED.contains(&text) || is_alias || text == rule.kind.result() || text == "grad" {
             return Err(name.error(format!("a hyperparameter cannot be called `{text}`"), "that name has another use"));
+        }
+        if text == "lr" && *is_per_run && rule.kind == Kind::Optimizer {
+            return Err(name.error("`lr` cannot be `per run`", "each group has its own, through `lr_scale`"));
         }
         if rule.hyper(text) != Some(position) {
             return Err(name.error(format!("`{text}` is declared twice"), "remove one of the two"));

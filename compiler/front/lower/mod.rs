@@ -254,10 +254,12 @@ impl<'a> Lowering<'a> {
     fn hypers(&mut self, bound: &Bound, level: Level, stored: impl Fn(&mut Graph, usize) -> Id) -> Result<Vec<Typed>> {
         let step = self.var(Var::Step);
         let hyper = |(n, setting): (usize, &Setting)| {
-            let hyper = &bound.rule.hypers[n];
+            let (hyper, shared) = (&bound.rule.hypers[n], self.settings.per_run(&bound.rule, n));
+            let level = if hyper.is_per_run { Level::Run } else { level };
             let (id, level) = match setting {
                 Setting::Formula(formula) => (expr::scalar(&mut self.graph, formula, &[("step", step)])?, level),
                 _ if hyper.is_const => (self.graph.number(setting.number()), Level::Run),
+                _ if let Some(entry) = shared => (self.graph.setting(entry), level),
                 _ => (stored(&mut self.graph, n), level),
             };
             Ok(Typed::new(self.graph.name(id, hyper.name.text()), level))

@@ -81,6 +81,11 @@ impl Rule {
         self.body.iter().filter_map(|line| if let Statement::State(state) = line { Some(state) } else { None })
     }
 
+    /// The hyperparameters that have an entry in the settings table.
+    pub fn stored_hypers(&self) -> impl Iterator<Item = &Hyper> {
+        self.hypers.iter().filter(|hyper| !hyper.is_optional)
+    }
+
     /// The names of its run-level state.
     pub fn run_states(&self) -> impl Iterator<Item = &str> {
         let is_run_level = |state: &&State| state.level.as_ref().is_some_and(|level| level.text() == "run");
@@ -88,7 +93,7 @@ impl Rule {
     }
 }
 
-/// `const name = default in [low, high) of steps`
+/// `const name = default in [low, high) of steps per run`
 #[derive(Debug)]
 pub struct Hyper {
     pub name: Span,
@@ -102,6 +107,8 @@ pub struct Hyper {
     pub words: Vec<Span>,
     /// Whether it is a stretch of the run, which a number below 1 gives as a share.
     pub of_steps: bool,
+    /// Whether all of its rule's parameters share one value, which run-level state may therefore depend on.
+    pub is_per_run: bool,
 }
 
 /// The valid values of a hyperparameter.

@@ -263,6 +263,7 @@ impl<'a> Reader<'a> {
             range: range.transpose()?,
             words: children(pair, Token::words).flat_map(|words| self.names(&words)).collect(),
             of_steps: children(pair, Token::of_steps).next().is_some(),
+            is_per_run: children(pair, Token::per_run).next().is_some(),
         })
     }
 
@@ -360,6 +361,7 @@ fn describe(token: Token) -> &'static str {
         Token::for_ => "`for`",
         Token::in_ => "`in`",
         Token::of_steps => "`of steps`",
+        Token::per_run => "`per run`",
         Token::per_ => "`per`",
         Token::EOI => "nothing more",
         _ => "a value",

@@ -13,7 +13,7 @@ from .._params.layout import COUNT, THRESHOLD, ModelLayout, ParamLayout, lay_out
 from .._state.formats import REMAINDER, SCALE
 from .._state.masters import Remainder
 from .._state.reading import local_part
-from .._torch.distributed import sharded_like
+from .._torch.distributed import local
 from .._torch.dtypes import DTYPES, HALVES
 from ..errors import ParameterError
 from .record import Record
@@ -66,7 +66,7 @@ def check_codes(model_layout: ModelLayout, given: list[dict[str, Any]], recipe: 
     if saved == _storage(recipe.tables):
         return
     probe = Recipe.load({"optimizer": {"rule": "adam"}, **saved}, {}, None)
-    layouts = [ParamLayout(layout.spec | {"group": 0}, None) for layout in model_layout.own]
+    layouts = [ParamLayout(layout.spec | {"group": 0, "own_shape": None}, None) for layout in model_layout.own]
     lay_out_model(probe, [[]], layouts, model_layout.device, None, None)
     for layout, then, values in zip(model_layout.own, layouts, given, strict=True):
         was_coded = any(part.per == "group" for part in then.parts or ())
@@ -94,9 +94,10 @@ def take_remainders(
         rest = local_part(layout, REMAINDER, values.pop(REMAINDER), tuple(layout.param.shape), True)
         fits = stored is not None and (rest.is_floating_point() or (rest.dtype == torch.int8) == (stored == torch.int8))
         if fits and part is not None and part.dtype == stored and layout.param.dtype in halves:
-            values[REMAINDER] = sharded_like(layout.param, rest.to(part.dtype), layout.param.shape)
+            values[REMAINDER] = layout.spread(rest.to(part.dtype))
         elif fits and layout.param.dtype == torch.float32:
-            waiting.append(Remainder(layout.label, layout.param, rest.to(stored, copy=True), halves))
+            rest = local(layout.like_param(layout.spread(rest.to(stored, copy=True))))
+            waiting.append(Remainder(layout.label, layout.param, rest, halves))
         elif rest.any():
             lost.append(layout.label)
     if record.master_dtypes and not waiting and not any(REMAINDER in values for values in given):

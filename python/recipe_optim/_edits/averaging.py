@@ -24,7 +24,7 @@ def show_average(opt: Optimizer, controller: StepController) -> None:
             if choice.rule != RULE or entry not in layouts or (state := opt.state[entry.param])[COUNT] == 0:
                 continue
             beta1 = float((flatten_betas(choice.values) | flatten_betas(group) | choice.fixed)["beta1"])
-            weight, z = local(entry.param.detach()), local(state["z"])
+            weight, z = local(entry.param.detach()), local(layouts[entry].like_param(state["z"]))
             waiting = sharded_like(entry.param, weight.to(z.device, copy=True), entry.param.shape)
             average = local(master_weight(layouts[entry], state)).to(z.device).lerp_(z, 1 - 1 / beta1)
             changes.add(state.__setitem__, TRAIN_WEIGHTS, waiting)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.distributed import is_dtensor, local, mesh_ranks, shard_of
+from .._torch.distributed import by_rows, is_dtensor, local, mesh_ranks, own_rows, shard_count
 from .._torch.dtypes import DTYPE_NAMES
 from .._torch.memory import check_kind, extent, has_memory, overlaps_itself, span
 from ..errors import ParameterError
@@ -33,7 +34,7 @@ def describe_params(
     """
     keep = {id(param) for param in held} | {id(e.param) for group in groups for e in group if e.param.grad is not None}
     listed = [(e, n) for n, group in enumerate(groups) for e in group if e.param.requires_grad or id(e.param) in keep]
-    mesh = mesh_ranks(entry.param for entry, _ in listed)
+    mesh = mesh_ranks(entry.param for group in groups for entry in group)
     layouts = []
     for entry, group in sorted(listed, key=lambda pair: pair[0].position):
         param, label = entry.param, entry.label
@@ -41,13 +42,22 @@ def describe_params(
         spec: Spec = {"label": label, "names": list(entry.names), "shape": list(param.shape), "group": group}
         spec |= {"dtype": DTYPE_NAMES[param.dtype], "grad_dtype": DTYPE_NAMES[_grad_dtype(entry, seen)]}
         spec |= {"shard": None, "copies": len(mesh or [0])}
+        layout = ParamLayout(spec, entry)
         if is_dtensor(param):
-            if mesh_ranks([param]) != mesh:
-                raise ParameterError(f"`{label}` is on another device mesh than the other parameters")
-            rows, shards = shard_of(label, param)
-            spec |= {"shard": [rows.start, rows.start + len(rows)], "copies": spec["copies"] // shards}
-        layouts.append(ParamLayout(spec, entry))
+            _describe_shard(layout)
+        layouts.append(layout)
     return layouts
+
+
+def _describe_shard(layout: ParamLayout) -> None:
+    """It takes the rows that the step would work on. The layout may later find that any shard will do."""
+    param: Any = layout.param
+    layout.spec["copies"] //= shard_count(layout.label, param)
+    layout.placements = by_rows(param.device_mesh, tuple(param.placements))
+    layout.spec["shard"] = own_rows(param.device_mesh, layout.placements, param.shape[0] if param.ndim else 1)
+    start, end = layout.spec["shard"]
+    if param.ndim and not layout.is_moved and (shape := local(param).shape) != (end - start, *param.shape[1:]):
+        raise ParameterError(f"the shard of `{layout.label}` has the shape {tuple(shape)}, not that of a chunk")
 
 
 def device_of(layouts: list[ParamLayout]) -> torch.device:

@@ -1,6 +1,6 @@
 """The state tensors that each parameter needs, as the native module works them out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._config.recipe import Recipe
 from .._config.values import Settings
-from .._torch.distributed import is_fsdp1, local
+from .._torch.distributed import Placements, is_fsdp1, local, placed, placements_of, sharded_like
 from .._torch.dtypes import DTYPES
 from .._torch.memory import extent
-from ..errors import ParameterError
+from ..errors import ParameterError, RecipeError
 from .ranks import Ranks, Spec, own_shard
 from .registry import ParamEntry
 
@@ -43,6 +43,8 @@ class ParamLayout:
 
     spec: Spec
     entry: ParamEntry | None
+    #: For a DTensor, those of its state, and of the elements that the step works on.
+    placements: Placements | None = None
     #: None if the recipe freezes it.
     parts: list[StatePart] | None = None
     #: Whether the step can work in the parameter's own memory.
@@ -68,10 +70,34 @@ class ParamLayout:
         return {COUNT, THRESHOLD, *(part.name for part in self.parts or ())}
 
     @property
+    def is_moved(self) -> bool:
+        """Whether the step needs whole rows that the parameter's own shards lack, so that ranks must trade elements."""
+        return self.entry is not None and self.placements != placements_of(self.param)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the elements that the step works on, on this rank."""
+        if not self.is_moved:
+            return tuple(local(self.param).shape)
+        start, end = self.spec["shard"]
+        return end - start, *self.param.shape[1:]
+
+    def own_part(self, tensor: Tensor) -> Tensor:
+        """Those elements, of a tensor that is like the parameter. If they are moved, every rank must ask."""
+        return local(placed(tensor, self.placements))
+
+    def spread(self, part: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+        """The way back: this rank's part as one of a whole tensor, with the state's placements."""
+        return sharded_like(self.param, part, shape or self.param.shape, self.placements)
+
+    def like_param(self, tensor: Tensor) -> Tensor:
+        """A tensor that `spread` has made, with the parameter's placements."""
+        return placed(tensor, placements_of(self.param))
+
+    @property
     def strides(self) -> tuple[int, ...]:
         """Those of the elements that the step works on, and of their state."""
-        own = local(self.param)
-        return own.stride() if self.in_place else torch.empty(own.shape, device="meta").stride()
+        return local(self.param).stride() if self.in_place else torch.empty(self.shape, device="meta").stride()
 
 
 class VariableLayout(NamedTuple):
@@ -141,7 +167,7 @@ def _with_other_ranks(
         if other is None:
             layout, label = next(remaining)
             spec: Spec = layout.spec | placement | {"label": label, "shard": own_shard(layout.spec)}
-            layouts.append(ParamLayout(spec | {"group": spec["group"] + earlier * has_all_groups}, layout.entry))
+            layouts.append(replace(layout, spec=spec | {"group": spec["group"] + earlier * has_all_groups}))
             continue
         first, spec = other
         group = (
@@ -175,6 +201,21 @@ def lay_out_model(
     )
 
 
+def _place(layout: ParamLayout, is_pointwise: bool, recipe: Recipe) -> None:
+    """Decides where the step works on a tensor whose shards are not whole rows."""
+    if is_pointwise:
+        layout.placements = placements_of(layout.param)
+        layout.spec = layout.spec | {"own_shape": list(layout.shape)}
+        layout.parts = [part._replace(shape=layout.shape) if part.is_spread else part for part in layout.parts or ()]
+    elif recipe.mode.has_hooks:
+        raise RecipeError(
+            f"`{layout.label}` has the placements {placements_of(layout.param)}, and this recipe needs its rows whole. "
+            "The ranks cannot trade them during a backward pass, so turn `step.eager` and `step.release` off"
+        )
+    else:
+        layout.in_place = False
+
+
 def _ask_for_layout(recipe: Recipe, model_layout: ModelLayout, head_dim: int | None) -> ModelLayout:
     if not model_layout.params:
         raise ParameterError("there is no trainable parameter: none of those given has requires_grad=True")
@@ -189,7 +230,9 @@ def _ask_for_layout(recipe: Recipe, model_layout: ModelLayout, head_dim: int | N
         ]
         layout.starts = {part["name"]: part["start"] for part in tensor["parts"] if part["start"] is not None}
         layout.restarts = tensor["restarts"]
-        if layout.entry is not None and not (value := local(layout.param)).is_contiguous():
+        if layout.is_moved:
+            _place(layout, tensor["is_pointwise"], recipe)
+        if layout.in_place and layout.entry is not None and not (value := local(layout.param)).is_contiguous():
             # Elements may be in any order, if that keeps together what is reduced or quantised together.
             keeps_rows = not tensor["by_row"] or value.stride(0) * value.shape[0] == value.numel()
             is_quantised = any(part.per == "group" for part in layout.parts)

@@ -36,16 +36,13 @@ def reset_param_state(layout: ParamLayout, state: State, changes: Changes) -> No
 def state_as_fp32(layout: ParamLayout, state: State, name: str) -> Tensor:
     """A conforming state's tensor as fp32 values of its own."""
     if name + SCALE not in state:
-        copy: Tensor = state[name].to(torch.float32, copy=True)
-        return copy
-    values = decode(f"`{name}`", local(state[name]), local(state[name + SCALE]))
-    return sharded_like(layout.param, values, layout.param.shape)
+        return layout.like_param(state[name].to(torch.float32, copy=True))
+    return layout.like_param(layout.spread(decode(f"`{name}`", local(state[name]), local(state[name + SCALE]))))
 
 
 def master_weight(layout: ParamLayout, state: State) -> Tensor:
     """A parameter at master precision."""
     if REMAINDER not in state:
         return layout.param.detach().to(torch.float32, copy=True)
-    return sharded_like(
-        layout.param, decode(f"`{layout.label}`", local(layout.param), local(state[REMAINDER])), layout.param.shape
-    )
+    values = decode(f"`{layout.label}`", local(layout.param), local(layout.like_param(state[REMAINDER])))
+    return sharded_like(layout.param, values, layout.param.shape)

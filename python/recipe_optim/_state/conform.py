@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _native
 from .._changes import Changes
 from .._params.layout import ModelLayout, ParamLayout, StatePart
-from .._torch.distributed import is_dtensor, local, sharded_like
+from .._torch.distributed import local, placements_of
 from .._torch.memory import has_memory, span
 from ..errors import DeviceError, ParameterError
 from .access import State
@@ -20,7 +20,7 @@ from .reading import is_resized, read_numbers, read_tensors, start_missing, whol
 def allocate_part(layout: ParamLayout, part: StatePart, device: torch.device) -> Tensor:
     """Zeros for one tensor of a state, laid out in memory as the parameter is."""
     if part.per == "element" and layout.entry is not None:
-        tensor = torch.empty_strided(local(layout.param).shape, layout.strides, dtype=part.dtype, device=device)
+        tensor = torch.empty_strided(layout.shape, layout.strides, dtype=part.dtype, device=device)
     else:
         tensor = torch.empty(part.shape, dtype=part.dtype, device=device)
     if device.type == "cpu":
@@ -102,9 +102,9 @@ def conform_state(
             if (
                 not isinstance(old, Tensor)
                 or local(old) is not home
-                or is_dtensor(old) != (part.is_spread and is_dtensor(layout.param))
+                or placements_of(old) != (layout.placements if part.is_spread else None)
             ):
-                new[part.name] = sharded_like(layout.param, home, whole_shape(layout, part)) if part.is_spread else home
+                new[part.name] = layout.spread(home, whole_shape(layout, part)) if part.is_spread else home
         changes.add(state.update, new)
         changes.add(states.__setitem__, layout.param, state)
     return [warning for warning in warnings if warning]

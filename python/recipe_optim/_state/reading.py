@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _native
 from .._params.layout import COUNT, THRESHOLD, ParamLayout, StatePart
-from .._torch.distributed import is_dtensor, local
+from .._torch.distributed import cut, is_dtensor, local
 from .._torch.memory import has_memory, is_freed
 from ..errors import ParameterError
 from .formats import GROUPED, REMAINDER, SCALE, decode, in_format
@@ -33,12 +33,12 @@ def local_part(layout: ParamLayout, name: str, value: Any, shape: tuple[int, ...
     given: Any = value
     is_spread = is_spread and is_dtensor(param)
     if is_dtensor(value):
-        if is_spread and (given.device_mesh, given.placements) == (param.device_mesh, param.placements):
-            return local(value)
+        if is_spread and given.device_mesh == param.device_mesh:
+            return layout.own_part(value)
         value = given.full_tensor()
     whole: Tensor = value
-    if is_spread and shape:
-        return whole[slice(*layout.spec["shard"])].clone()
+    if is_spread:
+        return cut(whole, param, layout.placements)
     return whole if whole.shape == shape else whole.reshape(shape)
 
 
@@ -83,9 +83,9 @@ def start_missing(layout: ParamLayout, values: dict[str, Tensor], numbers: dict[
     missing = [part for name, part in parts.items() if name not in values and part.per != "group"]
     starting = [part for part in missing if part.name in layout.starts]
     lacks_clip = _native.CLIP_STARTED in parts and any(part.name.startswith("clip.") for part in missing)
-    param = local(layout.param).detach()
+    param = layout.param.detach()
     if lacks_clip:
-        values[_native.CLIP_STARTED] = torch.full((1,), -1.0, dtype=torch.float32, device=param.device)
+        values[_native.CLIP_STARTED] = torch.full((1,), -1.0, dtype=torch.float32, device=local(param).device)
     if not starting or not numbers[COUNT]:
         return None
     if computed := [part.name for part in starting if layout.starts[part.name] == "computed"]:
@@ -96,6 +96,7 @@ def start_missing(layout: ParamLayout, values: dict[str, Tensor], numbers: dict[
             f"the state `{computed[0]}` of `{layout.label}` is missing, and only a first step can compute its start "
             "value, so all of that parameter's state starts again"
         )
+    param = layout.own_part(param)
     for part in starting:
         if layout.starts[part.name] != "param":
             value = torch.full(part.shape, float(layout.starts[part.name]), dtype=torch.float32, device=param.device)

@@ -18,7 +18,7 @@ from .._params.layout import COUNT, THRESHOLD, ModelLayout, ParamLayout
 from .._state.access import State
 from .._state.conform import allocate_part
 from .._state.variables import RunVariables
-from .._torch.distributed import collective_device, is_dtensor, local
+from .._torch.distributed import collective_device, copy_shards, is_dtensor, local
 from .._torch.dtypes import DTYPE_NAMES
 from .._torch.memory import alias, check_kind, is_freed, outside_inference
 from ..errors import ParameterError
@@ -157,7 +157,7 @@ class BoundStep:
             self.native.kept = [array.detach() for array in kept + [a for own in self._foreign.values() for a in own]]
         changes.commit()
         self._mirror = self._mirror_of(model_layout, coarse, variables) if model_layout.is_mirrored else None
-        self._after = [partial(own.copy_, stand_in) for pairs in self._staged.values() for own, stand_in in pairs]
+        self._after = [partial(copy_shards, *pair) for pairs in self._staged.values() for pair in pairs]
         self._after.append(
             partial(torch.autograd.graph.increment_version, [layout.param for layout in model_layout.own])
         )
@@ -180,12 +180,13 @@ class BoundStep:
         param: Any = layout.param
         value = local(param)
         if not layout.in_place:
-            self._values[position] = torch.empty(value.shape, dtype=value.dtype, device=self.param_device)
-            self._staged.setdefault(position, []).append((value.detach(), value := self._values[position]))
+            self._values[position] = value = torch.empty(layout.shape, dtype=value.dtype, device=self.param_device)
+            self._staged.setdefault(position, []).append((param.detach(), layout.spread(value)))
         if self.mode.release:
             self._gradients_like[position] = torch.empty_like(value, dtype=kind.dtype, device="meta")
-        if value.numel():
-            self._tensors.follow(position, param, value, kind, param.placements if is_dtensor(param) else None)
+        # A rank with an empty shard still has to take part when a gradient is redistributed.
+        if value.numel() or is_dtensor(param):
+            self._tensors.follow(position, param, value, kind, layout.placements)
 
     def _mirror_of(
         self, model_layout: ModelLayout, coarse: list[tuple[Tensor, bool]], variables: RunVariables
@@ -212,7 +213,7 @@ class BoundStep:
         """Gets ready for a step of all positions or of one, or says that a gradient has a type that it cannot take."""
         for pairs in self._staged.values() if only is None else [self._staged.get(only, [])]:
             for own, stand_in in pairs:
-                stand_in.copy_(own)
+                copy_shards(stand_in, own)
         return all(self._stage(position) for position in self._tensors.collect(only))
 
     def _stage(self, position: int) -> bool:
@@ -224,8 +225,9 @@ class BoundStep:
             raise ParameterError(f"{what} is {tuple(grad.shape)} on {grad.device}, which does not fit the parameter")
         if DTYPE_NAMES[grad.dtype] != layout.spec["grad_dtype"]:
             return False
-        if is_dtensor(grad):
-            grad = local(grad.redistribute(param.device_mesh, param.placements))
+        if is_dtensor(grad) and grad.device_mesh != param.device_mesh:
+            raise ParameterError(f"{what} is on another device mesh than the parameter")
+        grad = layout.own_part(grad)
         if is_freed(grad):
             raise ParameterError(f"the memory of {what} has been freed")
         if position not in self._grads:
@@ -277,7 +279,7 @@ class BoundStep:
             then.add(self._in_flight.__setitem__, object() if self.mode.release else position, grad)
         if self.mode.is_per_tensor:
             for own, stand_in in self._staged.get(position, ()):
-                then.add(own.copy_, stand_in)
+                then.add(copy_shards, own, stand_in)
             # Autograd then refuses any later use of the old weights in this pass.
             then.add(torch.autograd.graph.increment_version, param)
             then.add(torch.clear_autocast_cache)

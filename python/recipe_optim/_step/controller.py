@@ -294,7 +294,7 @@ class StepController:
         """After `model.float()`, the parameter takes over from its remainder."""
         values, dtype = state.get(REMAINDER), layout.entry and self._half_dtypes.get(layout.entry.position)
         if dtype and isinstance(values, Tensor) and values.dtype in (torch.int8, torch.int16):
-            Remainder(layout.label, layout.param, local(values), [dtype]).add(changes)
+            Remainder(layout.label, layout.param, local(layout.like_param(values)), [dtype]).add(changes)
 
     def must_complete_weights(self, opt: Optimizer) -> bool:
         """Whether getting ready for a step would add a remainder to an fp32 parameter."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._torch.distributed import is_dtensor, local, shard_of, sharded_like
+from .._torch.distributed import cut, is_dtensor, local, placements_of, sharded_like
 from ..optimizer import RecipeOptimizer
 from .launch import Team
 
@@ -65,21 +65,13 @@ def whole(tensor: Any) -> Tensor:
     return found
 
 
-def own_part(param: Tensor, value: Tensor) -> Tensor:
-    """This rank's rows of a whole value for a parameter."""
-    if not is_dtensor(param):
-        return value
-    rows, _ = shard_of("a parameter", param)
-    return value[rows.start : rows.stop]
-
-
 def cut_like(param: Tensor, value: Tensor) -> Tensor:
     """A whole value, of which only this rank's part is kept if the parameter is sharded and has its shape."""
     if not is_dtensor(param) or value.shape != param.shape:
         return value
-    return sharded_like(param, own_part(param, value).clone(), param.shape)
+    return sharded_like(param, cut(value, param, placements_of(param)), param.shape)
 
 
 @torch.no_grad()
 def assign(param: Tensor, value: Tensor) -> None:
-    local(param).copy_(own_part(param, value))
+    local(param).copy_(local(cut_like(param, value)))

@@ -11,6 +11,7 @@ on_every_backend!(
     a_group_that_matches_nothing_is_warned_of,
     settings_change_from_the_next_step_on,
     a_setting_that_needs_other_code_is_refused,
+    a_setting_per_run_reaches_run_level_state,
     adam_mini_has_its_state_before_any_gradient,
 );
 
@@ -95,4 +96,24 @@ fn adam_mini_has_its_state_before_any_gradient(on: Backend) {
     model.step(&[&[1.0_f32, 1.0, 1.0, 3.0, 2.0, 2.0, 4.0, 4.0][..]; 4]);
     let squares = vec![1.0, 1.0, 1.0, 9.0, 4.0, 4.0, 16.0, 16.0];
     assert_eq!(vmeans(&model), [vec![3.0, 10.0], squares, vec![1.0, 5.0, 4.0, 16.0], vec![6.5]]);
+}
+
+fn a_setting_per_run_reaches_run_level_state(on: Backend) {
+    let rule = "optimizer pace(lr = 1, gain = 2 in (0, inf) per run) {
+        state speed per run = 1
+        speed = gain * speed
+        param = param - lr * speed * grad }";
+    let recipe = |group: &str| {
+        let groups = format!("{{ match = 'c', rule = 'sgd' }}, {{ match = 'b', {group} }}");
+        Recipe::parse(&format!("optimizer = {{ source = '''{rule}''', lr = 0.5 }}\ngroup = [{groups}]")).unwrap()
+    };
+    let mut model = on.model(&recipe("lr = 0.25"), &vectors(&[1, 1, 1]));
+    model.step_all(1.0);
+    assert_eq!([0, 1, 2].map(|n| model.weights(n)[0]), [0.0, 0.5, 0.5]);
+    model.optimizer().set("optimizer.gain", 3).unwrap();
+    model.step_all(1.0);
+    assert_eq!([0, 1, 2].map(|n| model.weights(n)[0]), [-3.0, -1.0, 0.0]);
+
+    let error = on.builder(&recipe("gain = 5")).build(&vectors(&[1, 1, 1])).unwrap_err().to_string();
+    assert!(error.contains("`gain` is 2") && error.contains("5"), "{error}");
 }

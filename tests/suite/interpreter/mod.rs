@@ -208,8 +208,9 @@ impl<'a> Interpreter<'a> {
         let [now, later] = [self.clock, 1000].map(|clock| hypers(rule, given, clock));
         let mut faults = vec![];
         tensor.names.extend(words(rule));
-        for Hyper { name, is_const, range, .. } in &rule.hypers {
-            let level = if rule.kind == Kind::Optimizer && !is_const { Level::Tensor } else { Level::Run };
+        for Hyper { name, is_const, is_per_run, range, .. } in &rule.hypers {
+            let level =
+                if rule.kind == Kind::Optimizer && !is_const && !is_per_run { Level::Tensor } else { Level::Run };
             // A `const` that asks whether a formula is 0 goes by more than its first values.
             let value = if *is_const { &later } else { &now }.names[name.text()].items[0];
             let value = if *is_const { value } else { value.range.into() };

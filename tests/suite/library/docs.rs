@@ -124,6 +124,7 @@ fn the_tables_give_every_hyperparameter_with_its_default() {
     for file in library::rules() {
         let code: String = file.text.lines().skip_while(|line| !begins_a_rule(line)).collect();
         let header = code.split_once('(').unwrap().1.split_once(") {").unwrap().0.replace(" of steps", "");
+        let header = header.replace(" per run", "");
         let header = header.split(['{', '}']).step_by(2).collect::<Vec<_>>().join("words");
         // A range has one comma, so what follows that is its upper end.
         let hypers = header.split(',').map(str::trim).filter(|part| !part.is_empty() && !part.ends_with([')', ']']));
