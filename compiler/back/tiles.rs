@@ -85,7 +85,8 @@ impl FusedCodec {
             Format::Split16(dtype) => Some(Self::Split16(dtype)),
             Format::Split8(dtype) => Some(Self::Split8(dtype)),
             Format::Stochastic(DType::BF16) => Some(Self::StochasticBF16),
-            Format::Plain(_) | Format::Stochastic(_) | Format::Int8 | Format::Root8 => None,
+            Format::Plain(_) | Format::Stochastic(_) => None,
+            Format::Int8 | Format::Root8 | Format::Fp8 | Format::UnsignedFp8 | Format::Int4 | Format::Root4 => None,
         }
     }
 }

@@ -32,7 +32,7 @@ impl fmt::Display for DType {
     }
 }
 
-/// Elements that share one scale in [`Format::Int8`]. A group never crosses the end of a row.
+/// Elements that share one scale in a grouped format. A group never crosses the end of a row.
 pub const GROUP: usize = 32;
 
 /// Declares [`Format`] together with the list of its values, so that the list cannot lack one.
@@ -64,6 +64,14 @@ formats! {
     Int8,
     /// A u8 code of the square root, and a bf16 scale for each [`GROUP`].
     Root8,
+    /// An E4M3 float, and a power of two as the scale of each [`GROUP`].
+    Fp8,
+    /// The same with the sign's bit in the mantissa.
+    UnsignedFp8,
+    /// [`Self::Int8`] in four bits.
+    Int4,
+    /// [`Self::Root8`] in four bits.
+    Root4,
 }
 
 /// The type of a part's entries.
@@ -104,8 +112,12 @@ impl EntryType {
 pub enum Extra {
     /// For each element, what the main part has rounded away.
     Remainder,
-    /// For each [`GROUP`], what its codes are multiplied by.
+    /// For each [`GROUP`], what its int8 codes are multiplied by.
     Scale,
+    /// The same for fp8. Its codes have int8's types, so only this part's name tells the two apart.
+    Fp8Scale,
+    /// The same for int4.
+    Int4Scale,
 }
 
 impl Extra {
@@ -114,6 +126,8 @@ impl Extra {
         match self {
             Self::Remainder => ".remainder",
             Self::Scale => ".scale",
+            Self::Fp8Scale => ".fp8.scale",
+            Self::Int4Scale => ".int4.scale",
         }
     }
 }
@@ -121,8 +135,10 @@ impl Extra {
 /// What a [`Format`] is made of.
 #[derive(Clone, Copy, Debug)]
 pub struct Encoding {
-    /// The main part, which has an entry for each element.
+    /// The main part.
     pub main: EntryType,
+    /// How many elements share one of its entries, the first in the low bits. Each row starts a new entry.
+    pub per_entry: usize,
     /// The extra part, if there is one.
     pub extra: Option<(Extra, EntryType)>,
     /// Whether storing a value takes random bits.
@@ -136,22 +152,26 @@ impl Format {
     /// Its parts and its rounding. Sizes, the names and types in a checkpoint, and what a framework allocates all
     /// follow from this.
     pub fn encoding(self) -> Encoding {
-        let scale = Some((Extra::Scale, EntryType::Float(DType::BF16)));
+        let scale = |extra| Some((extra, EntryType::Float(DType::BF16)));
         let (main, extra, is_stochastic) = match self {
             Self::Plain(dtype) => (EntryType::Float(dtype), None, false),
             Self::Stochastic(dtype) => (EntryType::Float(dtype), None, true),
             Self::Split16(dtype) => (EntryType::Float(dtype), Some((Extra::Remainder, EntryType::I16)), false),
             Self::Split8(dtype) => (EntryType::Float(dtype), Some((Extra::Remainder, EntryType::I8)), true),
-            Self::Int8 => (EntryType::I8, scale, true),
-            Self::Root8 => (EntryType::U8, scale, true),
+            Self::Int8 => (EntryType::I8, scale(Extra::Scale), true),
+            Self::Root8 => (EntryType::U8, scale(Extra::Scale), true),
+            Self::Fp8 => (EntryType::I8, scale(Extra::Fp8Scale), true),
+            Self::UnsignedFp8 => (EntryType::U8, scale(Extra::Fp8Scale), true),
+            Self::Int4 => (EntryType::I8, scale(Extra::Int4Scale), true),
+            Self::Root4 => (EntryType::U8, scale(Extra::Int4Scale), true),
         };
-        Encoding { main, extra, is_stochastic }
+        Encoding { main, per_entry: if matches!(self, Self::Int4 | Self::Root4) { 2 } else { 1 }, extra, is_stochastic }
     }
 
-    /// The names of its parts' types, if it has two parts.
-    pub fn part_names(self) -> Option<[&'static str; 2]> {
+    /// What tells a format of two parts from all others: the names of their types, and the extra one's suffix.
+    pub fn part_names(self) -> Option<[&'static str; 3]> {
         let Encoding { main, extra, .. } = self.encoding();
-        extra.map(|(_, entry)| [main.name(), entry.name()])
+        extra.map(|(extra, entry)| [main.name(), entry.name(), extra.suffix()])
     }
 
     /// Bytes in one entry of the main part and of the extra part.
@@ -162,7 +182,7 @@ impl Format {
 
     /// Whether the extra part has an entry for each [`GROUP`], not for each element.
     pub fn is_grouped(self) -> bool {
-        matches!(self.encoding().extra, Some((Extra::Scale, _)))
+        self.encoding().extra.is_some_and(|(extra, _)| extra != Extra::Remainder)
     }
 
     /// Whether storing a value takes random bits.
@@ -176,14 +196,14 @@ impl Format {
             Self::Plain(DType::F16) => 65520_f32.next_down(),
             Self::Plain(DType::BF16) => f32::from_bits(0x7f7f_7fff),
             Self::Plain(DType::F32) | Self::Stochastic(_) | Self::Split16(_) | Self::Split8(_) => f32::MAX,
-            Self::Int8 | Self::Root8 => f32::MAX,
+            Self::Int8 | Self::Root8 | Self::Fp8 | Self::UnsignedFp8 | Self::Int4 | Self::Root4 => f32::MAX,
         }
     }
 
     /// Bytes for each element, both parts together.
     pub fn bytes(self) -> f64 {
         let [main, extra] = self.sizes().map(|size| size as f64);
-        main + if self.is_grouped() { extra / GROUP as f64 } else { extra }
+        main / self.encoding().per_entry as f64 + if self.is_grouped() { extra / GROUP as f64 } else { extra }
     }
 }
 
@@ -196,6 +216,10 @@ impl fmt::Display for Format {
             Self::Split8(dtype) => write!(f, "{dtype} + 8-bit remainder"),
             Self::Int8 => f.write_str("int8"),
             Self::Root8 => f.write_str("uint8"),
+            Self::Fp8 => f.write_str("fp8"),
+            Self::UnsignedFp8 => f.write_str("ufp8"),
+            Self::Int4 => f.write_str("int4"),
+            Self::Root4 => f.write_str("uint4"),
         }
     }
 }

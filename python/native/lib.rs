@@ -5,6 +5,7 @@ mod finish;
 mod recipes;
 mod step;
 mod tensors;
+mod threads;
 mod training;
 mod variables;
 mod watch;
@@ -35,9 +36,9 @@ fn to_python<'py>(py: Python<'py>, value: &impl serde::Serialize) -> PyResult<Bo
 
 /// Converts between fp32 values and a format of two parts, all of them dense and on the host.
 #[pyfunction]
-fn convert(encode: bool, types: [String; 2], parts: [u64; 2], values: u64, size: [usize; 2]) -> PyResult<()> {
+fn convert(encode: bool, types: [String; 3], parts: [u64; 2], values: u64, size: [usize; 2]) -> PyResult<()> {
     // SAFETY: the package passes the addresses of tensors whose types and shapes it has checked.
-    unsafe { embed::convert(encode, [&types[0], &types[1]], parts, values, size) }.map_err(raise)
+    unsafe { embed::convert(encode, types.each_ref().map(String::as_str), parts, values, size) }.map_err(raise)
 }
 
 /// Asks for huge pages under host memory that has not been touched yet.
@@ -73,6 +74,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<watch::ChangeDetector>()?;
     module.add_function(wrap_pyfunction!(training::main, module)?)?;
     module.add_function(wrap_pyfunction!(require_host_memory, module)?)?;
+    module.add_function(wrap_pyfunction!(threads::use_openmp, module)?)?;
     module.add_function(wrap_pyfunction!(convert, module)?)?;
     module.add_function(wrap_pyfunction!(ask_for_huge_pages, module)?)
 }

@@ -10,6 +10,7 @@ use crate::collectives::{Ranks, all_reduce, all_to_all};
 use crate::finish::finish;
 use crate::recipes::{Recipe, Settings, read_group, read_groups, read_specs};
 use crate::tensors::Tensors;
+use crate::threads::on_torch_threads;
 use crate::{raise, to_python};
 
 /// The exception of a callback, which is raised in place of the error that it caused.
@@ -104,6 +105,10 @@ impl Step {
         embed::host(&recipe.0, &groups, scales).and_then(|recipe| self.embedded.set_recipe(recipe)).map_err(raise)
     }
 
+    fn warnings(&self) -> Vec<String> {
+        self.embedded.warnings().to_vec()
+    }
+
     fn resume(&mut self, clock: u64, stalls: u64) {
         self.embedded.resume(clock, stalls);
     }
@@ -127,7 +132,8 @@ impl Step {
     ) -> PyResult<Vec<String>> {
         // SAFETY: the package has checked the tensors, and `tensors` keeps the gradients alive. On a GPU
         // torch reuses their memory only after what is queued on the stream.
-        let result = py.detach(|| unsafe { self.embedded.step(&tensors.addresses, stream, threads) });
+        let step = || unsafe { self.embedded.step(&tensors.addresses, stream, threads) };
+        let result = py.detach(|| on_torch_threads(threads, step));
         tensors.held.clear();
         // A stall is reported after the call's work, and on a GPU that call may have been applied.
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Stalled) {
@@ -158,7 +164,7 @@ impl Step {
         let result = py.detach(|| {
             self.embedded.set_threads(threads)?;
             // SAFETY: as in `run`. The package keeps a gradient alive until it has landed.
-            unsafe { self.embedded.optimizer().offer(n, param, stream, is_last) }
+            on_torch_threads(threads, || unsafe { self.embedded.optimizer().offer(n, param, stream, is_last) })
         });
         tensors.held.clear();
         result.map_err(|error| self.raised.or(error))?;

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook, _JoinConfig
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ._checkpoint.grad_scaler import export_scaler
 from ._checkpoint.loading import load_any_state_dict
@@ -45,6 +46,7 @@ __all__ = ["RecipeOptimizer"]
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
 _Method = TypeVar("_Method")
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
 def _uncompiled(method: _Method) -> _Method:
@@ -242,6 +244,19 @@ class RecipeOptimizer(Optimizer, Joinable):
         if self._controller.recipe.mode.has_hooks:
             self._controller.zero_released([p for group in self.param_groups for p in group["params"]], set_to_none)
         super().zero_grad(set_to_none)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper of `step` takes as long as a small step, so it runs only for a hook or a profiler."""
+        wrapped = Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+            is_wrapped = has_hooks or torch.compiler.is_compiling() or torch.autograd._profiler_enabled()
+            return (wrapped if is_wrapped else func)(self, *arguments, **keywords)
+
+        return step
 
     @overload
     def step(self, closure: None = None) -> None: ...

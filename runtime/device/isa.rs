@@ -1,4 +1,4 @@
-//! The instruction sets of this CPU: the target's baseline (that is NEON on ARM), and on x86 also AVX2 and AVX-512.
+//! The instruction sets of this CPU: a single lane, on ARM also NEON, and on x86 AVX2 and AVX-512.
 
 use std::fmt;
 
@@ -13,6 +13,8 @@ pub(crate) enum Kind {
     Avx2,
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
 }
 
 impl Isa {
@@ -27,7 +29,9 @@ impl Isa {
                 is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
             [avx2.then_some(Kind::Avx2), (avx2 && is_x86_feature_detected!("avx512f")).then_some(Kind::Avx512)]
         };
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        let wider = [Some(Kind::Neon)];
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let wider = [None];
         [Kind::Portable].into_iter().chain(wider.into_iter().flatten()).map(Self)
     }
@@ -60,6 +64,8 @@ impl Isa {
             Kind::Avx2 => with!("avx2"),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512 => with!("avx512f"),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => function(),
         }
     }
 }
@@ -72,6 +78,8 @@ impl fmt::Display for Isa {
             Kind::Avx2 => "AVX2",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512 => "AVX-512",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => "NEON",
         })
     }
 }

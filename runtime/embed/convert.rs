@@ -17,14 +17,20 @@ pub struct GroupedFormat {
     /// The types of its two parts.
     codes: &'static str,
     scales: &'static str,
-    /// Elements in a group.
+    /// What follows the codes' name in that of the scales.
+    suffix: &'static str,
+    /// Elements in a group, and in one entry of the codes.
     group: usize,
+    per_entry: usize,
 }
 
 /// All of them.
 pub fn grouped_formats() -> Vec<GroupedFormat> {
-    let grouped = Format::all(DType::F32).filter(|format| format.is_grouped()).filter_map(Format::part_names);
-    grouped.map(|[codes, scales]| GroupedFormat { codes, scales, group: GROUP }).collect()
+    let describe = |format: Format| {
+        let [codes, scales, suffix] = format.part_names()?;
+        Some(GroupedFormat { codes, scales, suffix, group: GROUP, per_entry: format.encoding().per_entry })
+    };
+    Format::all(DType::F32).filter(|format| format.is_grouped()).filter_map(describe).collect()
 }
 
 /// The type of a 16-bit weight's remainder, for each value of `precision.master` that keeps one.
@@ -33,8 +39,8 @@ pub fn remainder_types() -> BTreeMap<&'static str, &'static str> {
     Master::WORDS.iter().filter_map(remainder).collect()
 }
 
-/// The format whose main and extra part have these types.
-fn format(types: [&str; 2]) -> Result<Format> {
+/// The format with these [`Format::part_names`].
+fn format(types: [&str; 3]) -> Result<Format> {
     match [DType::BF16, DType::F16].into_iter().flat_map(Format::all).find(|own| own.part_names() == Some(types)) {
         Some(format) => Ok(format),
         None => bail!(Parameter, "no format is made of {} and {}", types[0], types[1]),
@@ -48,7 +54,7 @@ fn format(types: [&str; 2]) -> Result<Format> {
 /// `values` must have that many elements, and `parts` must be those of such an array with that many rows.
 pub unsafe fn convert(
     encode: bool,
-    types: [&str; 2],
+    types: [&str; 3],
     parts: [u64; 2],
     values: u64,
     [elements, rows]: [usize; 2],

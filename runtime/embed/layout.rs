@@ -29,6 +29,8 @@ pub struct ModelLayout {
 struct TensorLayout {
     /// Among all parameters.
     position: usize,
+    /// Tensors with the same number here get their settings from the same sources.
+    choice: usize,
     parts: Vec<PartLayout>,
     /// Whether the step needs each row's elements together.
     by_row: bool,
@@ -96,6 +98,7 @@ fn lay_out(tensor: &front::Tensor, choice: &front::Choice, plan: &Plan, draws_no
     let in_order = tensor.spec.is_stack || *has_extents || uses[Level::Column as usize];
     TensorLayout {
         position: tensor.position,
+        choice: tensor.choice,
         parts: parts(tensor, arrays, |_| 0..0).into_iter().map(part).collect(),
         by_row,
         in_order,

@@ -16,6 +16,7 @@ pub use super::checkpoint::variables::{
 };
 pub use super::device::allocator::{Allocation, ExternalAllocator};
 pub use super::device::memory::ask_for_huge_pages;
+pub use super::exec::cpu::{OpenMp, Parallel};
 pub use super::layout::footprint::require_host_memory;
 use super::layout::parts::Part;
 use super::optimizer::builder::OptimizerBuilder;
@@ -47,8 +48,18 @@ pub struct Offsets {
     outside_scaler: usize,
 }
 
-/// The optimizer, and the number of threads that it was last given.
-pub struct EmbeddedOptimizer(Optimizer, usize);
+/// The elements that are worth waking a thread for, and how many of them a tensor's own set-up is worth.
+const GRAIN: usize = 1 << 15;
+const TENSOR_COST: usize = 1 << 9;
+
+/// The optimizer, and its threads.
+pub struct EmbeddedOptimizer(Optimizer, Threads);
+
+struct Threads {
+    /// How many it was last given, and how many it has work for.
+    given: usize,
+    most: usize,
+}
 
 impl EmbeddedOptimizer {
     /// Builds it, for a recipe from [`host`].
@@ -65,7 +76,9 @@ impl EmbeddedOptimizer {
         let mut optimizer = builder.build(specs)?;
         // The framework has had these from `layout`.
         optimizer.warnings.clear();
-        Ok(Self(optimizer, 0))
+        let work: usize = optimizer.binding.tensors.iter().map(|tensor| tensor.spec.elements() + TENSOR_COST).sum();
+        let most = optimizer.compiled.workspace.most_jobs().min(work.div_ceil(GRAIN));
+        Ok(Self(optimizer, Threads { given: 0, most }))
     }
 
     /// Where the framework finds what it reads and writes.
@@ -133,6 +146,11 @@ impl EmbeddedOptimizer {
         Ok(true)
     }
 
+    /// What is doubtful about its recipe for this model.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.binding.warnings
+    }
+
     /// Tells it what the framework has put in the variables.
     pub fn resume(&mut self, clock: u64, stalls: u64) {
         (self.0.calls, self.0.stalls, self.0.warned) = (clock, stalls, 0);
@@ -162,8 +180,8 @@ impl EmbeddedOptimizer {
     /// Sets how many host threads its work runs on.
     pub fn set_threads(&mut self, threads: usize) -> Result<()> {
         let compiled = &mut self.0.compiled;
-        let threads = threads.clamp(1, compiled.workspace.most_jobs());
-        if std::mem::replace(&mut self.1, threads) == threads {
+        let threads = threads.clamp(1, self.1.most);
+        if std::mem::replace(&mut self.1.given, threads) == threads {
             return Ok(());
         }
         compiled.search.iter_mut().for_each(|search| search.set_threads(threads));

@@ -9,7 +9,7 @@ use super::parts::{Part, parts};
 use super::waves::Waves;
 use crate::Result;
 use crate::compiler::front::{Binding, ParamSpec, StepMode};
-use crate::compiler::ir::{Array, DType, Format, Level, Role};
+use crate::compiler::ir::{Array, DType, Level, Role};
 use crate::compiler::plan::{Layout, Plan};
 use crate::error::bail;
 use crate::runtime::device::memory::{Bytes, available_on_host};
@@ -71,7 +71,8 @@ pub struct Footprint(Vec<Line>);
 /// A plan's number, its rule, and the formats of its weights and its state.
 fn title(variant: usize, Layout { label, arrays, .. }: &Layout) -> String {
     let state = arrays.iter().find(|array| (array.role, array.level) == (Role::OptimizerState, Level::Element));
-    let format = |array: &Array| if array.format == Format::Root8 { Format::Int8 } else { array.format };
+    // Signed and unsigned codes go by the recipe's word.
+    let format = |array: &Array| array.format.to_string().trim_start_matches('u').to_owned();
     let state = state.map(|array| format!(", {} state", format(array))).unwrap_or_default();
     format!("plan {}: {label}, {}{state}", variant + 1, arrays[Array::PARAM].format)
 }

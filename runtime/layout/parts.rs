@@ -34,12 +34,13 @@ pub fn parts(tensor: &Tensor, arrays: &[Array], mut reserve: impl FnMut(usize) -
     let (spec, mut parts) = (&tensor.spec, Vec::new());
     let flat = ParamSpec { is_stack: false, ..spec.clone() };
     for (array, Array { name, level, format, role }) in arrays.iter().enumerate() {
-        let Encoding { main, extra, .. } = format.encoding();
+        let Encoding { main, per_entry, extra, .. } = format.encoding();
         let extra = extra.map(|(extra, entry)| (extra.suffix(), entry));
         for (index, (suffix, entry)) in [("", main)].into_iter().chain(extra).enumerate() {
             let shape = match level {
                 _ if (array <= Array::GRAD && index == 0) || *role == Role::Preview || role.is_scratch() => continue,
                 _ if index == 1 && format.is_grouped() => vec![flat.own_rows(), flat.row_length().div_ceil(GROUP)],
+                _ if per_entry > 1 => vec![flat.own_rows(), flat.row_length().div_ceil(per_entry)],
                 Level::Element => spec.own_shape(),
                 level => vec![tensor.items(*level)],
             };

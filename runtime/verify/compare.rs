@@ -35,6 +35,10 @@ fn gap(format: Format, value: f64, peak: f64) -> f64 {
     let (dtype, more) = match format {
         Format::Int8 => return code(127.0, value, peak),
         Format::Root8 => return code(255.0, value, peak),
+        Format::Int4 => return code(7.0, value, peak),
+        Format::Root4 => return code(15.0, value, peak),
+        Format::Fp8 => return small_float(3, value, peak),
+        Format::UnsignedFp8 => return small_float(4, value, peak),
         Format::Plain(dtype) | Format::Stochastic(dtype) => (dtype, 0),
         Format::Split8(dtype) => (dtype, 8),
         Format::Split16(dtype) => (dtype, 16),
@@ -47,13 +51,19 @@ fn gap(format: Format, value: f64, peak: f64) -> f64 {
     value.abs().max(2_f64.powi(smallest)) * 2_f64.powi(-(bits + more).min(23))
 }
 
-/// Codes up to `most` are evenly spaced roots, and the last stands for the group's scale: see `cpu/grouped.rs`.
+/// Codes up to `most` are evenly spaced roots, and the last stands for the group's scale: see `cpu/codings.rs`.
 fn code(most: f64, value: f64, peak: f64) -> f64 {
     // A scale is the root of the peak, rounded up to bf16. That may cost the peak its last codes, and the other
     // synthetic model's rounding may have gone one place further.
     const PLACE: f64 = 1.0 + 1.0 / 128.0;
     let unit = (peak.sqrt() * PLACE * PLACE).max(2_f64.powi(-54)) / most;
     unit * (2.0 * value.abs().sqrt() + unit)
+}
+
+/// An 8-bit float has this many bits of mantissa. Its subnormals start 14 powers of two below the group's largest.
+fn small_float(mantissa: i32, value: f64, peak: f64) -> f64 {
+    let least_normal = (peak * 2_f64.powi(-13)).max(2_f64.powi(-132));
+    value.abs().max(least_normal) * 2_f64.powi(-mantissa)
 }
 
 fn peak(values: impl Iterator<Item = f64>) -> f64 {

@@ -149,7 +149,7 @@ struct StepView<'a> {
     arrays: usize,
     group: usize,
     /// For each format in use: its codec, the sizes of its two parts, and whether it is grouped.
-    formats: BTreeSet<(String, usize, usize, bool)>,
+    formats: BTreeSet<(String, usize, usize, usize, bool)>,
     reductions: usize,
     resident: usize,
     structs: Vec<abi::Description>,
@@ -200,7 +200,9 @@ pub fn print(plan: &Plan, form: Form) -> CudaSource {
         uploaded: form.uploaded,
         arrays: plan.arrays(),
         group: GROUP,
-        formats: formats.map(|own| (text::format(own), own.sizes()[0], own.sizes()[1], own.is_grouped())).collect(),
+        formats: formats
+            .map(|own| (text::format(own), own.sizes()[0], own.encoding().per_entry, own.sizes()[1], own.is_grouped()))
+            .collect(),
         reductions: phases.iter().map(PhaseView::reductions).max().unwrap_or(0).max(1),
         resident: RESIDENT[0],
         structs: abi::describe(form.grads, plan.has_extents()),

@@ -37,8 +37,12 @@ pub fn format(format: Format) -> String {
         Format::Stochastic(dtype) | Format::Split8(dtype) | Format::Split16(dtype) => {
             format!("Split<{}, {}>", name(dtype), format.sizes()[1])
         }
-        Format::Int8 => "Root<true>".to_owned(),
-        Format::Root8 => "Root<false>".to_owned(),
+        Format::Int8 => "Root<true, 8>".to_owned(),
+        Format::Root8 => "Root<false, 8>".to_owned(),
+        Format::Fp8 => "Float8<true>".to_owned(),
+        Format::UnsignedFp8 => "Float8<false>".to_owned(),
+        Format::Int4 => "Root<true, 4>".to_owned(),
+        Format::Root4 => "Root<false, 4>".to_owned(),
     }
 }
 

@@ -22,7 +22,7 @@ use crate::Result;
 use crate::compiler::ir::{DType, Format, GROUP, Level};
 use crate::error::bail;
 
-/// Tensors smaller than this keep fp32 state under `state = "int8"`, as do vectors.
+/// Tensors smaller than this keep fp32 state in place of a grouped format, as do vectors.
 const MIN_QUANTISED: usize = 4096;
 
 /// All that decides which code a tensor needs. Each class becomes one variant of the program.
@@ -172,7 +172,7 @@ impl Binding {
             is_clipped: self.choices[choice].is_clipped,
             param: recipe.precision.master.format(spec.dtype),
             grad: spec.grad,
-            storage: if *storage == Storage::Int8 && !quantises { Storage::F32 } else { *storage },
+            storage: if quantises { *storage } else { storage.ungrouped() },
             resets: recipe.reset.as_ref().is_some_and(|r| r.globs.as_ref().is_none_or(|g| g.matches(&spec.names))),
         };
         let variant = class.position_in(&mut self.classes);
@@ -319,7 +319,7 @@ pub fn foreseen(recipe: &Config) -> Result<Vec<Class>> {
                 resets: recipe.reset.is_some(),
             };
             class.clone().position_in(&mut classes);
-            let small = Class { storage: if storage == Storage::Int8 { Storage::F32 } else { storage }, ..class };
+            let small = Class { storage: storage.ungrouped(), ..class };
             small.clone().position_in(&mut classes);
             if uses(recipe, &small.bound, &["is_matrix", "column"]) {
                 Class { is_matrix: false, is_uneven: false, ..small }.position_in(&mut classes);

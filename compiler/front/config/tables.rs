@@ -34,7 +34,7 @@ words! {
 }
 words! {
     /// How an optimizer's element-level state is stored.
-    Storage { F32 = "fp32", BF16 = "bf16", Int8 = "int8" }
+    Storage { F32 = "fp32", BF16 = "bf16", Int8 = "int8", Fp8 = "fp8", Int4 = "int4" }
 }
 words! {
     /// What a reset keeps.
@@ -253,5 +253,24 @@ impl Step {
             seed: table.read("seed", |entry| entry.integer(0))?.unwrap_or(0),
             mode: StepMode::read(table)?,
         })
+    }
+}
+
+impl Storage {
+    /// The format of a state with a value for each element.
+    pub fn format(self, is_nonnegative: bool) -> Format {
+        let [signed, unsigned] = match self {
+            Self::F32 => [Format::F32; 2],
+            Self::BF16 => [Format::Stochastic(DType::BF16); 2],
+            Self::Int8 => [Format::Int8, Format::Root8],
+            Self::Fp8 => [Format::Fp8, Format::UnsignedFp8],
+            Self::Int4 => [Format::Int4, Format::Root4],
+        };
+        if is_nonnegative { unsigned } else { signed }
+    }
+
+    /// What it means for a tensor that is too small for codes and scales.
+    pub fn ungrouped(self) -> Self {
+        if self.format(false).is_grouped() { Self::F32 } else { self }
     }
 }

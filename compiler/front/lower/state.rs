@@ -3,12 +3,11 @@
 use super::rule::shared;
 use super::{CLIP_STARTED, Lowering};
 use crate::Result;
-use crate::compiler::front::config::tables::Storage;
 use crate::compiler::front::rule::ast::{Kind, Rule, State, Statement};
 use crate::compiler::front::rule::expr::{RuleVariant, Scope, Typed, Value};
 use crate::compiler::front::text::span::Span;
 use crate::compiler::ir::{
-    Array, Cover, DType, Format, Id, Level, Op, Place, Prim, Program, Reduction, Role, Store, Turn, Update, Var,
+    Array, Cover, Format, Id, Level, Op, Place, Prim, Program, Reduction, Role, Store, Turn, Update, Var,
 };
 
 /// One state of a rule.
@@ -175,10 +174,7 @@ impl Lowering<'_> {
             // Column state is exact even where each column is one element.
             _ if state.level.as_ref().is_some_and(|word| matches!(word.text(), "row" | "column")) => Format::F32,
             _ if state.exact || level < Level::Element || rule.kind != Kind::Optimizer => Format::F32,
-            Storage::F32 => Format::F32,
-            Storage::BF16 => Format::Stochastic(DType::BF16),
-            Storage::Int8 if state.nonnegative => Format::Root8,
-            Storage::Int8 => Format::Int8,
+            storage => storage.format(state.nonnegative),
         };
         let arrays = &mut self.variants[variant].arrays;
         let role = if rule.kind == Kind::Optimizer { Role::OptimizerState } else { Role::ClipState };

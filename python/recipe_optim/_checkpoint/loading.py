@@ -108,6 +108,7 @@ def _load_optimizer(opt: Optimizer, controller: StepController, saved: Any) -> l
     changes.set(controller, has_local_clock=record is None and controller.process_group is not None)
     changes.set(controller, is_evaluating=any(TRAIN_WEIGHTS in extras for _, extras in parts.values()))
     changes.add(controller.group_checker.forget)
+    changes.add(controller.registry.follow, opt.param_groups)
     changes.add(controller.expect_values, opt)
     run = _own_run(record) if record else _torch_run(controller, given)
     counts = [parts[entry][0].get(COUNT) for entry in places]

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _native
 from .._config.recipe import Recipe
 from .._params.layout import COUNT, THRESHOLD, ModelLayout, ParamLayout, lay_out_model
-from .._state.formats import REMAINDER, SCALE
+from .._state.formats import REMAINDER, SCALE, without_scale
 from .._state.masters import Remainder
 from .._state.reading import local_part
 from .._torch.distributed import local
@@ -40,7 +40,7 @@ def check_names(layout: ParamLayout, values: dict[str, Any], record: Record | No
     """Refuses a state with other names than the rule's. It fills in the count that torch's SGD lacks."""
     names = {part.name for part in layout.parts or ()} | {COUNT, THRESHOLD, REMAINDER}
     why = "it was made with another rule or other blocks"
-    if stray := [name for name in values if str(name).removesuffix(SCALE) not in names]:
+    if stray := [name for name in values if without_scale(str(name)) not in names]:
         raise ParameterError(f"the state dict's `{stray[0]}` for `{layout.label}` has no place here: {why}")
     needed = [part.name for part in layout.parts or () if part.resets and part.per != "group"]
     if values and (missing := [name for name in needed + [COUNT] * bool(record) if name not in values]):

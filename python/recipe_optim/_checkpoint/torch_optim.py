@@ -10,7 +10,7 @@ from .._params.choices import common_overrides, resolve_choices
 from .._params.layout import COUNT
 from .._params.registry import ParamEntry
 from .._state.access import state_as_fp32
-from .._state.formats import SCALE
+from .._state.formats import SCALE, without_scale
 from .._step.controller import StepController
 from .._torch.distributed import local
 from ..errors import _warn
@@ -45,10 +45,15 @@ def _with_tuples(values: Group, rules: set[str]) -> Group:
     return defaults | values | {key: int(values[key]) for key in ["ns_steps"] if key in values}
 
 
+def _indices(opt: Optimizer) -> dict[int, int]:
+    """Each parameter's key in a state dict, by its id."""
+    return {id(param): n for n, param in enumerate(p for group in opt.param_groups for p in group["params"])}
+
+
 def export_to_torch(opt: Optimizer, controller: StepController) -> dict[str, Any]:
     """The state dict of the torch.optim optimizer that has the same rule and groups."""
     controller.registry.follow(opt.param_groups)
-    index = {id(param): n for n, param in enumerate(p for group in opt.param_groups for p in group["params"])}
+    index = _indices(opt)
     states, groups = {}, []
     for layout in controller.with_state(opt).own if opt.state else ():
         state = opt.state[layout.param]
@@ -68,7 +73,7 @@ def export_to_torch(opt: Optimizer, controller: StepController) -> dict[str, Any
 
 def make_readable_by_torch(opt: Optimizer, controller: StepController, packed: dict[str, Any]) -> None:
     """Puts a whole state dict of this package's in a form that torch's class loads too, and that loses nothing."""
-    index = {id(param): n for n, param in enumerate(p for group in opt.param_groups for p in group["params"])}
+    index = _indices(opt)
     for layout in controller.lay_out(opt).own if packed["state"] else ():
         if COUNT not in (state := packed["state"].get(key := index[id(layout.param)], {})):
             continue
@@ -79,5 +84,6 @@ def make_readable_by_torch(opt: Optimizer, controller: StepController, packed: d
             del packed["state"][key]
         else:
             # torch would take 8-bit codes for values. Under another name they make it fail.
-            named = {name + CODES * (f"{name}{SCALE}" in state): value for name, value in state.items()}
+            coded = {without_scale(name) for name in state if str(name).endswith(SCALE)}
+            named = {name + CODES * (name in coded): value for name, value in state.items()}
             packed["state"][key] = write_state(layout, named)

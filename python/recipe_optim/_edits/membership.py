@@ -9,14 +9,17 @@ from torch.optim import Optimizer
 from .._changes import Changes
 from .._config.hypers import STRUCTURE_KEYS, Group, with_lists_numbered
 from .._params.groups import assemble_group, keep_group, split_group, torch_group
+from .._params.layout import ModelLayout
 from .._params.registry import ParamEntry, ParamRegistry, read_entries
 from .._state.access import params_with_state
 from .._state.reading import is_resized
 from .._step.controller import StepController
 from .._torch.callers import calling_zero
+from .._torch.distributed import is_dtensor
+from .._torch.memory import may_overlap
 from .._torch.modules import find_head_dim
 from .._wrappers.zero import read_zero_group
-from ..errors import ParameterError, _warn
+from ..errors import ParameterError, RecipeError, _warn
 
 
 class GivenGroup(NamedTuple):
@@ -112,11 +115,40 @@ class GroupsDraft:
         for layout in model_layout.own if restarts_resized else ():
             if is_resized(layout, states.get(layout.param)):
                 changes.drop(opt.state, layout.param)
-        changes.add(opt.param_groups.__setitem__, slice(None), self._homes)
-        changes.set(controller, registry=self.registry)
-        changes.add(controller.invalidate)
-        changes.add(controller.expect_values, opt)
+        self._replace_groups(opt, 0)
         controller.adopt(model_layout, changes)
+
+    def commit_added(self, opt: Optimizer) -> None:
+        """`commit` for groups that have been added. Where they can be checked alone, the next step does the rest."""
+        first = len(opt.param_groups)
+        if (added := self._lay_out_added(first)) is None:
+            return self.commit(opt, opt.state)
+        self._replace_groups(opt, first)
+        hooks = self.controller.hooks
+        self.changes.add(hooks.follow, hooks.params + [layout.param for layout in added.own if layout.spec["group"]])
+        self.changes.commit()
+
+    def _lay_out_added(self, first: int) -> ModelLayout | None:
+        """The layout of the groups from `first` on, with one earlier parameter. None leaves it to the whole check."""
+        controller, earlier = self.controller, [e.param for own in self.registry.groups[:first] for e in own]
+        registry = self.registry.part([0, *range(first, len(self._groups))]) if first else None
+        if registry is None or not registry.groups[0] or controller.is_sharded or controller.recipe.mode.offload:
+            return None
+        if any(is_dtensor(e.param) or may_overlap(e.param, earlier) for own in registry.groups[1:] for e in own):
+            return None
+        groups = [self._groups[0] | {"params": earlier[:1]}, *self._groups[first:]]
+        try:
+            found = controller.lay_out_with(earlier[:1], controller.recipe, groups, registry, is_early=True)
+        except (ParameterError, RecipeError):
+            return None
+        is_known = set(found.variables) <= set(controller.variables.names)
+        return found if is_known and all(map(controller.misuse.has_said, found.warnings)) else None
+
+    def _replace_groups(self, opt: Optimizer, first_new: int) -> None:
+        self.changes.add(opt.param_groups.__setitem__, slice(None), self._homes)
+        self.changes.set(self.controller, registry=self.registry)
+        self.changes.add(self.controller.invalidate)
+        self.changes.add(self.controller.expect_values, opt, first_new)
 
 
 def warn_if_renumbered(controller: StepController, given: list[GivenGroup]) -> None:
@@ -138,7 +170,7 @@ def add_group(opt: Optimizer, controller: StepController, group: Any) -> None:
     draft = GroupsDraft(controller, opt.param_groups, controller.registry)
     draft.add(read_groups(group, controller.registry.entries)[0], _wrappers_keys(opt, controller))
     draft.registry.check_model()
-    draft.commit(opt, opt.state)
+    draft.commit_added(opt)
 
 
 def rebind_to_model(opt: Optimizer, controller: StepController, model: nn.Module) -> None:

@@ -5,31 +5,46 @@ from typing import Any
 from torch.optim import Optimizer
 
 from .._changes import Changes
-from .._config.hypers import update_group
+from .._config.hypers import Group, update_group
+from .._config.recipe import Recipe
 from .._params.groups import changed_values
 from .._state.access import params_with_state
 from .._step.controller import StepController
 from ..errors import RecipeError
 
 
+def _check_state_stays(
+    opt: Optimizer, controller: StepController, key: str, recipe: Recipe, groups: list[Group]
+) -> None:
+    held = params_with_state(opt.state)
+    before = controller.lay_out_with(held, controller.recipe, opt.param_groups)
+    after = controller.lay_out_with(held, recipe, groups)
+    if [s.parts for s in before.params] != [s.parts for s in after.params] or before.variables != after.variables:
+        raise RecipeError(f"this change to `{key}` needs other state; make a new optimizer with it")
+
+
 def set_recipe_key(opt: Optimizer, controller: StepController, key: str, value: Any) -> None:
     """Changes the recipe, and the values in `param_groups` that follow from it."""
     table, _, name = str(key).partition(".")
-    controller.registry.follow(opt.param_groups)
-    recipe, held = controller.recipe.changed(key, value), params_with_state(opt.state)
+    # A bound step has seen the groups as they are.
+    model_layout = controller.model_layout if controller.is_current(opt) else None
+    if model_layout is None:
+        controller.registry.follow(opt.param_groups)
+    recipe, registry = controller.recipe.changed(key, value), controller.registry
     if recipe.mode != controller.recipe.mode:
         raise RecipeError(f"`{key}` says where the step runs, which is fixed; make a new optimizer with it")
     if controller.scaler is not None and not recipe.tables["scaler"]:
         raise RecipeError("the scaler is shared with another optimizer, and cannot be turned off")
     hyper = name if table == "optimizer" else None
-    updates = changed_values(controller.recipe, recipe, controller.registry, hyper, controller.keeps_groups)
+    if model_layout is not None and table != "group":
+        registry = registry.with_groups([[e for e in own if e not in model_layout.repeats] for own in registry.groups])
+    updates = changed_values(controller.recipe, recipe, registry, hyper, controller.keeps_groups)
     groups = [group | values for group, values in zip(opt.param_groups, updates, strict=True)]
-    before = controller.lay_out_with(held, controller.recipe, opt.param_groups)
-    after = controller.lay_out_with(held, recipe, groups)
-    if [s.parts for s in before.params] != [s.parts for s in after.params] or before.variables != after.variables:
-        raise RecipeError(f"this change to `{key}` needs other state; make a new optimizer with it")
     changes = Changes()
-    changes.add(controller.invalidate)
+    is_retuned = model_layout is not None and controller.retune(recipe, groups)
+    if not is_retuned:
+        _check_state_stays(opt, controller, key, recipe, groups)
+        changes.add(controller.invalidate)
     changes.set(controller, recipe=recipe)
     for group, values in zip(opt.param_groups, updates, strict=True):
         changes.add(update_group, group, values)
@@ -44,6 +59,8 @@ def set_recipe_key(opt: Optimizer, controller: StepController, key: str, value: 
     changes.add(controller.group_checker.forget)
     changes.add(controller.expect_values, opt)
     changes.commit()
-    if controller.bound is not None:
+    if is_retuned:
+        controller.resume_retuned(opt)
+    elif controller.bound is not None:
         # At once, for the replays of a CUDA graph.
         controller.ready(opt, controller.bound.scales)

@@ -1,6 +1,7 @@
 """The state tensors that each parameter needs, as the native module works them out."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -53,6 +54,8 @@ class ParamLayout:
     starts: dict[str, float | str] = field(default_factory=dict)
     #: The variables that restart its rule's run-level state.
     restarts: list[str] = field(default_factory=list)
+    #: Parameters with the same number here get their settings from the same sources.
+    choice: int = 0
 
     @property
     def param(self) -> Tensor:
@@ -152,6 +155,13 @@ class ModelLayout:
         """In the order of the native step's columns."""
         return [layout for layout in self.params if layout.parts is not None]
 
+    @cached_property
+    def repeats(self) -> set[ParamEntry | None]:
+        """The entries that get their settings as an earlier one does, whatever the recipe's numbers are."""
+        firsts: dict[tuple[int, int], ParamEntry | None] = {}
+        own = ((layout.entry, (layout.choice, id(layout.entry.given))) for layout in self.own if layout.entry)
+        return {entry for entry, key in own if firsts.setdefault(key, entry) is not entry}
+
     @property
     def own(self) -> list[ParamLayout]:
         return [layout for layout in self.trained if layout.entry is not None]
@@ -229,7 +239,7 @@ def _ask_for_layout(recipe: Recipe, model_layout: ModelLayout, head_dim: int | N
             StatePart(p["name"], DTYPES[p["dtype"]], tuple(p["shape"]), p["per"], p["resets"]) for p in tensor["parts"]
         ]
         layout.starts = {part["name"]: part["start"] for part in tensor["parts"] if part["start"] is not None}
-        layout.restarts = tensor["restarts"]
+        layout.restarts, layout.choice = tensor["restarts"], tensor["choice"]
         if layout.is_moved:
             _place(layout, tensor["is_pointwise"], recipe)
         if layout.in_place and layout.entry is not None and not (value := local(layout.param)).is_contiguous():

@@ -1,7 +1,7 @@
 """Which parameters an optimizer holds, what they are called, and whether the model still has them."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -106,6 +106,12 @@ class ParamRegistry:
     def with_groups(self, groups: list[list[ParamEntry]]) -> "ParamRegistry":
         other = ParamRegistry()
         other.__dict__.update(self.__dict__, groups=groups)
+        return other
+
+    def part(self, indices: Sequence[int]) -> "ParamRegistry":
+        """Only these of its groups."""
+        other = self.with_groups([self.groups[n] for n in indices])
+        other.given_to_empty = {new: self.given_to_empty[n] for new, n in enumerate(indices) if n in self.given_to_empty}
         return other
 
     def regrouped(self, groups: list[Group]) -> "ParamRegistry":

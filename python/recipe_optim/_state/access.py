@@ -10,7 +10,7 @@ from .. import _native
 from .._changes import Changes
 from .._params.layout import COUNT, ParamLayout
 from .._torch.distributed import local, sharded_like
-from .formats import REMAINDER, SCALE, decode
+from .formats import REMAINDER, grouped_format, join_master
 
 State: TypeAlias = dict[str, Any]
 #: Where a parameter's training weights wait between `opt.eval()` and `opt.train()`.
@@ -35,14 +35,15 @@ def reset_param_state(layout: ParamLayout, state: State, changes: Changes) -> No
 
 def state_as_fp32(layout: ParamLayout, state: State, name: str) -> Tensor:
     """A conforming state's tensor as fp32 values of its own."""
-    if name + SCALE not in state:
+    if (grouped := grouped_format(name, state[name].dtype, state)) is None:
         return layout.like_param(state[name].to(torch.float32, copy=True))
-    return layout.like_param(layout.spread(decode(f"`{name}`", local(state[name]), local(state[name + SCALE]))))
+    values = grouped.decode(local(state[name]), local(state[name + grouped.suffix]), layout.shape)
+    return layout.like_param(layout.spread(values))
 
 
 def master_weight(layout: ParamLayout, state: State) -> Tensor:
     """A parameter at master precision."""
     if REMAINDER not in state:
         return layout.param.detach().to(torch.float32, copy=True)
-    values = decode(f"`{layout.label}`", local(layout.param), local(layout.like_param(state[REMAINDER])))
+    values = join_master(f"`{layout.label}`", local(layout.param), local(layout.like_param(state[REMAINDER])))
     return sharded_like(layout.param, values, layout.param.shape)

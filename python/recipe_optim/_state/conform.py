@@ -19,7 +19,7 @@ from .reading import is_resized, read_numbers, read_tensors, start_missing, whol
 
 def allocate_part(layout: ParamLayout, part: StatePart, device: torch.device) -> Tensor:
     """Zeros for one tensor of a state, laid out in memory as the parameter is."""
-    if part.per == "element" and layout.entry is not None:
+    if part.per == "element" and layout.entry is not None and part.shape == layout.shape:
         tensor = torch.empty_strided(layout.shape, layout.strides, dtype=part.dtype, device=device)
     else:
         tensor = torch.empty(part.shape, dtype=part.dtype, device=device)
@@ -38,7 +38,7 @@ def _serves(layout: ParamLayout, part: StatePart, value: Tensor, device: torch.d
     """Whether the step can work in a tensor of the right shape."""
     if (value.dtype, value.device) != (part.dtype, device) or value.requires_grad or not has_memory(value):
         return False
-    if part.per != "element":
+    if part.per != "element" or part.shape != layout.shape:
         return value.is_contiguous()
     return all(n < 2 or a == b for n, a, b in zip(value.shape, value.stride(), layout.strides, strict=True))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._changes import Changes
 from .._torch.distributed import local
-from .formats import decode
+from .formats import join_master
 
 
 @dataclass
@@ -28,6 +28,6 @@ class Remainder:
             return
         fitting = [nearest for dtype in self.dtypes if torch.equal((nearest := own.to(dtype)).float(), own)]
         if len(fitting) == 1:
-            changes.add(own.copy_, decode(f"`{self.label}`", fitting[0], self.values))
+            changes.add(own.copy_, join_master(f"`{self.label}`", fitting[0], self.values))
         if len(fitting) == 1 or not self.values.any():
             changes.set(self, is_added=True)

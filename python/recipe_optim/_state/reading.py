@@ -11,14 +11,14 @@ from .._params.layout import COUNT, THRESHOLD, ParamLayout, StatePart
 from .._torch.distributed import cut, is_dtensor, local
 from .._torch.memory import has_memory, is_freed
 from ..errors import ParameterError
-from .formats import GROUPED, REMAINDER, SCALE, decode, in_format
+from .formats import CODE_DTYPES, REMAINDER, SCALE, GroupedFormat, format_of, grouped_format, in_format, join_master
 
 
 def whole_shape(layout: ParamLayout, part: StatePart) -> tuple[int, ...]:
     """A state tensor's shape over all ranks."""
-    if part.per == "element":
-        return tuple(layout.param.shape)
-    return (layout.param.shape[0], part.shape[1]) if part.per == "group" else part.shape
+    if part.per == "group":
+        return layout.param.shape[0], part.shape[1]
+    return _given_shape(layout, part, format_of(layout, part))
 
 
 def local_part(layout: ParamLayout, name: str, value: Any, shape: tuple[int, ...], is_spread: bool) -> Tensor:
@@ -48,33 +48,50 @@ def read_tensors(layout: ParamLayout, state: Mapping[str, Any]) -> dict[str, Ten
     for part in layout.parts or ():
         if part.per == "group" or state.get(part.name) is None:
             continue
-        shape, scale = whole_shape(layout, part), part.name + SCALE
+        given = _given_format(layout, part, state)
+        shape = _given_shape(layout, part, given)
         value = local_part(layout, part.name, state[part.name], shape, part.per == "element")
         if part.name == REMAINDER:
             # One of another format means nothing here, and is less than half of a weight's last place.
             if value.dtype == part.dtype or (value.dtype, part.dtype) == (torch.int32, torch.int16):
                 values[part.name] = value
             continue
-        if grouped := GROUPED.get(value.dtype):
-            if len(shape) < 2 or state.get(scale) is None:
-                raise ParameterError(f"the state `{part.name}` of `{layout.label}` is 8-bit codes without `{scale}`")
-            scales = local_part(layout, scale, state[scale], grouped.scales_shape(shape), True).to(grouped.scale_dtype)
-            if value.dtype == part.dtype:
+        if given is None and value.dtype in CODE_DTYPES:
+            scale = part.name + (SCALE if (own := format_of(layout, part)) is None else own.suffix)
+            raise ParameterError(f"the state `{part.name}` of `{layout.label}` is 8-bit codes without `{scale}`")
+        if given is not None:
+            scale, shape = part.name + given.suffix, given.scales_shape(layout.param.shape)
+            scales = local_part(layout, scale, state[scale], shape, True).to(given.scale_dtype)
+            if given == format_of(layout, part):
                 values[part.name], values[scale] = value, scales
                 continue
-            value = decode(f"`{part.name}` of `{layout.label}`", value, scales)
-        values |= in_format(part, value)
+            value = given.decode(value, scales, layout.shape)
+        values |= in_format(layout, part, value)
     return values
+
+
+def _given_format(layout: ParamLayout, part: StatePart, state: Mapping[str, Any]) -> GroupedFormat | None:
+    """That of the codes which a state has for a part, if it has codes."""
+    if getattr(value := state[part.name], "dtype", None) not in CODE_DTYPES or part.per != "element":
+        return None
+    return grouped_format(part.name, value.dtype, state) if layout.param.ndim > 1 else None
+
+
+def _given_shape(layout: ParamLayout, part: StatePart, given: GroupedFormat | None) -> tuple[int, ...]:
+    """The shape over all ranks that values for a part must have, or codes of this format."""
+    if part.per != "element":
+        return part.shape
+    return tuple(layout.param.shape) if given is None else given.codes_shape(layout.param.shape)
 
 
 def is_resized(layout: ParamLayout, state: Any) -> bool:
     """Whether a state was made for a parameter of another shape."""
-    tensors = [(part, state.get(part.name)) for part in layout.parts or ()] if isinstance(state, Mapping) else []
-    return any(
-        value.shape != layout.param.shape if part.per == "element" else value.numel() != torch.Size(part.shape).numel()
-        for part, value in tensors
-        if isinstance(value, Tensor) and part.per != "group"
-    )
+    for part in layout.parts or () if isinstance(state, Mapping) and state else ():
+        if isinstance(value := state.get(part.name), Tensor) and part.per != "group":
+            shape = torch.Size(_given_shape(layout, part, _given_format(layout, part, state)))
+            if value.shape != shape if part.per == "element" else value.numel() != shape.numel():
+                return True
+    return False
 
 
 def start_missing(layout: ParamLayout, values: dict[str, Tensor], numbers: dict[str, Tensor]) -> str | None:
@@ -99,12 +116,13 @@ def start_missing(layout: ParamLayout, values: dict[str, Tensor], numbers: dict[
     param = layout.own_part(param)
     for part in starting:
         if layout.starts[part.name] != "param":
-            value = torch.full(part.shape, float(layout.starts[part.name]), dtype=torch.float32, device=param.device)
+            shape = layout.shape if part.per == "element" else part.shape
+            value = torch.full(shape, float(layout.starts[part.name]), dtype=torch.float32, device=param.device)
         elif REMAINDER in values:
-            value = decode(f"`{layout.label}`", param, values[REMAINDER].to(parts[REMAINDER].dtype))
+            value = join_master(f"`{layout.label}`", param, values[REMAINDER].to(parts[REMAINDER].dtype))
         else:
             value = param.to(torch.float32, copy=True)
-        values |= in_format(part, value)
+        values |= in_format(layout, part, value)
     return None
 
 

@@ -21,6 +21,7 @@ from .._state.variables import RunVariables
 from .._torch.distributed import collective_device, copy_shards, is_dtensor, local
 from .._torch.dtypes import DTYPE_NAMES
 from .._torch.memory import alias, check_kind, is_freed, outside_inference
+from .._torch.threads import lend_threads
 from ..errors import ParameterError
 from .mirror import Mirror
 
@@ -62,6 +63,7 @@ class BoundStep:
     def __init__(
         self, recipe: Recipe, scales: bool, model_layout: ModelLayout, head_dim: int | None, variables: RunVariables
     ) -> None:
+        lend_threads()
         self.device, self.scales, self.specs = model_layout.device, scales, model_layout.specs
         self.mode, self.param_device = recipe.mode, model_layout.param_device
         self._gpu = self.param_device.index if self.param_device.type == "cuda" else None

@@ -350,6 +350,30 @@ class StepController:
         self._tensors = TensorWatch(opt, bound, model_layout)
         return bound
 
+    def is_current(self, opt: Optimizer) -> bool:
+        """Whether the step is bound, to groups that still have the same parameters."""
+        return self._values is not None and self.is_bound(opt) and self._values.has_same_params(opt.param_groups)
+
+    def retune(self, recipe: Recipe, groups: list[Group]) -> bool:
+        """Gives a current step other numbers, or says that they need other code. `resume_retuned` must follow.
+
+        Until then the step counts as stale, so if the change never comes into force, the next call undoes it.
+        """
+        assert self.bound is not None and self.model_layout is not None
+        if len(self.model_layout.groups) != len(groups):
+            return False  # It has other ranks' groups too.
+        self._refuse_capture("a setting has changed")
+        settings, self._values = self.settings(recipe, groups, self.registry), None
+        return self.bound.native.set_recipe(recipe.native, settings, self.bound.scales)
+
+    def resume_retuned(self, opt: Optimizer) -> None:
+        assert self.bound is not None
+        # At once, for the replays of a CUDA graph.
+        self.bound.native.flush(self.bound.stream())
+        self._values = ValueWatch(self.recipe, opt.param_groups, self.bound, self._read_values(opt))
+        for warning in self.bound.native.warnings() + ignored_keys(self.recipe, opt.param_groups):
+            self.misuse.warn_once(warning)
+
     def _take_sums(self, bound: BoundStep, params: list[Tensor]) -> None:
         """Keeps a copy of the host's sums of these parameters' gradients, until the step has been bound again."""
         if bound.mode.offload and bound.mode.release:
@@ -369,10 +393,10 @@ class StepController:
                 "that pass has updated some weights, and the scaler and the clock now miss that step"
             )
 
-    def expect_values(self, opt: Optimizer) -> None:
-        """Notes the values of groups that are new, or that the optimizer has set itself."""
-        self.registry.follow(opt.param_groups)
-        self.group_checker.expect(self.registry.groups, self.settings(self.recipe, opt.param_groups, self.registry))
+    def expect_values(self, opt: Optimizer, first: int = 0) -> None:
+        """Notes the values of groups that are new, or that the optimizer has set itself, from the `first` on."""
+        registry = self.registry.part(range(first, len(opt.param_groups)))
+        self.group_checker.expect(registry.groups, self.settings(self.recipe, opt.param_groups[first:], registry))
 
     def _read_values(self, opt: Optimizer) -> list[Settings]:
         settings = self.settings(self.recipe, opt.param_groups, self.registry)

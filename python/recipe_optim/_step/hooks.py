@@ -34,14 +34,14 @@ class GradientHooks:
         #: Whether the first backward pass has been looked at, and whether DDP was found then.
         self.is_checked = self.is_under_ddp = False
         self._serial = next(_SERIALS)
-        self._params: list[Tensor] = []
+        self.params: list[Tensor] = []
         self._handles: dict[int, RemovableHandle] = {}
         weakref.finalize(self, _remove, self._handles)
         _ALL[self._serial] = self
 
     def follow(self, params: list[Tensor]) -> None:
         """From now on the optimizer trains these."""
-        self._params = params
+        self.params = params
         for hooks in _live():
             hooks._register()
 
@@ -55,15 +55,15 @@ class GradientHooks:
 
     def end_step(self) -> None:
         self.has_fired, self.current_pass = False, None
-        if len(self._handles) < len(self._params):
+        if len(self._handles) < len(self.params):
             # One may have been unfrozen, or a newer optimizer may have gone.
             self._register()
 
     def _register(self) -> None:
         if self.callback is None:
             return
-        taken = {id(param) for other in _live() if other._serial > self._serial for param in other._params}
-        wanted = {id(param): param for param in self._params if id(param) not in taken and not self._is_paused}
+        taken = {id(param) for other in _live() if other._serial > self._serial for param in other.params}
+        wanted = {id(param): param for param in self.params if id(param) not in taken and not self._is_paused}
         for key in self._handles.keys() - wanted.keys():
             self._handles[key].remove()
             del self._handles[key]

@@ -42,6 +42,16 @@ def span(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + extent(tensor) * tensor.element_size()
 
 
+def may_overlap(tensor: Tensor, others: list[Tensor]) -> bool:
+    """Whether one of the others starts in its storage, or that cannot be told."""
+    try:
+        storage = tensor.untyped_storage()
+        start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        return any(start <= address < end for address in map(Tensor.data_ptr, others))
+    except RuntimeError:
+        return True
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage has shrunk under a strided tensor. Even torch's own copy would crash on it."""
     needed = (tensor.storage_offset() + extent(tensor)) * tensor.element_size()

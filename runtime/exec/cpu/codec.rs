@@ -288,36 +288,35 @@ impl<T: Half, R: LaneElement> Codec for Split<T, R> {
     }
 }
 
-/// Evaluates `$each` with `$codec` as a format's [`Codec`], or `$grouped` with it as the type of a grouped one's codes.
+/// Evaluates `$each` with `$codec` as a format's [`Codec`], or `$grouped` with it as a grouped one's coding.
 macro_rules! with_codec {
     ($format:expr, $codec:ident => $each:expr, else $grouped:expr) => {{
         use $crate::compiler::ir::{DType, Format};
         use $crate::runtime::exec::cpu::codec::{BF16, F16, Nearest, Single, Split, Stochastic};
-        with_codec!(@ $format, $codec, $each, $grouped,
-            Format::Plain(DType::F32) | Format::Stochastic(DType::F32) => Single,
-            Format::Plain(DType::F16) => Nearest<F16>,
-            Format::Plain(DType::BF16) => Nearest<BF16>,
-            Format::Stochastic(DType::F16) => Stochastic<F16>,
-            Format::Stochastic(DType::BF16) => Stochastic<BF16>,
-            Format::Split16(DType::F16) => Split<F16, i16>,
-            Format::Split16(_) => Split<BF16, i16>,
-            Format::Split8(DType::F16) => Split<F16, i8>,
-            Format::Split8(_) => Split<BF16, i8>)
+        use $crate::runtime::exec::cpu::codings::{Float8, Root};
+        with_codec!(@ $format, $codec,
+            Format::Plain(DType::F32) | Format::Stochastic(DType::F32) => Single = $each,
+            Format::Plain(DType::F16) => Nearest<F16> = $each,
+            Format::Plain(DType::BF16) => Nearest<BF16> = $each,
+            Format::Stochastic(DType::F16) => Stochastic<F16> = $each,
+            Format::Stochastic(DType::BF16) => Stochastic<BF16> = $each,
+            Format::Split16(DType::F16) => Split<F16, i16> = $each,
+            Format::Split16(_) => Split<BF16, i16> = $each,
+            Format::Split8(DType::F16) => Split<F16, i8> = $each,
+            Format::Split8(_) => Split<BF16, i8> = $each,
+            Format::Int8 => Root<i8, 8> = $grouped,
+            Format::Root8 => Root<u8, 8> = $grouped,
+            Format::Fp8 => Float8<i8> = $grouped,
+            Format::UnsignedFp8 => Float8<u8> = $grouped,
+            Format::Int4 => Root<i8, 4> = $grouped,
+            Format::Root4 => Root<u8, 4> = $grouped)
     }};
-    (@ $format:expr, $codec:ident, $each:expr, $grouped:expr, $($case:pat => $type:ty),+) => {
+    (@ $format:expr, $codec:ident, $($case:pat => $type:ty = $value:expr),+) => {
         match $format {
             $($case => {
                 type $codec = $type;
-                $each
+                $value
             })+
-            Format::Int8 => {
-                type $codec = i8;
-                $grouped
-            }
-            Format::Root8 => {
-                type $codec = u8;
-                $grouped
-            }
         }
     };
 }

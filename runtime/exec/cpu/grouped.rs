@@ -1,142 +1,244 @@
-//! The 8-bit formats, whose elements share a scale in groups.
+//! The kernels of the formats whose elements share a scale in groups.
 //!
-//! A code is a square root: it stands for `(code * scale / most)^2`, with the code's sign, where `most`
-//! is 127 if it has one and else 255. That spends most codes on small values, and needs no division to
-//! decode. Codes are rounded stochastically, such that the decoded value is unbiased.
+//! A row's last group may be short, and a tile may span rows. So each kernel first gives every element a copy of its
+//! group's scale, and then takes the whole tile in one loop, which knows nothing of rows.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::codec::{BF16, Half, Parts, SIGN};
-use super::kernels::{Ahead, HEAVY, Kernel, Tile, Values};
-use super::lanes::{LaneElement, Lanes, One, in_lanes, vectors};
-use super::noise::{Noise, Seed};
-use crate::compiler::back::tiles::TileOp;
+use super::codec::Parts;
+use super::codings::Coding;
+use super::kernels::{HEAVY, Kernel, TILE, Tile, Values};
+use super::lanes::{Lanes, One, WIDEST, in_lanes, vectors};
+use super::noise::Noise;
+use crate::compiler::back::tiles::{Access, TileOp};
 use crate::compiler::ir::GROUP;
 
-/// Adding this rounds a small number to an integer, and leaves that in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
-/// The bf16 bits of the least and the largest scale, 2^-54 and 2^64, within which nothing overflows.
-const SCALES: (u32, u32) = (0x2480, 0x5f80);
+/// A value for each element or group of a tile, with room for a vector that runs over.
+#[repr(align(64))]
+struct Room<T>(MaybeUninit<[T; TILE + GROUP]>);
 
-#[inline(always)]
-fn most<Code: LaneElement>() -> f32 {
-    if Code::SIGNED { 127.0 } else { 255.0 }
+impl<T> Room<T> {
+    #[inline(always)]
+    fn new() -> Self {
+        Self(MaybeUninit::uninit())
+    }
+
+    #[inline(always)]
+    fn start(&mut self) -> *mut T {
+        self.0.as_mut_ptr().cast()
+    }
 }
 
-#[inline(always)]
-fn size<V: Lanes, Code: LaneElement>(value: V) -> V {
-    if Code::SIGNED { value.abs() } else { value.max(0.0) }
+/// Runs a body for the part of each row that lies in a tile.
+macro_rules! each_row {
+    ($tile:expr, |$range:ident| $body:expr) => {{
+        let (mut start, mut end, row, length) = (0, $tile.row - $tile.column, $tile.row, $tile.length);
+        while start < length {
+            let $range = start..end.min(length);
+            $body;
+            (start, end) = (end, end + row);
+        }
+    }};
 }
 
-/// Runs a body for each group of `$length` elements. For whole ones the compiler sees their length, and unrolls it.
+/// Runs a body for each group of a tile. For whole ones the compiler sees their length, and unrolls it.
 macro_rules! each_group {
-    ($length:expr, |$group:ident, $range:ident| $body:expr) => {
-        for $group in 0..$length / GROUP {
-            let $range = $group * GROUP..$group * GROUP + GROUP;
-            $body;
-        }
-        if !$length.is_multiple_of(GROUP) {
-            let ($group, $range) = ($length / GROUP, $length / GROUP * GROUP..$length);
-            $body;
-        }
-    };
+    ($tile:expr, |$group:ident, $at:ident, $length:ident| $body:expr) => {{
+        let mut $group = 0;
+        each_row!($tile, |row| {
+            let mut $at = row.start;
+            while $at + GROUP <= row.end {
+                let $length = GROUP;
+                $body;
+                ($group, $at) = ($group + 1, $at + GROUP);
+            }
+            if $at < row.end {
+                let $length = row.end - $at;
+                $body;
+                $group += 1;
+            }
+        });
+        $group
+    }};
 }
 
-/// Decodes codes of this type.
-pub struct Load<Code>(PhantomData<Code>);
+/// Writes a value for each element of a group, and perhaps over the start of the next.
+#[inline(always)]
+unsafe fn spread<V: Lanes>(bits: u32, to: *mut u32, length: usize) {
+    for at in vectors::<V>(0..if V::COUNT == 1 { length } else { GROUP }) {
+        // SAFETY: the caller's promise.
+        unsafe { V::int(bits).store(to.add(at)) };
+    }
+}
 
-impl<Code: LaneElement> Kernel for Load<Code> {
+/// Decodes an array.
+pub struct Load<C>(PhantomData<C>);
+
+impl<C: Coding> Kernel for Load<C> {
     #[inline(always)]
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Load(to, access) = *op else { return };
-        let (parts, out, length, mut ahead) = (tile.parts(access), tile.values(to), tile.length, tile.ahead());
-        // SAFETY: the caller's promise.
+        let (parts, mut units, mut unpacked) = (tile.parts(access), Room::<u32>::new(), Room::<u8>::new());
+        let (units, codes) = (units.start(), if C::IS_PACKED { unpacked.start() } else { parts.entry(0, 0) });
+        // SAFETY: the caller's promise, and a tile of a grouped format fits in a room.
         unsafe {
-            each_group!(length, |group, range| {
-                let unit = BF16::widen(*parts.entry(1, group)) * (1.0 / most::<Code>());
-                in_lanes!(V, range, decode::<Code>(parts, unit, out, &mut ahead))
+            each_group!(tile, |group, at, length| {
+                let unit = C::unit(One::load::<u16>(parts.entry(1, group)).shl(16));
+                spread::<V>(unit.0, units.add(at), length)
             });
+            if C::IS_PACKED {
+                repack::<V, false>(tile, parts, codes);
+            }
+            in_lanes!(V, 0..tile.length, decode::<C>(tile, codes.cast(), units, tile.values(to)));
         }
     }
 }
 
 #[inline(always)]
-unsafe fn decode<V: Lanes, Code: LaneElement>(
+unsafe fn decode<V: Lanes, C: Coding>(
     range: Range<usize>,
-    parts: Parts,
-    unit: f32,
+    tile: &Tile<'_>,
+    codes: *const C::Code,
+    units: *const u32,
     out: Values,
-    ahead: &mut Ahead,
 ) {
+    let mut ahead = tile.ahead::<1>();
     for at in vectors::<V>(range) {
         ahead.fetch::<V>();
         // SAFETY: the promise made to the kernel.
-        unsafe {
-            let root = V::load::<Code>(parts.entry(0, at)).to_float().mul(unit);
-            out.set(at, root.mul(if Code::SIGNED { root.abs() } else { root }));
-        }
+        unsafe { out.set(at, C::decode(V::load(codes.add(at)), V::load(units.add(at)))) };
     }
 }
 
-/// Encodes codes of this type.
-pub struct Store<Code>(PhantomData<Code>);
+/// Encodes an array.
+pub struct Store<C>(PhantomData<C>);
 
-impl<Code: LaneElement> Kernel for Store<Code> {
+impl<C: Coding> Kernel for Store<C> {
     #[inline(always)]
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Store(x, access) = *op else { return };
-        let (parts, values, length) = (tile.parts(access), tile.values(x), tile.length);
-        let (seed, mut ahead) = (tile.seed(access.key), tile.ahead());
-        // SAFETY: the caller's promise.
+        let (parts, values, mut unpacked) = (tile.parts(access), tile.values(x), Room::<u8>::new());
+        let codes = if C::IS_PACKED { unpacked.start() } else { parts.entry(0, 0) };
+        let (mut scales, mut of_groups, mut factors) = (Room::<u16>::new(), Room::<u32>::new(), Room::<u32>::new());
+        let (scales, of_groups, factors) = (scales.start(), of_groups.start(), factors.start());
+        // SAFETY: the caller's promise, and a tile of a grouped format fits in a room.
         unsafe {
-            // All scales first, so that their square roots overlap. Each is that of the largest size, rounded up.
-            each_group!(length, |group, range| {
-                let mut largest = 0;
-                in_lanes!(V, range, find_largest::<Code>(values, &mut largest));
-                let root = One(largest as u32).sqrt().0;
-                *parts.entry(1, group) = (root.wrapping_add(0xffff) >> 16).clamp(SCALES.0, SCALES.1) as u16;
+            // As many groups as there are lanes get their scales at once.
+            let mut sizes = [V::int(0); WIDEST];
+            let count = each_group!(tile, |group, at, length| {
+                sizes[group % V::COUNT] = largest::<V, C>(values, at, length, tile.length);
+                if (group + 1) % V::COUNT == 0 {
+                    scale::<V, C>(&sizes, scales.add(group + 1 - V::COUNT), of_groups.add(group + 1 - V::COUNT));
+                }
             });
-            each_group!(length, |group, range| {
-                let per_unit = most::<Code>() / BF16::widen(*parts.entry(1, group));
-                in_lanes!(V, range, encode::<Code>(values, per_unit * per_unit, parts, seed, &mut ahead))
+            if let first = count - count % V::COUNT
+                && first < count
+            {
+                scale::<V, C>(&sizes, scales.add(first), of_groups.add(first));
+            }
+            each_group!(tile, |group, at, length| {
+                *parts.entry(1, group) = *scales.add(group);
+                spread::<V>(*of_groups.add(group), factors.add(at), length)
             });
+            in_lanes!(V, 0..tile.length, encode::<C>(tile, access, values, factors, codes));
+            if C::IS_PACKED {
+                repack::<V, true>(tile, parts, codes);
+            }
         }
     }
 }
 
+/// Lanes, the largest of which is the largest size in a group. It reads nothing from `end` on.
 #[inline(always)]
-unsafe fn find_largest<V: Lanes, Code: LaneElement>(range: Range<usize>, values: Values, largest: &mut i32) {
-    let mut lanes = V::int(0);
-    for at in vectors::<V>(range) {
-        // SAFETY: the promise made to the kernel.
-        lanes = lanes.max_signed(size::<V, Code>(unsafe { values.get(at) }));
+unsafe fn largest<V: Lanes, C: Coding>(values: Values, start: usize, length: usize, end: usize) -> V {
+    let (mut lanes, rest) = (V::int(0), start + length - length % V::COUNT..start + length);
+    // SAFETY: all of these elements are the tile's.
+    unsafe {
+        for at in vectors::<V>(start..rest.start) {
+            lanes = lanes.max_signed(C::size(values.get::<V>(at)));
+        }
+        if !rest.is_empty() && rest.start + V::COUNT <= end {
+            let sizes = C::size(values.get::<V>(rest.start));
+            return lanes.max_signed(V::indices().if_below(rest.len() as u32, sizes, 0));
+        }
+        for at in rest {
+            lanes = lanes.max_signed(C::size(values.get::<One>(at)).0);
+        }
     }
-    *largest = lanes.largest().max(*largest);
+    lanes
+}
+
+/// Writes a scale and a factor for each lane, from what [`largest`] has given for as many groups.
+#[inline(always)]
+unsafe fn scale<V: Lanes, C: Coding>(sizes: &[V; WIDEST], scales: *mut u16, factors: *mut u32) {
+    let (mut sizes, mut count) = (*sizes, V::COUNT);
+    while count > 1 {
+        count /= 2;
+        for n in 0..count {
+            sizes[n] = sizes[2 * n].largest_of_pairs(sizes[2 * n + 1]);
+        }
+    }
+    let scale = C::scale(sizes[0]);
+    // SAFETY: the caller's promise.
+    unsafe {
+        scale.shr(16).store(scales);
+        C::factor(scale).store(factors);
+    }
 }
 
 #[inline(always)]
-unsafe fn encode<V: Lanes, Code: LaneElement>(
+unsafe fn encode<V: Lanes, C: Coding>(
     range: Range<usize>,
+    tile: &Tile<'_>,
+    access: Access,
     values: Values,
-    by: f32,
-    parts: Parts,
-    seed: Seed,
-    ahead: &mut Ahead<HEAVY>,
+    factors: *const u32,
+    codes: *mut u8,
 ) {
-    let mut noise = Noise::<V>::new(seed, range.start);
+    let (mut noise, mut ahead) = (Noise::<V>::new(tile.seed(access.key), range.start), tile.ahead::<HEAVY>());
     for at in vectors::<V>(range) {
         ahead.fetch::<V>();
         // SAFETY: the promise made to the kernel.
-        let value: V = unsafe { values.get(at) };
-        let square = size::<V, Code>(value).mul(by);
-        // Every root under 1 is rounded down to 0, so the floor of 0.25 changes nothing but a GPU's speed.
-        let below = square.max(0.25).sqrt().sub(0.5).add(ROUNDER).sub(ROUNDER);
-        let (gap, excess) = (below.mul_add(2.0, 1.0), below.mul_add(below.xor(SIGN), square));
-        let held = noise.fractions().mul(gap).if_less(excess, below.add(1.0), below).min(most::<Code>());
-        // A second moment above 0 never gets the code 0, under which a first moment would make a huge update.
-        let code = if Code::SIGNED { held.or(value.and(SIGN)) } else { V::int(0).if_less(value, held.max(1.0), held) };
-        // SAFETY: likewise.
-        unsafe { code.add(ROUNDER).store::<Code>(parts.entry(0, at)) };
+        unsafe { C::encode(values.get(at), V::load(factors.add(at)), noise.draw()).store(codes.add(at)) };
+    }
+}
+
+/// Moves a tile's codes between an array, which has two in a byte, and room with a byte for each.
+#[inline(always)]
+unsafe fn repack<V: Lanes, const STORES: bool>(tile: &Tile<'_>, parts: Parts, codes: *mut u8) {
+    let mut bytes = parts.entry::<u8>(0, 0);
+    // SAFETY: the promise made to the kernel.
+    unsafe {
+        if tile.row.is_multiple_of(2) {
+            return in_lanes!(V, 0..tile.length / 2, pairs::<STORES>(bytes, codes.cast()));
+        }
+        each_row!(tile, |row| {
+            in_lanes!(V, 0..row.len() / 2, pairs::<STORES>(bytes, codes.add(row.start).cast()));
+            let (byte, code) = (bytes.add(row.len() / 2), codes.add(row.end - 1));
+            match row.len() % 2 {
+                0 => {}
+                _ if STORES => *byte = *code & 0xf,
+                _ => *code = *byte & 0xf,
+            }
+            bytes = bytes.add(row.len().div_ceil(2))
+        });
+    }
+}
+
+#[inline(always)]
+unsafe fn pairs<V: Lanes, const STORES: bool>(range: Range<usize>, bytes: *mut u8, pairs: *mut u16) {
+    for at in vectors::<V>(range) {
+        // SAFETY: the promise made to the kernel.
+        unsafe {
+            if STORES {
+                let pair = V::load(pairs.add(at)).and(0x0f0f);
+                pair.or(pair.shr(4)).store(bytes.add(at));
+            } else {
+                let byte = V::load(bytes.add(at));
+                byte.or(byte.shl(4)).and(0x0f0f).store(pairs.add(at));
+            }
+        }
     }
 }

@@ -11,8 +11,14 @@ use super::noise::{Noise, Seed};
 use super::reduce::{self, Partial};
 use super::{blend, grouped};
 use crate::compiler::back::tiles::{Access, Addend, Base, Shape, TileOp};
-use crate::compiler::ir::Prim;
+use crate::compiler::ir::{GROUP, Prim};
 use crate::runtime::device::isa::{Isa, Kind};
+
+/// Elements in a tile: enough to pay for an operation's dispatch, and few enough that a loop's registers
+/// stay in the first-level cache.
+pub const TILE: usize = 512;
+/// In place of the length of a row, where that does not matter.
+pub const ENDLESS: usize = 1 << (usize::BITS - 2);
 
 /// How many arrays' parts an operation prefetches if it has much to compute. The others prefetch one.
 pub const HEAVY: usize = 2;
@@ -79,6 +85,9 @@ pub struct Tile<'a> {
     /// Its first element and its first group, in the tensor.
     pub start: usize,
     pub group: usize,
+    /// After how many elements the groups start anew, and where among those the tile starts.
+    pub row: usize,
+    pub column: usize,
     /// The elements of the tensor that lie before this rank's shard.
     pub before: u32,
     pub length: usize,
@@ -89,6 +98,19 @@ pub struct Tile<'a> {
 }
 
 impl Tile<'_> {
+    /// Moves on to the next elements: at most `most`, in whole groups, and none from `end` on. Says whether there are any.
+    #[inline(always)]
+    pub fn advance(&mut self, most: usize, end: usize) -> bool {
+        let in_rows =
+            |column: usize| if column < self.row { (0, column) } else { (column / self.row, column % self.row) };
+        let (rows, column) = in_rows(self.column + self.length);
+        let cut = in_rows(column + most).1 % GROUP;
+        self.group = self.group + rows * self.row.div_ceil(GROUP) + column / GROUP - self.column / GROUP;
+        (self.start, self.column) = (self.start + self.length, column);
+        self.length = (most - cut).min(end - self.start);
+        self.length > 0
+    }
+
     #[inline(always)]
     pub fn ahead<const STREAMS: usize>(&self) -> Ahead<STREAMS> {
         let mut streams = [Stream::default(); STREAMS];
@@ -118,7 +140,11 @@ impl Tile<'_> {
         let ([main, extra], sizes) = (self.parts[array], format.sizes());
         let entry = if format.is_grouped() { self.group } else { self.start };
         let extra = if extra == 0 { self.sink } else { extra + (entry * sizes[1]) as u64 };
-        Parts([main + (self.start * sizes[0]) as u64, extra])
+        let entries = match format.encoding().per_entry {
+            1 => self.start,
+            each => self.start / self.row * self.row.div_ceil(each) + self.column / each,
+        };
+        Parts([main + (entries * sizes[0]) as u64, extra])
     }
 
     /// Notes a lane above `largest`. Magnitudes are ordered as their bits are, with NaN last.
@@ -165,6 +191,8 @@ pub fn compile<K: Kernel>(isa: Isa) -> KernelFn {
         Kind::Avx2 => with!(super::x86::Avx2, "avx2,fma,f16c"),
         #[cfg(target_arch = "x86_64")]
         Kind::Avx512 => with!(super::x86::Avx512, "avx512f"),
+        #[cfg(target_arch = "aarch64")]
+        Kind::Neon => with!(super::neon::Neon),
     }
 }
 

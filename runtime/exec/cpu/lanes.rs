@@ -2,6 +2,9 @@
 
 use super::codec::{F16, Half};
 
+/// The most lanes that a vector has.
+pub const WIDEST: usize = 16;
+
 /// A type that arrays hold.
 pub trait LaneElement: Copy {
     /// Whether it is widened with its sign.
@@ -72,6 +75,14 @@ pub trait Lanes: Copy {
         Self::int(value.to_bits())
     }
 
+    /// Each lane's own number.
+    #[inline(always)]
+    fn indices() -> Self {
+        const INDICES: [u32; WIDEST] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+        // SAFETY: the slice has an entry for each lane.
+        unsafe { Self::load(INDICES[..Self::COUNT].as_ptr()) }
+    }
+
     /// # Safety
     ///
     /// In these four, there must be an entry for each lane.
@@ -133,6 +144,9 @@ pub trait Lanes: Copy {
     /// The largest lane, with its sign.
     fn largest(self) -> i32;
 
+    /// The larger of each two neighbours, with its sign, among its own lanes followed by the other's.
+    fn largest_of_pairs(self, other: Self) -> Self;
+
     /// Whether a shortcut for unsigned lanes up to `limit` should be taken. `false` is always a right answer.
     fn surely_at_most(self, limit: u32) -> bool;
 }
@@ -185,13 +199,13 @@ impl Lanes for One {
     #[inline(always)]
     unsafe fn load<T: LaneElement>(from: *const T) -> Self {
         // SAFETY: the caller's promise.
-        Self(unsafe { *from }.widen())
+        Self(unsafe { from.read_unaligned() }.widen())
     }
 
     #[inline(always)]
     unsafe fn store<T: LaneElement>(self, to: *mut T) {
         // SAFETY: the caller's promise.
-        unsafe { *to = T::narrow(self.0) }
+        unsafe { to.write_unaligned(T::narrow(self.0)) }
     }
 
     #[inline(always)]
@@ -249,6 +263,11 @@ impl Lanes for One {
     #[inline(always)]
     fn largest(self) -> i32 {
         self.0 as i32
+    }
+
+    #[inline(always)]
+    fn largest_of_pairs(self, other: Self) -> Self {
+        self.max_signed(other)
     }
 
     #[inline(always)]

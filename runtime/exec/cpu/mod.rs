@@ -2,14 +2,21 @@
 
 mod blend;
 pub mod codec;
+mod codings;
 mod grouped;
+mod helpers;
 mod ieee;
 mod kernels;
 mod lanes;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod noise;
+mod openmp;
 mod pool;
 mod product;
 mod reduce;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod registers;
 mod sweep;
 mod tile;
 mod whole;
@@ -18,12 +25,14 @@ mod x86;
 
 pub(crate) use ieee::Ieee;
 pub(crate) use noise::fraction;
+pub use openmp::{OpenMp, Parallel};
 pub(crate) use pool::Pool;
 pub use whole::{decode_all, encode_all};
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use self::helpers::lock;
 use self::tile::Code;
 use super::view::View;
 use super::{Collective, Exchange, Executor, matrices};
@@ -122,7 +131,7 @@ impl Executor for Cpu {
     fn set_threads(&mut self, threads: usize) {
         if threads != self.crew.scratch.len() {
             self.crew.scratch = (0..threads).map(|_| Mutex::default()).collect();
-            self.crew.scratch.iter().for_each(|scratch| pool::lock(scratch).fit(&self.phases));
+            self.crew.scratch.iter().for_each(|scratch| lock(scratch).fit(&self.phases));
             self.crew.pool = Pool::new(threads);
         }
     }
@@ -195,7 +204,7 @@ impl Crew {
                         self.pool.each(jobs.count, &|thread, job| {
                             if view.get(products.guard, Level::Tensor, batch.tensors[jobs.matrix(job)], 0) != 0.0 {
                                 // SAFETY: the matrices lie in the arena, and a step's result is none of its operands.
-                                unsafe { jobs.run(job, &mut pool::lock(&scratch[thread]).products) };
+                                unsafe { jobs.run(job, &mut lock(&scratch[thread]).products) };
                             }
                         });
                         Ok(())
@@ -203,7 +212,7 @@ impl Crew {
                 }
                 // These values take less time than it takes to hand them to another thread.
                 Work::Sweep(level @ (Level::Run | Level::Tensor), ref bodies) => {
-                    let values = &mut pool::lock(&scratch[0]).values;
+                    let values = &mut lock(&scratch[0]).values;
                     let jobs = if level == Level::Run { &[Job { tensor: 0, index: 0 }] } else { view.jobs(level) };
                     for (variant, body) in bodies.iter().enumerate() {
                         let has_it = |&n: &usize| level == Level::Run || records[n].variant as usize == variant;
@@ -214,7 +223,7 @@ impl Crew {
                 }
                 Work::Sweep(level, ref bodies) => self.pool.each(view.jobs(level).len(), &|thread, n| {
                     let (tensor, variant, items) = open(level, view.jobs(level)[n]);
-                    let (items, values) = (items.map(|n| (tensor, n)), &mut pool::lock(&scratch[thread]).values);
+                    let (items, values) = (items.map(|n| (tensor, n)), &mut lock(&scratch[thread]).values);
                     // SAFETY: each job runs once, and no two have an item in common.
                     unsafe { sweep::run(view, &bodies[variant], level, items, values) };
                 }),
@@ -225,9 +234,7 @@ impl Crew {
                         let job = jobs[if backwards { jobs.len() - 1 - n } else { n }];
                         let (tensor, variant, pieces) = open(Level::Element, job);
                         // SAFETY: as above.
-                        unsafe {
-                            tile::run(view, &loops[variant], tensor, pieces, &mut pool::lock(&scratch[thread]).tiles)
-                        };
+                        unsafe { tile::run(view, &loops[variant], tensor, pieces, &mut lock(&scratch[thread]).tiles) };
                     });
                 }
             }

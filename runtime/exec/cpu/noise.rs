@@ -3,8 +3,6 @@
 use super::lanes::{Lanes, One};
 use crate::compiler::ir::{GOLDEN, SCRAMBLE};
 
-const INDICES: [u32; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
-
 /// A key, and the index of an element in its whole tensor.
 #[derive(Clone, Copy)]
 pub struct Seed {
@@ -22,8 +20,7 @@ impl<V: Lanes> Noise<V> {
     /// Starts `at` elements after the seed's.
     #[inline(always)]
     pub fn new(Seed { key, index }: Seed, at: usize) -> Self {
-        // SAFETY: the slice has an entry for each lane.
-        let lanes = unsafe { V::load(INDICES[..V::COUNT].as_ptr()) };
+        let lanes = V::indices();
         Self { key: V::int(key), spread: lanes.times(GOLDEN).plus(index.wrapping_add(at as u32).wrapping_mul(GOLDEN)) }
     }
 
@@ -44,12 +41,13 @@ impl<V: Lanes> Noise<V> {
     }
 }
 
+/// Random bits as numbers in `[0, 1)`.
 #[inline(always)]
-fn fractions<V: Lanes>(noise: V) -> V {
+pub fn fractions<V: Lanes>(noise: V) -> V {
     noise.to_float().mul(1.0 / 16_777_216.0)
 }
 
-/// Random bits as a number in `[0, 1)`.
+/// The same for one number.
 pub fn fraction(noise: u32) -> f32 {
     fractions(One(noise)).value()
 }

@@ -1,118 +1,55 @@
-//! Threads that share a list of jobs with their caller.
-//!
-//! The usual pools allocate as they queue work, and leave the calling thread idle. A step may not
-//! allocate, and is often so short that it should not wait for a sleeping thread either.
+//! Shares a list of jobs between the calling thread and others.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Mutex};
 
 use super::Ieee;
+use super::helpers::{Helpers, lock};
+use super::openmp::OpenMp;
 
-/// Takes a lock. No code here leaves its data half changed, so a panic elsewhere does not matter.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[derive(Default)]
-struct Board {
-    /// Takes jobs until there are none. It is there only while `Pool::each` is waiting for it.
-    task: Option<&'static (dyn Fn(usize) + Sync)>,
-    /// Counts tasks, so that a helper joins each only once.
-    round: u64,
-    working: usize,
-    panic: Option<Box<dyn std::any::Any + Send>>,
-    closed: bool,
-}
-
-#[derive(Default)]
-struct Shared {
-    board: Mutex<Board>,
-    posted: Condvar,
-    ended: Condvar,
-}
-
-/// The helpers of one calling thread.
+/// A number of threads. They are a framework's where it has [lent](OpenMp::lend) them, and else the process's helpers.
 pub struct Pool {
-    shared: Arc<Shared>,
-    helpers: Vec<JoinHandle<()>>,
-    /// The process that has the helpers. A forked child has none of them.
-    process: u32,
+    threads: usize,
+    helpers: Option<Arc<Helpers>>,
 }
 
 impl Pool {
-    /// Starts `threads - 1` helpers, or as many as the system allows.
+    /// It starts no thread until one is needed.
     pub fn new(threads: usize) -> Self {
-        let shared = Arc::new(Shared::default());
-        let start = |thread: usize| {
-            let shared = shared.clone();
-            std::thread::Builder::new().name(format!("recipe-{thread}")).spawn(move || shared.help(thread)).ok()
-        };
-        Self { helpers: (1..threads).map_while(start).collect(), shared, process: std::process::id() }
+        Self { threads, helpers: None }
     }
 
-    /// Calls `work(thread, job)` once for each job below `jobs`. The caller is thread 0.
+    /// Calls `work(thread, job)` once for each job below `jobs`. Calls that run at once have different `thread`s.
     pub fn each(&mut self, jobs: usize, work: &(dyn Fn(usize, usize) + Sync)) {
-        let next = AtomicUsize::new(0);
-        let task = |thread: usize| {
-            while let job = next.fetch_add(1, Ordering::Relaxed)
-                && job < jobs
-            {
-                work(thread, job);
+        let threads = self.threads.min(jobs);
+        if threads < 2 {
+            return (0..jobs).for_each(|job| work(0, job));
+        }
+        let (joined, next, panic) = (AtomicUsize::new(0), AtomicUsize::new(0), Mutex::new(None));
+        let task = || {
+            let (thread, _ieee) = (joined.fetch_add(1, Ordering::Relaxed), Ieee::enter());
+            let take_jobs = || {
+                while thread < threads
+                    && let job = next.fetch_add(1, Ordering::Relaxed)
+                    && job < jobs
+                {
+                    work(thread, job);
+                }
+            };
+            if let Err(cause) = catch_unwind(AssertUnwindSafe(take_jobs)) {
+                *lock(&panic) = Some(cause);
             }
         };
-        if jobs < 2 || self.helpers.is_empty() {
-            return task(0);
+        match OpenMp::lent() {
+            Some(team) => team.run(&task),
+            None => {
+                self.helpers.take_if(|helpers| helpers.are_gone());
+                self.helpers.get_or_insert_with(Helpers::shared).run(threads - 1, &task);
+            }
         }
-        let shared = &*self.shared;
-        let mut board = lock(&shared.board);
-        // SAFETY: the task is taken down, and its helpers waited for, before this function returns.
-        board.task =
-            Some(unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static (dyn Fn(usize) + Sync)>(&task) });
-        board.round += 1;
-        drop(board);
-        shared.posted.notify_all();
-
-        let own = catch_unwind(AssertUnwindSafe(|| task(0)));
-        let mut board = lock(&shared.board);
-        board.task = None;
-        let mut board =
-            shared.ended.wait_while(board, |board| board.working > 0).unwrap_or_else(PoisonError::into_inner);
-        if let Some(panic) = board.panic.take().or(own.err()) {
-            resume_unwind(panic);
+        if let Some(cause) = lock(&panic).take() {
+            resume_unwind(cause);
         }
-    }
-}
-
-impl Shared {
-    fn help(&self, thread: usize) {
-        let _ieee = Ieee::enter();
-        let (mut board, mut joined) = (lock(&self.board), 0);
-        while !board.closed {
-            let Some(task) = board.task.filter(|_| board.round != joined) else {
-                board = self.posted.wait(board).unwrap_or_else(PoisonError::into_inner);
-                continue;
-            };
-            joined = board.round;
-            board.working += 1;
-            drop(board);
-            let result = catch_unwind(AssertUnwindSafe(|| task(thread)));
-            board = lock(&self.board);
-            board.panic = board.panic.take().or(result.err());
-            board.working -= 1;
-            self.ended.notify_one();
-        }
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        if self.process != std::process::id() {
-            return self.helpers.drain(..).for_each(std::mem::forget);
-        }
-        lock(&self.shared.board).closed = true;
-        self.shared.posted.notify_all();
-        self.helpers.drain(..).for_each(|helper| _ = helper.join());
     }
 }

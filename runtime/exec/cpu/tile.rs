@@ -3,21 +3,18 @@
 use std::ops::Range;
 
 use super::TILING;
-use super::kernels::{self, HEAVY, KernelFn, Stream, Tile};
+use super::kernels::{self, ENDLESS, HEAVY, KernelFn, Stream, TILE, Tile};
 use super::reduce::Partial;
 use crate::compiler::back::choices::without_choices;
 use crate::compiler::back::tiles::{self, Register, TileOp, TileProgram};
 use crate::compiler::back::wide::with_split_factors;
-use crate::compiler::ir::{Array, DivergenceCheck, Domain, GROUP, Level, Role, is_wide, split_factor};
+use crate::compiler::ir::{Array, DivergenceCheck, Domain, Level, Role, is_wide, split_factor};
 use crate::compiler::plan::{self, Fold, Location, Loop, ScalarOperand};
 use crate::runtime::device::isa::Isa;
 use crate::runtime::exec::view::View;
 use crate::runtime::layout::geometry::Piece;
 
-/// Elements in a tile: enough to pay for an operation's dispatch, and few enough that a loop's registers
-/// stay in the first-level cache.
-const TILE: usize = 512;
-/// The same for a loop that only reduces a single array, and has less to do for each element.
+/// [`TILE`] for a loop that only reduces a single array, and has less to do for each element.
 const LONG_TILE: usize = 2048;
 /// How many elements ahead memory is asked for.
 const DISTANCE: usize = 1024;
@@ -40,6 +37,8 @@ pub struct Code {
     /// The registers that lie in arrays, and so move from tile to tile.
     moving: Vec<usize>,
     tile: usize,
+    /// Whether it has an array of a grouped format.
+    is_grouped: bool,
     /// Shorter code, for tensors where these values are all 0.
     plain: Option<(Vec<ScalarOperand>, Box<Code>)>,
     /// Longer code, for pieces in which a factor is wide.
@@ -126,7 +125,9 @@ impl Code {
     fn alone(code: &Loop, arrays: &[Array], isa: Isa) -> Self {
         let program = tiles::compile(code, arrays);
         let lies_in_array = |&x: &usize| matches!(program.registers[x], Register::Value(Location::Array(_)));
+        let is_grouped = code.arrays().iter().any(|&array| arrays[array].format.is_grouped());
         Self {
+            is_grouped,
             guard: code.guard,
             domain: code.domain,
             columns: code.loads().filter(|&array| arrays[array].level == Level::Column).collect(),
@@ -141,7 +142,7 @@ impl Code {
             kernels: program.ops.iter().map(|op| kernels::choose(op, isa)).collect(),
             streams: share_streams(code, arrays, &program.ops),
             moving: (0..program.registers.len()).filter(lies_in_array).collect(),
-            tile: if code.puts.is_empty() && code.arrays().len() == 1 { LONG_TILE } else { TILE },
+            tile: if code.puts.is_empty() && code.arrays().len() == 1 && !is_grouped { LONG_TILE } else { TILE },
             plain: None,
             wide: None,
             refresh: [false, true].map(|is_first| Refresh::new(&program, &code.factors(), is_first)),
@@ -167,7 +168,11 @@ impl Code {
 fn share_streams(code: &Loop, arrays: &[Array], ops: &[TileOp]) -> Vec<[usize; 4]> {
     let parts = code.arrays().into_iter().filter(|&array| arrays[array].level == Level::Element).flat_map(|array| {
         let Array { format, role, .. } = arrays[array];
-        let streamed = if format.is_grouped() || role == Role::Preview { 1 } else { 2 };
+        let streamed = match format.encoding().per_entry {
+            1 if format.is_grouped() || role == Role::Preview => 1,
+            1 => 2,
+            _ => 0,
+        };
         let sizes = format.sizes().into_iter().enumerate().take(streamed);
         sizes.filter(|&(_, size)| size > 0).map(move |(part, size)| [array, part, size])
     });
@@ -283,7 +288,7 @@ impl Scratch {
         }
         self.partials[..code.folds.len()].fill(Partial::default());
         let longest = if code.domain == Domain::Block {
-            code.tile.min(view.records()[tensor].segment as usize)
+            code.tile.min(piece.length.max(view.records()[tensor].segment as usize))
         } else {
             code.tile
         };
@@ -305,7 +310,10 @@ impl Scratch {
         let sink = room.wrapping_add((self.room.len() - 1) * TILE) as u64;
         let Self { registers, parts, streams, uniforms, keys, partials, .. } = self;
         let (Piece { start, group, .. }, before) = (piece, view.records()[tensor].elements_before);
+        let row = if code.is_grouped { view.records()[tensor].segment as usize } else { ENDLESS };
         Tile {
+            row,
+            column: if code.is_grouped { start % row } else { 0 },
             registers,
             parts,
             sink,
@@ -329,11 +337,15 @@ impl Scratch {
 /// The loops must be the tensor's own in the pass that is due, the pieces one job and this thread's alone, and
 /// the scratch fitted to the loops.
 pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
+    // Only their groups make such rows pieces of their own, so a job's can run as one.
+    let items = view.records()[tensor].items;
+    let are_alike = items[Level::Row as usize] + items[Level::Block as usize] + items[Level::Column as usize] == 0;
     for (forms, usual) in loops.iter().filter_map(|code| Some((code, code.for_tensor(view, tensor)?))) {
         let (mut is_prepared, mut last_block) = (false, None);
+        let joined = if are_alike && usual.domain == Domain::Block { pieces.len().max(1) } else { 1 };
         let has_columns = !usual.columns.is_empty() || !usual.partials.is_empty();
         let job = if has_columns { pieces.start / view.records()[tensor].pieces_per_job as usize } else { 0 };
-        for index in pieces.clone() {
+        for index in pieces.clone().step_by(joined) {
             let around = Around::new(view, tensor, index);
             let (mut code, mut first) = (usual, !std::mem::replace(&mut is_prepared, true));
             if scratch.fetch_uniforms(around, usual, first)
@@ -342,7 +354,8 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
                 (code, first, is_prepared) = (wide, true, false);
                 scratch.fetch_uniforms(around, wide, true);
             }
-            let piece = around.locate(code.domain, index);
+            let mut piece = around.locate(code.domain, index);
+            piece.length *= joined;
             if has_columns {
                 let starts_strip = last_block.replace(around.block) != Some(around.block);
                 // SAFETY: the caller's promise.
@@ -350,8 +363,7 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
             }
             let mut tile = scratch.prepare(around, code, first, piece);
             let (end, streams) = (piece.start + piece.length, tile.streams);
-            while tile.start < end {
-                tile.length = code.tile.min(end - tile.start);
+            while tile.advance(code.tile, end) {
                 for ((op, kernel), streams) in
                     code.program.ops.iter().zip(&code.kernels).zip(streams.chunks_exact(HEAVY))
                 {
@@ -359,8 +371,7 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
                     // SAFETY: the tile lies within the piece, and the back end lets no operation set an operand.
                     unsafe { kernel(op, &mut tile) };
                 }
-                code.moving.iter().for_each(|&x| tile.registers[x] += 4 * code.tile);
-                (tile.start, tile.group) = (tile.start + code.tile, tile.group + code.tile / GROUP);
+                code.moving.iter().for_each(|&x| tile.registers[x] += 4 * tile.length);
             }
             if let Some(DivergenceCheck { earlier, sound }) = code.watch
                 && (tile.diverged.get() || around.get(sound) == 0.0)
@@ -370,8 +381,12 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
             }
             for (fold, &partial) in code.folds.iter().zip(&code.program.partials) {
                 let plan::Partial::Cell(cell) = fold.into else { continue };
-                // SAFETY: it is this piece's own cell.
-                unsafe { *view.cell(Level::Element, cell, tensor, index) = tile.partials[partial].result(fold.kind) };
+                let cells = view.cell(Level::Element, cell, tensor, index);
+                // SAFETY: they are these pieces' own cells. A 0 adds nothing to any reduction.
+                unsafe {
+                    *cells = tile.partials[partial].result(fold.kind);
+                    (1..joined).for_each(|n| *cells.add(n) = 0.0);
+                }
             }
         }
     }

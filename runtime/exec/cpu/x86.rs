@@ -8,50 +8,13 @@
 use std::arch::x86_64::*;
 
 use super::lanes::{LaneElement, Lanes, Operand};
+use super::registers::{cast, choices, instructions, read, write};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256i);
 
 #[derive(Clone, Copy)]
 pub struct Avx512(__m512i);
-
-/// The operations that are one instruction.
-macro_rules! instructions {
-    ($($name:ident($($operand:ident),*) => $instruction:ident;)+) => {$(
-        #[inline(always)]
-        fn $name(self $(, $operand: impl Operand<Self>)*) -> Self {
-            Self(cast(unsafe { $instruction(cast(self.0) $(, cast($operand.lanes().0))*) }))
-        }
-    )+};
-}
-
-/// The operations that are a comparison, and then the type's `blend`.
-macro_rules! choices {
-    ($($name:ident($a:ident, $b:ident) => $mask:expr;)+) => {$(
-        #[inline(always)]
-        fn $name(self, other: impl Operand<Self>, yes: impl Operand<Self>, no: impl Operand<Self>) -> Self {
-            let ($a, $b) = (self.0, other.lanes().0);
-            Self::blend(cast(unsafe { $mask }), yes.lanes(), no.lanes())
-        }
-    )+};
-}
-
-/// A register as another type of register.
-#[inline(always)]
-fn cast<A: Copy, B>(register: A) -> B {
-    const { assert!(size_of::<A>() == size_of::<B>()) };
-    unsafe { std::mem::transmute_copy(&register) }
-}
-
-#[inline(always)]
-unsafe fn read<T, Register>(from: *const T) -> Register {
-    unsafe { from.cast::<Register>().read_unaligned() }
-}
-
-#[inline(always)]
-unsafe fn write<T, Register>(to: *mut T, register: Register) {
-    unsafe { to.cast::<Register>().write_unaligned(register) }
-}
 
 impl Avx2 {
     #[inline(always)]
@@ -149,6 +112,15 @@ impl Lanes for Avx2 {
             let four = _mm_max_epi32(_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));
             let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b1110>(four));
             _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn largest_of_pairs(self, other: Self) -> Self {
+        unsafe {
+            let (a, b) = (cast(self.0), cast(other.0));
+            let (even, odd) = (_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b));
+            Self(_mm256_permute4x64_epi64::<0xd8>(_mm256_max_epi32(cast(even), cast(odd))))
         }
     }
 
@@ -251,6 +223,14 @@ impl Lanes for Avx512 {
     #[inline(always)]
     fn largest(self) -> i32 {
         unsafe { _mm512_reduce_max_epi32(self.0) }
+    }
+
+    #[inline(always)]
+    fn largest_of_pairs(self, other: Self) -> Self {
+        let (a, b, even) = (self.0, other.0, Self::indices().shl(1));
+        Self(unsafe {
+            _mm512_max_epi32(_mm512_permutex2var_epi32(a, even.0, b), _mm512_permutex2var_epi32(a, even.plus(1).0, b))
+        })
     }
 
     #[inline(always)]

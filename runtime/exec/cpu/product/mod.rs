@@ -38,6 +38,8 @@ fn kernel(isa: Isa, operands: DType) -> TileFn {
         }
         #[cfg(target_arch = "x86_64")]
         (Kind::Avx512, _) => with!(super::x86::Avx512, 12, 2, false, "avx512f"),
+        #[cfg(target_arch = "aarch64")]
+        (Kind::Neon, _) => with!(super::neon::Neon, 6, 4, false),
     }
 }
 

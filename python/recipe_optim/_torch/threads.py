@@ -1,0 +1,22 @@
+"""Has the native step run on torch's own threads, where those are OpenMP's."""
+
+import ctypes
+import os
+from functools import cache, partial
+
+import torch
+
+from .. import _native
+
+_IMPORTED_BY = os.getpid()
+
+
+@cache
+def lend_threads() -> None:
+    """A forked child is left out: the runtime would wait there for threads that only the parent has."""
+    if os.name != "posix" or os.getpid() != _IMPORTED_BY or not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+        return
+    # The search takes in the libraries that this one links to.
+    if (parallel := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)) is not None:
+        os.register_at_fork(after_in_child=partial(_native.use_openmp, 0))
+        _native.use_openmp(ctypes.cast(parallel, ctypes.c_void_p).value or 0)
