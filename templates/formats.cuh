@@ -46,7 +46,7 @@ template <class T, u32 BYTES> struct Split {
 // Codes of the square root, with a bf16 scale for each GROUP.
 template <bool SIGNED, u32 BITS> struct Root {
     static constexpr u32 MAIN = 1, EXTRA = 2, PER_ENTRY = 8 / BITS, BIAS = SIGNED << (BITS - 1);
-    static constexpr bool GROUPED = true;
+    static constexpr bool GROUPED = true, DITHERED = BITS == 4;
     static constexpr float MOST = (1 << (BITS - SIGNED)) - 1, ROUNDER = 0x1.8p23f;
     static FN float size(float x) { return SIGNED ? fabsf(x) : x > 0.0f ? x : 0.0f; }
 
@@ -76,7 +76,7 @@ template <bool SIGNED, u32 BITS> struct Root {
 template <bool SIGNED> struct Float8 {
     static constexpr u32 MAIN = 1, EXTRA = 2, PER_ENTRY = 1;
     static constexpr u32 SHIFT = 19 + SIGNED, MOST = SIGNED ? 0x7e : 0xff, REBIAS = 120u << 23;
-    static constexpr bool GROUPED = true;
+    static constexpr bool GROUPED = true, DITHERED = true;
     static FN float size(float x) { return Root<SIGNED, 8>::size(x); }
 
     // The least scale is 2^-126, and the largest 2^119.
@@ -92,7 +92,7 @@ template <bool SIGNED> struct Float8 {
     static FN u32 encode(float x, float per_unit, u32 noise) {
         const float scaled = size(x) * per_unit;
         const u32 fixed = __float_as_uint(fmaxf(scaled, fmaf(scaled, 0.5f, 0x1p-7f))) - REBIAS;
-        const u32 held = min((fixed + (noise & ((1u << SHIFT) - 1))) >> SHIFT, MOST);
+        const u32 held = min((fixed + (noise >> (24 - SHIFT))) >> SHIFT, MOST);
         return SIGNED ? held | ((__float_as_uint(x) >> 24) & 0x80) : max(held, u32(x > 0.0f));
     }
 };
@@ -206,7 +206,9 @@ template <class F, bool STREAMED> struct Stream {
             const u32 bits = F::scale(size);
             const float per_unit = F::per_unit(bits);
             if (n == 0) return;
-            for (u32 e = 0; e < 4; ++e) x.main.set(e, F::encode(values[e], per_unit, noise(key, first + i + e)));
+            for (u32 e = 0; e < 4; ++e) {
+                x.main.set(e, F::encode(values[e], per_unit, F::DITHERED ? dither(key, first + i + e) : noise(key, first + i + e)));
+            }
             if (i % GROUP == 0) at<u16>(extra, i / GROUP) = bits;
         } else {
             if (n == 0) return;

@@ -74,6 +74,7 @@ FN u32 scramble(u32 x) {
 
 FN double mix(double key, double value) { return scramble((scramble(u32(key)) + 0x9e3779b9u) ^ u32(value)); }
 FN u32 noise(u32 key, u32 index) { return scramble(index * 0x9e3779b9u ^ key) >> 8; }
+FN u32 dither(u32 key, u32 index) { return (index * 0x9e3779b9u + key) >> 8; }
 FN float fraction(u32 noise) { return float(noise) * 0x1p-24f; }
 FN double from_bits(double bits) { return __uint_as_float(u32(bits)); }
 

@@ -21,12 +21,14 @@ from contenders import (
     CpuAdam,
     CpuAdamAlone,
     Folded,
+    FourBit,
     Package,
     Recipe,
     Torch,
     adam_mini,
     bitsandbytes,
     flashoptim,
+    torchao,
 )
 from measure import race
 
@@ -49,16 +51,14 @@ def races(device: str) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
     for workload in ["gpt2", "tiny", *(["llama"] if device == "cuda" else [])]:
         yield "Muon", workload, "fp32", matrices.muons(device)
         yield "Adafactor", workload, "fp32", matrices.adafactors()
-    small = {
-        "recipe, int8 state": partial(Recipe, state="int8", master="24bit"),
-        "recipe, bf16 state": partial(Recipe, state="bf16"),
-        "recipe, fp32 state": Recipe,
-    }
+    small = {f"recipe, {own} state": partial(Recipe, state=own) for own in ("fp32", "bf16", "fp8", "int8")}
+    small |= {"recipe, int4 state": FourBit, "bitsandbytes": partial(Package, make=bitsandbytes)}
+    small |= {f"torchao, {own}": partial(Package, make=partial(torchao, kind=own)) for own in ("8bit", "Fp8")}
     if device == "cuda":
         # Each contender holds up to 22 GB.
         yield "AdamW", "llama", "fp32", strong
         yield "AdamW", "llama", "fp16", strong
-        small |= {"FlashOptim": partial(Package, make=flashoptim), "bitsandbytes": partial(Package, make=bitsandbytes)}
+        small |= {"FlashOptim": partial(Package, make=flashoptim)}
     yield "Small state", "gpt2", "bf16", small
     if device == "cpu":
         # All that the host does for an offloaded model.
@@ -99,6 +99,7 @@ def main() -> None:
     parser.add_argument(
         "--train", choices=["llama", "small", "tiny"], help="time whole training steps of this model instead"
     )
+    parser.add_argument("--finetune", metavar="MODEL", help="time whole fine-tuning steps of this model instead")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--out", type=Path, default=Path("runs/peers"), help="the folder for the JSON and the chart")
     args = parser.parse_args()
@@ -117,6 +118,12 @@ def main() -> None:
 
         results["training"] = training.race(args.train, args.device, args.rounds)
         training.show(results["training"])
+        return save()
+    if args.finetune:
+        import finetune
+
+        results["finetune"] = finetune.race(args.finetune, args.device, args.rounds)
+        finetune.show(results["finetune"])
         return save()
     for rule, workload, dtype, makers in races(args.device):
         if args.only.search(title := f"{rule}, {workload}, {dtype}"):

@@ -13,6 +13,10 @@ ADAM: dict[str, Any] = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 1e-4, "weight_d
 MAX_NORM, GROWTH_INTERVAL = 1.0, 10**6
 
 
+class Unavailable(Exception):
+    """A contender cannot run on this device."""
+
+
 class Contender:
     """A model of its own, and a step that returns the gradients' norm."""
 
@@ -57,6 +61,14 @@ class Recipe(Contender):
     def step(self) -> Tensor:
         self.optimizer.step()
         return self.norm
+
+
+class FourBit(Recipe):
+    #: Its moments are rounded by up to a quarter.
+    latitude = 0.15
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job, state="int4")
 
 
 class Torch(Contender):
@@ -205,7 +217,14 @@ def flashoptim(named: dict[str, Any]) -> torch.optim.Optimizer:
     return FlashAdamW(named.values(), **ADAM)
 
 
-def bitsandbytes(named: dict[str, Any]) -> torch.optim.Optimizer:
+def bitsandbytes(named: dict[str, Any], hypers: dict[str, Any] = ADAM) -> torch.optim.Optimizer:
     from bitsandbytes.optim import AdamW8bit
 
-    return AdamW8bit(named.values(), **ADAM)
+    return AdamW8bit(named.values(), **hypers)
+
+
+def torchao(named: dict[str, Any], hypers: dict[str, Any] = ADAM, kind: str = "8bit") -> torch.optim.Optimizer:
+    from torchao import optim
+
+    opt: torch.optim.Optimizer = getattr(optim, f"AdamW{kind}")(named.values(), **hypers)
+    return opt

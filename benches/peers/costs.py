@@ -1,6 +1,7 @@
 """The step's own costs: how it grows, the host's time, scratch memory and the first step."""
 
 import gc
+import itertools
 import json
 import os
 import statistics
@@ -8,11 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from contenders import Recipe
 from measure import medians, peak_memory, wait
+from recipe_optim import RecipeOptimizer
 from workloads import Job, Shapes, named, uniform
 
 
@@ -75,10 +79,30 @@ def _first_step(device: str) -> dict[str, float]:
     return {"set-up": times[0] - times[1], **zeros}
 
 
+def edits(device: str, rounds: int) -> dict[str, float]:
+    """Milliseconds of a step on `lora`, of `opt.set` beside it, and of 300 calls of `add_param_group`."""
+    own, rates = ours(named("lora", device), device), itertools.count(1)
+    runs = {"step": own.step, "set": lambda: own.optimizer.set("optimizer.lr", 1e-4 * next(rates))}
+    own.restore()
+    own.step()
+    times = medians(device, {name: (own.restore, run) for name, run in runs.items()}, rounds)
+
+    def add_groups(make: Callable[[Any], torch.optim.Optimizer]) -> None:
+        opt = make([torch.ones(4, device=device, requires_grad=True)])
+        for _ in range(300):
+            opt.add_param_group({"params": [torch.ones(4, device=device, requires_grad=True)]})
+
+    makers = {"groups": partial(RecipeOptimizer, recipe="adam_fp32", steps=10), "torch's groups": torch.optim.AdamW}
+    return times | medians(
+        device, {name: (lambda: None, partial(add_groups, make)) for name, make in makers.items()}, 3
+    )
+
+
 def all_costs(device: str, rounds: int) -> dict[str, Any]:
     return {
         "growth": growth(device, rounds),
         "host_us": {tensors: host_time(device, tensors, rounds) for tensors in (1, 400, 4000)},
+        "edits_ms": edits(device, rounds),
         "scratch_share": scratch_share(device),
         "first_step_ms": first_step(device),
     }

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod finish;
+mod hints;
 mod recipes;
 mod step;
 mod tensors;

@@ -7,6 +7,9 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCFunction, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, ffi, intern};
 use recipe::RawParam;
+use smallvec::SmallVec;
+
+use crate::hints::Hints;
 
 /// DLPack's `DLTensor`.
 #[repr(C)]
@@ -77,8 +80,8 @@ fn inspect<T>(tensor: &Bound<'_, PyAny>, look: impl FnOnce(u64, [i64; 2], &[i64]
 /// All that decides which bytes are a tensor's elements, but for its address.
 pub struct Layout {
     keys: [i64; 2],
-    /// Each axis's length and stride.
-    axes: Vec<[i64; 2]>,
+    /// Each axis's length and stride. A matrix's lie within, which spares a check the wait for another cache line.
+    axes: SmallVec<[[i64; 2]; 2]>,
 }
 
 impl Layout {
@@ -124,6 +127,7 @@ pub struct Tensors {
     /// This step's gradients.
     pub held: Vec<Py<PyAny>>,
     sources: Vec<GradSource>,
+    hints: Hints,
     /// The types of tensor that hold their own elements.
     plain: Py<PyTuple>,
 }
@@ -177,7 +181,13 @@ fn may_be_freed(tensor: &Bound<'_, PyAny>, address: u64) -> bool {
 impl Tensors {
     #[new]
     fn new(count: usize, plain: Py<PyTuple>) -> Self {
-        Self { addresses: vec![RawParam::new(0, None); count], held: vec![], sources: vec![], plain }
+        Self {
+            addresses: vec![RawParam::new(0, None); count],
+            held: vec![],
+            sources: vec![],
+            hints: Hints::default(),
+            plain,
+        }
     }
 
     /// Gives a parameter's addresses. A gradient's is 0 if there is none.
@@ -200,6 +210,7 @@ impl Tensors {
         let (mut layout, value) = Layout::of(value)?;
         layout.keys[0] = Layout::of(kind)?.0.keys[0];
         self.lend(position, value, 0)?;
+        self.hints.push_tensor(param.bind(kind.py()));
         self.sources.push(GradSource { position, param, value, layout, placements });
         Ok(())
     }
@@ -217,7 +228,7 @@ impl Tensors {
                 found.map_or(&[][..], |n| &self.sources[n..=n])
             }
         };
-        for source in sources {
+        for source in self.hints.along(sources) {
             let grad = source.param.bind(py).getattr(intern!(py, "grad"))?;
             let address = if grad.is_none() { Some(0) } else { source.in_place(&grad, self.plain.bind(py)) };
             if address.is_none() {

@@ -16,7 +16,7 @@ pub use super::checkpoint::variables::{
 };
 pub use super::device::allocator::{Allocation, ExternalAllocator};
 pub use super::device::memory::ask_for_huge_pages;
-pub use super::exec::cpu::{OpenMp, Parallel};
+pub use super::exec::cpu::{OpenMp, Parallel, prefetch};
 pub use super::layout::footprint::require_host_memory;
 use super::layout::parts::Part;
 use super::optimizer::builder::OptimizerBuilder;

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import save_model
 
 PEERS = Path(__file__).parents[2] / "benches" / "peers"
 
@@ -27,6 +28,17 @@ def test_it_times_training_steps(device, tmp_path):
     rows = json.loads((tmp_path / f"{device}.json").read_text())["training"]["contenders"]
     assert rows["FSDP2"]["median_ms"] > 0
     assert rows["release"]["bytes"]["in_a_step"] < rows["offload"]["bytes"]["in_a_step"]
+
+
+def test_it_times_a_fine_tune(device, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(PEERS)
+    import finetune
+
+    save_model(tmp_path, "llama", context=512, hidden=64)
+    monkeypatch.setattr(finetune, "CONTENDERS", {k: v for k, v in finetune.CONTENDERS.items() if "8-bit" not in k})
+    found = finetune.race(str(tmp_path), device, 2)
+    peaks = {kind: [rows[f"recipe, {own} state"]["peak_mb"] for own in ("fp8", "fp32")] for kind, rows in found.items()}
+    assert peaks["full"][0] < peaks["full"][1] and found["LoRA"]["torch fused"]["tokens_per_s"] > 0
 
 
 def test_a_contender_that_forgets_to_clip_is_caught(monkeypatch):

@@ -120,7 +120,7 @@ def test_small_updates_add_up_in_the_master():
     assert opt.master_weights()["#0"].item() == approx(0.9, rel=1e-5)
 
 
-@pytest.mark.parametrize("state", ["bf16", "int8"])
+@pytest.mark.parametrize("state", ["bf16", "int8", "fp8"])
 def test_a_small_second_moment_decays(state):
     p = ones(64, 128)
     opt = optimizer([p], precision={"state": state})
@@ -290,7 +290,7 @@ def test_the_growth_count_is_resumed():
 
 
 @pytest.mark.parametrize("how", ["schedule", "reset_state", "clear"])
-@pytest.mark.parametrize("state", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("state", ["fp32", "bf16", "int8", "fp8", "int4"])
 def test_a_zero_reset_starts_afresh(state, how):
     p = ones(64, 128)
     opt = optimizer([p], precision={"state": state}, reset=how == "schedule" and {"at": [5]})

@@ -8,6 +8,8 @@ import torch
 from common import bits, custom, ones, optimizer, step
 from pytest import approx
 from recipe_optim import ParameterError, RecipeError, RecipeOptimizer, RecipeWarning
+from recipe_optim._step import controller
+from torch import nn
 from torch.optim import lr_scheduler
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -334,3 +336,53 @@ def test_torchs_state_in_another_order_is_refused_with_a_remedy():
     opt = optimizer([{"params": group["params"]} for group in groups], "adamw")
     opt.load_state_dict(peer.state_dict())
     assert torch.equal(opt.state[model[0].bias]["exp_avg"], peer.state[model[0].bias]["exp_avg"])
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_new_number_reaches_a_bound_step_without_binding_it_again(keeps, monkeypatch):
+    params = {name: ones(2) for name in "abc"}
+    opt = optimizer(params, "sgd", 1, clip={"rule": "value"}, group=[{"match": "c", "lr_scale": 2}], keep_groups=keeps)
+    step(opt, dict.fromkeys(params.values(), 0))
+    monkeypatch.setattr(type(opt._controller), "lay_out_with", None)
+    opt.set("optimizer.lr", 0.5)
+    opt.set("clip.limit", 0.25)
+    step(opt, dict.fromkeys(params.values(), 1))
+    assert [p[0].item() for p in params.values()] == [0.875, 0.875, 0.75]
+
+
+def test_a_number_that_would_split_a_bound_group_is_refused():
+    params = {name: ones(2) for name in "abc"}
+    opt = optimizer(params, "sgd", 1, group=[{"match": "c", "lr": 1}])
+    step(opt, dict.fromkeys(params.values(), 0))
+    with pytest.raises(RecipeError, match="would split"):
+        opt.set("optimizer.lr", 0.5)
+    step(opt, dict.fromkeys(params.values(), 1))
+    assert [p[0].item() for p in params.values()] == [0, 0, 0]
+
+
+def test_a_setting_per_run_must_change_in_all_groups():
+    body = "state speed per run = 1; speed = gain * speed; param = param - lr * speed * grad"
+    opt = custom([{"params": [a := ones(1)]}, {"params": [b := ones(1)]}], body, "lr = 1, gain = 2 per run")
+    step(opt, {a: 1, b: 1})
+    opt.param_groups[1]["gain"] = 3
+    with pytest.raises(RecipeError, match="`gain` is 2.* for some parameters and 3"):
+        opt.step()
+    opt.param_groups[0]["gain"] = 3
+    opt.step()
+    assert (a.item(), b.item()) == (-7, -7)
+
+
+def test_an_added_group_is_laid_out_alone_and_still_checked(monkeypatch):
+    memory, sizes = torch.ones(40), []
+    opt = optimizer([nn.Parameter(memory[:2]), nn.Parameter(memory[2:4])], "sgd", 1)
+    lay_out = controller.lay_out_model
+    monkeypatch.setattr(controller, "lay_out_model", lambda *given: sizes.append(len(given[2])) or lay_out(*given))
+    for n in range(5):
+        opt.add_param_group({"params": [ones(1)], "lr": n})
+    assert sizes == [2] * 5
+    with pytest.raises(ParameterError, match="overlap"):
+        opt.add_param_group({"params": [nn.Parameter(memory[3:5])]})
+    with pytest.raises(RecipeError, match="lr"):
+        opt.add_param_group({"params": [ones(1)], "lr": -1})
+    step(opt, {group["params"][0]: 1 for group in opt.param_groups})
+    assert [group["params"][0][0].item() for group in opt.param_groups] == [0, 1, 0, -1, -2, -3]

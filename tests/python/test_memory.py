@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,10 @@ import pytest
 import torch
 import torch.multiprocessing
 from common import network, ones, optimizer, step, train
+from processes import run_all
 from pytest import approx
+from recipe_optim import _native
+from recipe_optim._torch.threads import lend_threads
 
 
 def through_a_queue(opt, p):
@@ -90,23 +94,47 @@ def test_a_dropped_optimizer_goes_at_once(device, keeps):
     assert [thing() for thing in alive] == [None] * 3
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted in /proc")
-@pytest.mark.usefixtures("no_collector")
-def test_a_dropped_optimizers_threads_end():
-    count, p = torch.get_num_threads(), ones(1 << 20)
+def count_threads(lends):
+    """Exits with 0 if ten optimizers have started no thread, or else just their two, which end with them."""
     torch.set_num_threads(3)
-    try:
-        p.grad = torch.ones_like(p) + 1
-        before, opt = threads(), optimizer([p], "sgd")
+    p = ones(1 << 20)
+    p.grad = torch.ones_like(p) + 1
+    optimizer([ones(1)], "sgd").init_state()
+    lend_threads()
+    if not lends:
+        _native.use_openmp(0)
+    before, opts = threads(), [optimizer([p], "sgd") for _ in range(10)]
+    for opt in opts:
         opt.step()
-        assert threads() > before
-        del opt
-        deadline = time.monotonic() + 10
-        while threads() > before and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert threads() <= before
-    finally:
-        torch.set_num_threads(count)
+    assert threads() - before == (0 if lends else 2)
+    del opt, opts
+    deadline = time.monotonic() + 10
+    while threads() > before and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert threads() == before
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted in /proc")
+@pytest.mark.parametrize("lends", [True, False])
+def test_optimizers_share_threads_that_are_torchs_where_they_can_be(lends):
+    (process,) = run_all(count_threads, [(lends,)])
+    assert process.exitcode == 0
+
+
+def step_in_a_child():
+    torch.set_num_threads(2)
+    step(opt := optimizer([p := ones(1 << 20)], "sgd", 0.25), {p: 1})
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        opt.step()
+        os._exit(0 if p[-1] == 0.5 else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    (process,) = run_all(step_in_a_child, [()])
+    assert process.exitcode == 0
 
 
 def test_threads_take_turns():

@@ -101,7 +101,7 @@ def test_ddp_replicas_stay_identical_without_a_collective():
 SHAPES = {"q_proj.weight": (10, 500), "mlp.weight": (7, 33), "embed.weight": (2, 5, 3), "norm.weight": (11,)}
 RULES = "adamw adam sgd adam_mini lamb amsgrad radam rmsprop adagrad lion ademamix stable_adamw cautious_adamw"
 #: These have no sum that the weights depend on, so any number of ranks gives the same bits.
-EXACT = [{"precision": {"state": state}} for state in ("bf16", "int8")]
+EXACT = [{"precision": {"state": state}} for state in ("bf16", "int8", "fp8", "int4")]
 EXACT += [{"precision": {"dtype": "bf16", "master": master}} for master in ("fp32", "24bit", "stochastic")]
 EXACT += [
     {"reset": {"every": 2, "mode": mode, "ratio": 0.7}, "step": {"clock": "attempted"}}

@@ -23,7 +23,7 @@ RULES = [path.stem for path in FILES if "\noptimizer " in path.read_text()]
 TABLES = EXACT + [tables for tables in CLOSE if "optimizer" not in tables]
 MATRICES = {"precision": {"casts": False}, "group": [{"max_ndim": 1, "rule": "adamw"}]}
 TABLES += [{"optimizer": {"rule": rule}, "clip": CLIP} | (MATRICES if "muon" in rule else {}) for rule in RULES]
-TABLES += [{"step": {"offload": True}, "precision": {"state": state}, "clip": False} for state in ("fp32", "int8")]
+TABLES += [{"step": {"offload": True}, "precision": {"state": state}, "clip": False} for state in ("fp32", "int4")]
 
 #: Each tensor's shape, and its placements on a line of ranks and on the named axes of a grid.
 TENSORS = {

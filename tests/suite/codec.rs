@@ -82,7 +82,7 @@ fn every_instruction_set_has_the_codecs_of_a_single_lane() {
     // A row that ends inside a vector, and inside a group.
     let (rows, length) = (4099, 1019);
     let values: Vec<f32> = samples().take(rows * length).collect();
-    for format in halves.chain([Format::Int8, Format::Root8]) {
+    for format in halves.chain(Format::all(DType::F32).filter(|format| format.is_grouped())) {
         let room = || [(); 2].map(|()| vec![0_u16; values.len()]);
         let decoded = |isa, parts: &[Vec<u16>; 2]| {
             // SAFETY: no format has more than 2 bytes for an element in either part.

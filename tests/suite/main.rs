@@ -15,6 +15,7 @@ mod files;
 mod format1;
 mod fuzz;
 mod globs;
+mod grouped;
 mod harness;
 mod imports;
 mod independent;

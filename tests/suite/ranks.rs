@@ -209,6 +209,8 @@ fn every_rule_reset_and_format_equals_the_unsharded_run() {
         "reset.every=3 reset.mode=magnitude reset.ratio=0.5 step.clock=attempted",
         "precision.dtype=bf16 precision.master=stochastic precision.state=bf16",
         "precision.dtype=fp16 precision.master=24bit precision.state=int8 scaler.init=8",
+        "precision.state=fp8",
+        "precision.state=int4",
     ];
     for settings in clips.chain(others.map(String::from)) {
         let all = settings.split(' ').map(|setting| setting.split_once('=').unwrap());

@@ -111,7 +111,9 @@ class ParamRegistry:
     def part(self, indices: Sequence[int]) -> "ParamRegistry":
         """Only these of its groups."""
         other = self.with_groups([self.groups[n] for n in indices])
-        other.given_to_empty = {new: self.given_to_empty[n] for new, n in enumerate(indices) if n in self.given_to_empty}
+        other.given_to_empty = {
+            new: self.given_to_empty[n] for new, n in enumerate(indices) if n in self.given_to_empty
+        }
         return other
 
     def regrouped(self, groups: list[Group]) -> "ParamRegistry":

@@ -15,6 +15,8 @@ pub trait Coding {
     type Code: LaneElement;
     /// Whether two codes share a byte.
     const IS_PACKED: bool;
+    /// Whether it takes the cheaper random bits. int8 does not, so that a stored run goes on as it would have.
+    const IS_DITHERED: bool;
 
     /// The scale of a group with this largest [`size`](Self::size).
     fn scale<V: Lanes>(largest: V) -> V;
@@ -48,6 +50,7 @@ impl<Code: LaneElement, const BITS: u32> Root<Code, BITS> {
 impl<Code: LaneElement, const BITS: u32> Coding for Root<Code, BITS> {
     type Code = Code;
     const IS_PACKED: bool = BITS == 4;
+    const IS_DITHERED: bool = BITS == 4;
 
     /// The root of the size, rounded up.
     #[inline(always)]
@@ -105,6 +108,7 @@ impl<Code: LaneElement> Float8<Code> {
 impl<Code: LaneElement> Coding for Float8<Code> {
     type Code = Code;
     const IS_PACKED: bool = false;
+    const IS_DITHERED: bool = true;
 
     /// The least power of two that fits the size.
     #[inline(always)]
@@ -134,7 +138,7 @@ impl<Code: LaneElement> Coding for Float8<Code> {
     fn encode<V: Lanes>(value: V, factor: V, noise: V) -> V {
         let size = Self::size(value).mul(factor);
         let fixed = size.mul_add(0.5, Self::NORMAL / 2.0).max(size).minus(Self::REBIAS);
-        let held = fixed.plus(noise.and((1 << Self::SHIFT) - 1)).shr(Self::SHIFT).min_unsigned(Self::MOST);
+        let held = fixed.plus(noise.shr(24 - Self::SHIFT)).shr(Self::SHIFT).min_unsigned(Self::MOST);
         if Code::SIGNED { held.or(value.shr(24).and(0x80)) } else { V::int(0).if_less(value, held.max_signed(1), held) }
     }
 }

@@ -1,7 +1,7 @@
 //! The kernels of the formats whose elements share a scale in groups.
 //!
-//! A row's last group may be short, and a tile may span rows. So each kernel first gives every element a copy of its
-//! group's scale, and then takes the whole tile in one loop, which knows nothing of rows.
+//! A row's last group may be short, and a tile may span rows. Such a group is still taken in whole vectors: what those
+//! write past its end, the next group writes again.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -9,10 +9,10 @@ use std::ops::Range;
 
 use super::codec::Parts;
 use super::codings::Coding;
-use super::kernels::{HEAVY, Kernel, TILE, Tile, Values};
+use super::kernels::{Ahead, HEAVY, Kernel, TILE, Tile, Values};
 use super::lanes::{Lanes, One, WIDEST, in_lanes, vectors};
-use super::noise::Noise;
-use crate::compiler::back::tiles::{Access, TileOp};
+use super::noise::{Noise, Seed};
+use crate::compiler::back::tiles::TileOp;
 use crate::compiler::ir::GROUP;
 
 /// A value for each element or group of a tile, with room for a vector that runs over.
@@ -45,31 +45,39 @@ macro_rules! each_row {
 
 /// Runs a body for each group of a tile. For whole ones the compiler sees their length, and unrolls it.
 macro_rules! each_group {
-    ($tile:expr, |$group:ident, $at:ident, $length:ident| $body:expr) => {{
-        let mut $group = 0;
+    ($tile:expr, |$group:ident| $body:expr) => {{
+        let mut index = 0;
         each_row!($tile, |row| {
-            let mut $at = row.start;
-            while $at + GROUP <= row.end {
-                let $length = GROUP;
+            let mut start = row.start;
+            for _ in 0..row.len() / GROUP {
+                let $group = Group { index, start, length: GROUP, room: GROUP };
                 $body;
-                ($group, $at) = ($group + 1, $at + GROUP);
+                (index, start) = (index + 1, start + GROUP);
             }
-            if $at < row.end {
-                let $length = row.end - $at;
+            if start < row.end {
+                let $group = Group { index, start, length: row.len() % GROUP, room: $tile.length - start };
                 $body;
-                $group += 1;
+                index += 1;
             }
         });
-        $group
+        index
     }};
 }
 
-/// Writes a value for each element of a group, and perhaps over the start of the next.
-#[inline(always)]
-unsafe fn spread<V: Lanes>(bits: u32, to: *mut u32, length: usize) {
-    for at in vectors::<V>(0..if V::COUNT == 1 { length } else { GROUP }) {
-        // SAFETY: the caller's promise.
-        unsafe { V::int(bits).store(to.add(at)) };
+/// Where a group lies in its tile, and for how many elements from its start the tile is known to go on.
+#[derive(Clone, Copy)]
+struct Group {
+    index: usize,
+    start: usize,
+    length: usize,
+    room: usize,
+}
+
+impl Group {
+    /// The elements to work on, counted from its start: whole vectors, if there is room.
+    #[inline(always)]
+    fn padded<V: Lanes>(self) -> Range<usize> {
+        0..self.length.next_multiple_of(V::COUNT).min(self.room)
     }
 }
 
@@ -80,18 +88,17 @@ impl<C: Coding> Kernel for Load<C> {
     #[inline(always)]
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Load(to, access) = *op else { return };
-        let (parts, mut units, mut unpacked) = (tile.parts(access), Room::<u32>::new(), Room::<u8>::new());
-        let (units, codes) = (units.start(), if C::IS_PACKED { unpacked.start() } else { parts.entry(0, 0) });
+        let (parts, out, mut ahead, mut unpacked) = (tile.parts(access), tile.values(to), tile.ahead(), Room::new());
+        let codes = if C::IS_PACKED { unpacked.start() } else { parts.entry(0, 0) };
         // SAFETY: the caller's promise, and a tile of a grouped format fits in a room.
         unsafe {
-            each_group!(tile, |group, at, length| {
-                let unit = C::unit(One::load::<u16>(parts.entry(1, group)).shl(16));
-                spread::<V>(unit.0, units.add(at), length)
-            });
             if C::IS_PACKED {
                 repack::<V, false>(tile, parts, codes);
             }
-            in_lanes!(V, 0..tile.length, decode::<C>(tile, codes.cast(), units, tile.values(to)));
+            each_group!(tile, |group| {
+                let unit = C::unit(One::load::<u16>(parts.entry(1, group.index)).shl(16));
+                in_lanes!(V, group.padded::<V>(), decode::<C>(group.start, codes.cast(), unit.0, out, &mut ahead))
+            });
         }
     }
 }
@@ -99,16 +106,16 @@ impl<C: Coding> Kernel for Load<C> {
 #[inline(always)]
 unsafe fn decode<V: Lanes, C: Coding>(
     range: Range<usize>,
-    tile: &Tile<'_>,
+    start: usize,
     codes: *const C::Code,
-    units: *const u32,
+    unit: u32,
     out: Values,
+    ahead: &mut Ahead,
 ) {
-    let mut ahead = tile.ahead::<1>();
     for at in vectors::<V>(range) {
         ahead.fetch::<V>();
         // SAFETY: the promise made to the kernel.
-        unsafe { out.set(at, C::decode(V::load(codes.add(at)), V::load(units.add(at)))) };
+        unsafe { out.set(start + at, C::decode(V::load(codes.add(start + at)), V::int(unit))) };
     }
 }
 
@@ -119,30 +126,32 @@ impl<C: Coding> Kernel for Store<C> {
     #[inline(always)]
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Store(x, access) = *op else { return };
-        let (parts, values, mut unpacked) = (tile.parts(access), tile.values(x), Room::<u8>::new());
+        let (parts, values, seed, mut ahead) =
+            (tile.parts(access), tile.values(x), tile.seed(access.key), tile.ahead());
+        let (mut unpacked, mut scales, mut factors) = (Room::<u8>::new(), Room::<u16>::new(), Room::<u32>::new());
         let codes = if C::IS_PACKED { unpacked.start() } else { parts.entry(0, 0) };
-        let (mut scales, mut of_groups, mut factors) = (Room::<u16>::new(), Room::<u32>::new(), Room::<u32>::new());
-        let (scales, of_groups, factors) = (scales.start(), of_groups.start(), factors.start());
+        let (scales, factors) = (scales.start(), factors.start());
         // SAFETY: the caller's promise, and a tile of a grouped format fits in a room.
         unsafe {
             // As many groups as there are lanes get their scales at once.
             let mut sizes = [V::int(0); WIDEST];
-            let count = each_group!(tile, |group, at, length| {
-                sizes[group % V::COUNT] = largest::<V, C>(values, at, length, tile.length);
-                if (group + 1) % V::COUNT == 0 {
-                    scale::<V, C>(&sizes, scales.add(group + 1 - V::COUNT), of_groups.add(group + 1 - V::COUNT));
+            let count = each_group!(tile, |group| {
+                let (lane, first) = (group.index % V::COUNT, group.index - group.index % V::COUNT);
+                sizes[lane] = largest::<V, C>(values, group);
+                if lane + 1 == V::COUNT {
+                    scale::<V, C>(&sizes, scales.add(first), factors.add(first));
                 }
             });
             if let first = count - count % V::COUNT
                 && first < count
             {
-                scale::<V, C>(&sizes, scales.add(first), of_groups.add(first));
+                scale::<V, C>(&sizes, scales.add(first), factors.add(first));
             }
-            each_group!(tile, |group, at, length| {
-                *parts.entry(1, group) = *scales.add(group);
-                spread::<V>(*of_groups.add(group), factors.add(at), length)
+            each_group!(tile, |group| {
+                *parts.entry(1, group.index) = *scales.add(group.index);
+                let (start, factor) = (group.start, *factors.add(group.index));
+                in_lanes!(V, group.padded::<V>(), encode::<C>(start, values, factor, seed, codes, &mut ahead))
             });
-            in_lanes!(V, 0..tile.length, encode::<C>(tile, access, values, factors, codes));
             if C::IS_PACKED {
                 repack::<V, true>(tile, parts, codes);
             }
@@ -150,21 +159,21 @@ impl<C: Coding> Kernel for Store<C> {
     }
 }
 
-/// Lanes, the largest of which is the largest size in a group. It reads nothing from `end` on.
+/// Lanes, the largest of which is the largest size in a group.
 #[inline(always)]
-unsafe fn largest<V: Lanes, C: Coding>(values: Values, start: usize, length: usize, end: usize) -> V {
-    let (mut lanes, rest) = (V::int(0), start + length - length % V::COUNT..start + length);
+unsafe fn largest<V: Lanes, C: Coding>(values: Values, Group { start, length, room, .. }: Group) -> V {
+    let (mut lanes, whole) = (V::int(0), length - length % V::COUNT);
     // SAFETY: all of these elements are the tile's.
     unsafe {
-        for at in vectors::<V>(start..rest.start) {
-            lanes = lanes.max_signed(C::size(values.get::<V>(at)));
+        for at in vectors::<V>(0..whole) {
+            lanes = lanes.max_signed(C::size(values.get::<V>(start + at)));
         }
-        if !rest.is_empty() && rest.start + V::COUNT <= end {
-            let sizes = C::size(values.get::<V>(rest.start));
-            return lanes.max_signed(V::indices().if_below(rest.len() as u32, sizes, 0));
+        if whole < length && whole + V::COUNT <= room {
+            let sizes = C::size(values.get::<V>(start + whole));
+            return lanes.max_signed(V::indices().if_below((length - whole) as u32, sizes, 0));
         }
-        for at in rest {
-            lanes = lanes.max_signed(C::size(values.get::<One>(at)).0);
+        for at in whole..length {
+            lanes = lanes.max_signed(C::size(values.get::<One>(start + at)).0);
         }
     }
     lanes
@@ -191,17 +200,19 @@ unsafe fn scale<V: Lanes, C: Coding>(sizes: &[V; WIDEST], scales: *mut u16, fact
 #[inline(always)]
 unsafe fn encode<V: Lanes, C: Coding>(
     range: Range<usize>,
-    tile: &Tile<'_>,
-    access: Access,
+    start: usize,
     values: Values,
-    factors: *const u32,
+    factor: u32,
+    seed: Seed,
     codes: *mut u8,
+    ahead: &mut Ahead<HEAVY>,
 ) {
-    let (mut noise, mut ahead) = (Noise::<V>::new(tile.seed(access.key), range.start), tile.ahead::<HEAVY>());
+    let mut noise = Noise::<V>::new(seed, start + range.start);
     for at in vectors::<V>(range) {
         ahead.fetch::<V>();
+        let noise = if C::IS_DITHERED { noise.dither() } else { noise.draw() };
         // SAFETY: the promise made to the kernel.
-        unsafe { C::encode(values.get(at), V::load(factors.add(at)), noise.draw()).store(codes.add(at)) };
+        unsafe { C::encode(values.get(start + at), V::int(factor), noise).store(codes.add(start + at)) };
     }
 }
 

@@ -91,8 +91,9 @@ pub struct Tile<'a> {
     /// The elements of the tensor that lie before this rank's shard.
     pub before: u32,
     pub length: usize,
-    /// What this operation prefetches. There are [`HEAVY`] of them.
-    pub streams: &'a [Stream],
+    /// What the operations prefetch, [`HEAVY`] for each, and the one that is running.
+    pub streams: &'a mut [Stream],
+    pub operation: usize,
     /// Whether an operation has noted a value that is not finite.
     pub diverged: Cell<bool>,
 }
@@ -114,7 +115,9 @@ impl Tile<'_> {
     #[inline(always)]
     pub fn ahead<const STREAMS: usize>(&self) -> Ahead<STREAMS> {
         let mut streams = [Stream::default(); STREAMS];
-        for (own, &Stream { address, size }) in streams.iter_mut().zip(&self.streams[..STREAMS]) {
+        for (own, &Stream { address, size }) in
+            streams.iter_mut().zip(&self.streams[self.operation * HEAVY..][..STREAMS])
+        {
             *own = Stream { address: address.wrapping_add(self.start.wrapping_mul(size)), size };
         }
         Ahead(streams)
@@ -324,7 +327,7 @@ impl Kernel for Apply {
     #[inline(always)]
     unsafe fn run<V: Lanes>(op: &TileOp, tile: &mut Tile<'_>) {
         let TileOp::Apply(to, prim, [a, b, c]) = *op else { return };
-        if tile.streams[0].size > 0 {
+        if tile.streams[tile.operation * HEAVY].size > 0 {
             let mut ahead = tile.ahead::<1>();
             vectors::<V>(0..tile.length).for_each(|_| ahead.fetch::<V>());
         }

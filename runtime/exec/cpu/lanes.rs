@@ -137,7 +137,8 @@ pub trait Lanes: Copy {
     fn if_below(self, other: impl Operand<Self>, yes: impl Operand<Self>, no: impl Operand<Self>) -> Self;
     fn if_equal(self, other: impl Operand<Self>, yes: impl Operand<Self>, no: impl Operand<Self>) -> Self;
 
-    /// Asks for a cache line. Any address will do.
+    /// Asks for a line in the second-level cache, which can have several times as many on their way as the first.
+    /// Any address will do.
     #[inline(always)]
     fn prefetch(_address: usize) {}
 

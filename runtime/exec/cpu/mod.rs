@@ -48,6 +48,16 @@ use crate::runtime::layout::waves::{Wave, Waves};
 /// A piece is long enough to hide its set-up, and short enough to share a small model among threads.
 pub const TILING: Tiling = Tiling { piece: 1 << 16, threads: 64, teams: false };
 
+/// Asks for a cache line. Any address will do.
+#[inline(always)]
+pub fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    <x86::Avx2 as lanes::Lanes>::prefetch(address);
+    #[cfg(target_arch = "aarch64")]
+    <neon::Neon as lanes::Lanes>::prefetch(address);
+    let _ = address;
+}
+
 enum Work {
     Pass(Vec<Vec<Code>>),
     Sweep(Level, Vec<Vec<Named<Scalar>>>),
@@ -77,6 +87,7 @@ impl Work {
 
 /// What one thread works in. It is made once, so that a step allocates nothing.
 #[derive(Default)]
+#[repr(align(128))]
 struct Scratch {
     tiles: tile::Scratch,
     values: Vec<f64>,
@@ -230,11 +241,14 @@ impl Crew {
                 Work::Pass(ref loops) => {
                     let jobs = view.jobs(Level::Element);
                     backwards = !backwards;
-                    self.pool.each(jobs.len(), &|thread, n| {
-                        let job = jobs[if backwards { jobs.len() - 1 - n } else { n }];
-                        let (tensor, variant, pieces) = open(Level::Element, job);
-                        // SAFETY: as above.
-                        unsafe { tile::run(view, &loops[variant], tensor, pieces, &mut lock(&scratch[thread]).tiles) };
+                    let job = |n: usize| open(Level::Element, jobs[if backwards { jobs.len() - 1 - n } else { n }]);
+                    self.pool.each_run(jobs.len(), &|thread, run| {
+                        let (mut jobs, tiles) = (run.map(job).peekable(), &mut lock(&scratch[thread]).tiles);
+                        while let Some((tensor, variant, pieces)) = jobs.next() {
+                            let next = jobs.peek().filter(|next| next.1 == variant).map(|next| (next.0, next.2.start));
+                            // SAFETY: as above.
+                            unsafe { tile::run(view, &loops[variant], tensor, pieces, next, tiles) };
+                        }
                     });
                 }
             }

@@ -120,6 +120,11 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
+    fn prefetch(address: usize) {
+        unsafe { asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+    }
+
+    #[inline(always)]
     fn largest(self) -> i32 {
         unsafe { vmaxvq_s32(cast(self.0)) }
     }

@@ -34,7 +34,16 @@ impl<V: Lanes> Noise<V> {
         x.shr(8).xor(x.shr(24))
     }
 
-    /// The same bits as numbers in `[0, 1)`.
+    /// 24 bits for each of the next elements, at a fifth of the cost. An element's bits are as random from step to
+    /// step as the key is, which is all that unbiased rounding needs. Within a step, neighbours get evenly spread ones.
+    #[inline(always)]
+    pub fn dither(&mut self) -> V {
+        let x = self.spread.plus(self.key);
+        self.spread = self.spread.plus(GOLDEN.wrapping_mul(V::COUNT as u32));
+        x.shr(8)
+    }
+
+    /// The bits of `draw` as numbers in `[0, 1)`.
     #[inline(always)]
     pub fn fractions(&mut self) -> V {
         fractions(self.draw())

@@ -1,7 +1,9 @@
 //! Shares a list of jobs between the calling thread and others.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::Ieee;
@@ -22,19 +24,29 @@ impl Pool {
 
     /// Calls `work(thread, job)` once for each job below `jobs`. Calls that run at once have different `thread`s.
     pub fn each(&mut self, jobs: usize, work: &(dyn Fn(usize, usize) + Sync)) {
+        self.share(jobs, 1, &|thread, run| run.for_each(|job| work(thread, job)));
+    }
+
+    /// The same for runs of jobs, which get shorter towards the end. It is for jobs that are small or alike.
+    pub fn each_run(&mut self, jobs: usize, work: &(dyn Fn(usize, Range<usize>) + Sync)) {
+        self.share(jobs, jobs, work);
+    }
+
+    fn share(&mut self, jobs: usize, longest: usize, work: &(dyn Fn(usize, Range<usize>) + Sync)) {
         let threads = self.threads.min(jobs);
         if threads < 2 {
-            return (0..jobs).for_each(|job| work(0, job));
+            return work(0, 0..jobs);
         }
+        let end_of = |start: usize| start + ((jobs - start) / (4 * threads)).clamp(1, longest);
         let (joined, next, panic) = (AtomicUsize::new(0), AtomicUsize::new(0), Mutex::new(None));
         let task = || {
-            let (thread, _ieee) = (joined.fetch_add(1, Ordering::Relaxed), Ieee::enter());
+            let (thread, _ieee) = (joined.fetch_add(1, Relaxed), Ieee::enter());
             let take_jobs = || {
                 while thread < threads
-                    && let job = next.fetch_add(1, Ordering::Relaxed)
-                    && job < jobs
+                    && let Ok(start) =
+                        next.fetch_update(Relaxed, Relaxed, |start| (start < jobs).then(|| end_of(start)))
                 {
-                    work(thread, job);
+                    work(thread, start..end_of(start));
                 }
             };
             if let Err(cause) = catch_unwind(AssertUnwindSafe(take_jobs)) {

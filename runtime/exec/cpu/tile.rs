@@ -16,8 +16,8 @@ use crate::runtime::layout::geometry::Piece;
 
 /// [`TILE`] for a loop that only reduces a single array, and has less to do for each element.
 const LONG_TILE: usize = 2048;
-/// How many elements ahead memory is asked for.
-const DISTANCE: usize = 1024;
+/// How many tiles ahead memory is asked for.
+const AHEAD: usize = 2;
 
 /// A loop, ready to run.
 pub struct Code {
@@ -211,6 +211,8 @@ impl Scratch {
     pub fn fit(&mut self, code: &Code) {
         fn grow<T: Clone>(list: &mut Vec<T>, length: usize, value: T) {
             list.resize(list.len().max(length), value);
+            // The spare room keeps another thread's list out of this one's last cache line.
+            list.reserve(128 / size_of::<T>());
         }
         grow(&mut self.room, code.program.registers.len() * code.tile / TILE + 1, Room([0.0; TILE]));
         grow(&mut self.registers, code.program.registers.len(), 0);
@@ -279,7 +281,8 @@ impl Scratch {
             let idle = Stream { address: self.room.as_ptr() as usize, size: 0 };
             self.streams[..code.kernels.len() * HEAVY].fill(idle);
             for &[place, array, part, size] in &code.streams {
-                self.streams[place] = Stream { address: self.parts[array][part] as usize + DISTANCE * size, size };
+                self.streams[place] =
+                    Stream { address: self.parts[array][part] as usize + AHEAD * code.tile * size, size };
             }
         }
         let refresh = &code.refresh[usize::from(first)];
@@ -324,19 +327,36 @@ impl Scratch {
             before,
             group,
             length: 0,
+            operation: 0,
             streams,
             diverged: false.into(),
         }
     }
 }
 
-/// Runs loops on some of a tensor's pieces.
+/// Has a tile that nears the `end` of its job ask for the start of the next job: a tensor, and one of its pieces.
+fn look_past(tile: &mut Tile<'_>, end: usize, code: &Code, view: View<'_>, (tensor, piece): (usize, usize)) {
+    let start = view.records()[tensor].piece(piece, TILING.piece).start;
+    for &[place, array, part, size] in &code.streams {
+        let first = (view.parts(tensor, array)[part] as usize).wrapping_add((start + AHEAD * code.tile) * size);
+        tile.streams[place].address = first.wrapping_sub(end * size);
+    }
+}
+
+/// Runs loops on some of a tensor's pieces. `next` is the tensor and the piece that this thread takes after them.
 ///
 /// # Safety
 ///
 /// The loops must be the tensor's own in the pass that is due, the pieces one job and this thread's alone, and
 /// the scratch fitted to the loops.
-pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<usize>, scratch: &mut Scratch) {
+pub unsafe fn run(
+    view: View<'_>,
+    loops: &[Code],
+    tensor: usize,
+    pieces: Range<usize>,
+    next: Option<(usize, usize)>,
+    scratch: &mut Scratch,
+) {
     // Only their groups make such rows pieces of their own, so a job's can run as one.
     let items = view.records()[tensor].items;
     let are_alike = items[Level::Row as usize] + items[Level::Block as usize] + items[Level::Column as usize] == 0;
@@ -362,12 +382,14 @@ pub unsafe fn run(view: View<'_>, loops: &[Code], tensor: usize, pieces: Range<u
                 unsafe { scratch.point_at_columns(around, code, piece, job, starts_strip) };
             }
             let mut tile = scratch.prepare(around, code, first, piece);
-            let (end, streams) = (piece.start + piece.length, tile.streams);
+            let end = piece.start + piece.length;
+            let mut next = next.filter(|_| index + joined == pieces.end && code.domain == Domain::Block);
             while tile.advance(code.tile, end) {
-                for ((op, kernel), streams) in
-                    code.program.ops.iter().zip(&code.kernels).zip(streams.chunks_exact(HEAVY))
-                {
-                    tile.streams = streams;
+                if let Some(next) = next.take_if(|_| tile.start + AHEAD * code.tile >= end) {
+                    look_past(&mut tile, end, code, view, next);
+                }
+                for (n, (op, kernel)) in code.program.ops.iter().zip(&code.kernels).enumerate() {
+                    tile.operation = n;
                     // SAFETY: the tile lies within the piece, and the back end lets no operation set an operand.
                     unsafe { kernel(op, &mut tile) };
                 }

@@ -10,7 +10,7 @@ use crate::runtime::device::isa::Isa;
 unsafe fn each_tile(isa: Isa, op: TileOp, parts: [u64; 2], address: usize, [elements, rows]: [usize; 2], key: u32) {
     let _ieee = Ieee::enter();
     let (kernel, row) = (kernels::choose(&op, isa), (elements / rows.max(1)).max(1));
-    let (streams, parts, keys) = (&[Stream::default(); HEAVY], &[parts], &[key]);
+    let (streams, parts, keys) = (&mut [Stream::default(); HEAVY], &[parts], &[key]);
     let mut tile = Tile { registers: &mut [0], parts, keys, row, streams, ..Tile::default() };
     while tile.advance(TILE, elements) {
         tile.registers[0] = address + 4 * tile.start;

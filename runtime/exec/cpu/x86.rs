@@ -103,7 +103,7 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn prefetch(address: usize) {
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address as *const i8) }
     }
 
     #[inline(always)]
@@ -211,7 +211,7 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     fn prefetch(address: usize) {
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address as *const i8) }
     }
 
     /// This one needs AVX-512 BF16 too, and takes subnormals as 0.

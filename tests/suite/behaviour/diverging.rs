@@ -63,7 +63,7 @@ fn state_of_any_level_is_watched(on: Backend) {
         all = log(amax(which != 4, all))
         param = param - lr * grad
     }";
-    for storage in ["fp32", "int8"] {
+    for storage in ["fp32", "int8", "fp8", "int4"] {
         let recipe = Recipe::parse(&format!("optimizer.source = '''{source}'''\nprecision.state = '{storage}'"));
         for which in 0..5 {
             let recipe = recipe.as_ref().unwrap().with("optimizer.which", which).unwrap();

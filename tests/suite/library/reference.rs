@@ -11,6 +11,7 @@ use crate::harness::multiplies;
 on_each_device!(
     optimizers_in_fp32,
     optimizers_with_24bit_masters_and_int8_state,
+    fp8_and_int4_state_in_rows_of_every_kind,
     clips_and_schedules,
     recipes_on_a_small_model,
 );
@@ -57,12 +58,23 @@ fn optimizers_with_24bit_masters_and_int8_state(device: &Device) {
     optimizers("precision = { dtype = 'bf16', master = '24bit', state = 'int8' }", &[&[18, 229]], device);
 }
 
+/// The rows are odd, of whole packs but not whole groups, of whole groups, and longer than a GPU's piece.
+fn fp8_and_int4_state_in_rows_of_every_kind(device: &Device) {
+    let shapes: [(&str, &[usize]); 4] = [("a", &[67, 63]), ("b", &[103, 40]), ("c", &[64, 64]), ("d", &[2, 16_391])];
+    for state in ["fp8", "int4"] {
+        let recipe = parse(&format!("optimizer.rule = 'adamw'\nprecision.state = '{state}'"));
+        assert_agrees(state, &recipe, &specs(&shapes, recipe.dtype()), device);
+    }
+}
+
 #[test]
 fn optimizers_in_every_format_with_every_reset() {
     let resets = ["mode = 'zero'", "mode = 'random', ratio = 0.5", "mode = 'magnitude', ratio = 0.8"];
     let models = [("bf16", "24bit"), ("bf16", "stochastic"), ("fp16", "24bit"), ("fp16", "stochastic")];
     for (n, (dtype, master)) in models.into_iter().enumerate() {
-        for (state, reset) in ["fp32", "bf16", "int8"].into_iter().zip(resets.iter().cycle().skip(n)) {
+        for (state, reset) in
+            ["fp32", "bf16", "int8", ["fp8", "int4"][n % 2]].into_iter().zip(resets.iter().cycle().skip(n))
+        {
             let tables = format!(
                 "precision = {{ dtype = '{dtype}', master = '{master}', state = '{state}', casts = false }}
                 reset = {{ every = 3, {reset} }}

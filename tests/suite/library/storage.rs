@@ -11,6 +11,7 @@ on_each_device!(
     a_zero_reset_starts_afresh_in_each_format,
     small_formats_resume_and_skip_to_the_bit,
     int8_state_keeps_zeros_and_tiny_values,
+    a_small_gradient_beside_a_large_one_makes_no_huge_move,
 );
 
 /// Adam as a user might write it, with other names and another order.
@@ -23,20 +24,24 @@ const OWN: &str = "source = '''optimizer own(lr = 1e-3, beta2 = 0.999) {
 }'''";
 
 /// Each parameter of [`formats`], and what its rule calls the two moments.
-const TENSORS: [(&str, [&str; 2]); 4] = [
+const TENSORS: [(&str, [&str; 2]); 6] = [
     ("adam.bf16", ["exp_avg", "exp_avg_sq"]),
     ("adam.int8", ["exp_avg", "exp_avg_sq"]),
     ("own.bf16", ["fast", "slow"]),
     ("own.int8", ["fast", "slow"]),
+    ("adam.fp8", ["exp_avg", "exp_avg_sq"]),
+    ("own.int4", ["fast", "slow"]),
 ];
 
-/// Both rules with both formats of state.
+/// Both rules, with each small format of state.
 fn formats(tables: &str, shape: &[usize], device: &Device) -> SyntheticModel {
     let toml = format!(
         "optimizer = {{ rule = 'adam', lr = 0.1 }}\n{tables}
         [[group]]\nmatch = 'own.*'\n{OWN}
         [[group]]\nmatch = '*.bf16'\nstate = 'bf16'
-        [[group]]\nmatch = '*.int8'\nstate = 'int8'"
+        [[group]]\nmatch = '*.int8'\nstate = 'int8'
+        [[group]]\nmatch = '*.fp8'\nstate = 'fp8'
+        [[group]]\nmatch = '*.int4'\nstate = 'int4'"
     );
     model(&toml, device, &TENSORS.map(|(name, _)| (name, shape)))
 }
@@ -85,9 +90,9 @@ fn small_masters_keep_small_updates_and_outside_values(device: &Device) {
 fn small_second_moments_decay(device: &Device) {
     let mut model = formats("", &[64, 64], device);
     let grad: Vec<f32> = random(0, 4096, 0.1).iter().map(|x| (1000.0 * (1.0 + x)).sqrt()).collect();
-    step(&mut model, &[&grad; 4]);
+    step(&mut model, &[&grad; 6]);
     let steps = long_run(device);
-    (0..steps).for_each(|_| _ = step(&mut model, &[[0.0]; 4]));
+    (0..steps).for_each(|_| _ = step(&mut model, &[[0.0]; 6]));
     for (name, [_, second]) in TENSORS {
         let expected = 0.999_f64.powi(steps);
         assert_near(name, mean(&state(&model, name, second)), expected, 0.01 * expected);
@@ -96,9 +101,9 @@ fn small_second_moments_decay(device: &Device) {
 
 fn a_zero_reset_starts_afresh_in_each_format(device: &Device) {
     let mut model = formats("reset.at = [5]", &[64, 128], device);
-    (0..5).for_each(|seed| _ = step(&mut model, &[&random(seed, 8192, 3.0); 4]));
-    (0..4).for_each(|n| model.set_weights(n, &[1.0]).unwrap());
-    step(&mut model, &[[-1.0]; 4]);
+    (0..5).for_each(|seed| _ = step(&mut model, &[&random(seed, 8192, 3.0); 6]));
+    (0..6).for_each(|n| model.set_weights(n, &[1.0]).unwrap());
+    step(&mut model, &[[-1.0]; 6]);
     for (n, (name, _)) in TENSORS.iter().enumerate() {
         model.weights(n).unwrap().iter().for_each(|&weight| assert_near(name, weight.into(), 1.1, 1e-6));
     }
@@ -106,13 +111,13 @@ fn a_zero_reset_starts_afresh_in_each_format(device: &Device) {
 
 fn bits(model: &SyntheticModel) -> Vec<u32> {
     let moments = TENSORS.iter().flat_map(|(name, moments)| moments.map(|moment| state(model, name, moment)));
-    moments.chain((0..4).map(|n| model.masters(n).unwrap())).flatten().map(f32::to_bits).collect()
+    moments.chain((0..6).map(|n| model.masters(n).unwrap())).flatten().map(f32::to_bits).collect()
 }
 
 fn small_formats_resume_and_skip_to_the_bit(device: &Device) {
     let make = |device| formats("precision = { dtype = 'bf16', master = '24bit' }", &[17, 241], device);
     let advance = |model: &mut SyntheticModel, seeds: std::ops::Range<usize>| {
-        seeds.for_each(|seed| assert!(!step(model, &[&random(seed, 4097, 1.0); 4]).skipped));
+        seeds.for_each(|seed| assert!(!step(model, &[&random(seed, 4097, 1.0); 6]).skipped));
     };
     // The unbroken run is on the CPU, so on CUDA this also shows that the random bits are the same.
     let cpu = Device::cpu();
@@ -120,7 +125,7 @@ fn small_formats_resume_and_skip_to_the_bit(device: &Device) {
     advance(&mut unbroken, 0..6);
     advance(&mut first, 0..3);
     let before = bits(&first);
-    assert!(step(&mut first, &[&[1.0][..], &[1.0], &[1.0], &[f32::INFINITY, 0.2, 0.3]]).skipped);
+    assert!(step(&mut first, &[&[1.0][..], &[1.0], &[1.0], &[1.0], &[1.0], &[f32::INFINITY, 0.2, 0.3]]).skipped);
     assert!(bits(&first) == before, "a skipped step changed something");
     second.follow(&first).unwrap();
     advance(&mut second, 3..6);
@@ -132,8 +137,9 @@ fn int8_state_keeps_zeros_and_tiny_values(device: &Device) {
     // One group of each: zeros, values far below fp16's range, and small values beside a large one.
     let mut grad = [[0.0; 32], [1e-12; 32], [1e-6; 32]].concat();
     (grad[64], grad[65]) = (1.0, 0.0);
-    step(&mut model, &[&grad; 4]);
-    for (name, moments) in TENSORS {
+    step(&mut model, &[&grad; 6]);
+    // The coarser formats' own cases are in `grouped.rs`.
+    for &(name, moments) in &TENSORS[..4] {
         let [first, second] = moments.map(|moment| state(&model, name, moment));
         for ((&grad, first), second) in grad.iter().cycle().zip(first).zip(second) {
             if grad == 0.0 {
@@ -145,6 +151,20 @@ fn int8_state_keeps_zeros_and_tiny_values(device: &Device) {
                 assert!(second > 0.0, "{name}: a second moment of {second} for a gradient of {grad}");
             }
         }
+    }
+}
+
+fn a_small_gradient_beside_a_large_one_makes_no_huge_move(device: &Device) {
+    let mut model = formats("", &[64, 64], device);
+    let row = |rest| [[1.0].as_slice(), &[rest; 63]].concat();
+    step(&mut model, &[&row(0.001); 6]);
+    (0..6).for_each(|n| model.set_weights(n, &[0.0]).unwrap());
+    step(&mut model, &[&row(0.0); 6]);
+    for (n, (name, _)) in TENSORS.iter().enumerate() {
+        let weights = model.weights(n).unwrap();
+        let largest = weights.chunks(64).flat_map(|row| &row[1..]).fold(0.0, |peak, weight| weight.abs().max(peak));
+        // With fp32 state it is 0.067. One code of int4 is up to a quarter of the first moment.
+        assert!(largest <= if name.ends_with("int4") { 0.1 } else { 0.075 }, "{name} moves by {largest}");
     }
 }
 

@@ -221,6 +221,8 @@ impl Writer<'_> {
             "dtype = 'fp16'",
             "dtype = 'bf16', master = '24bit', state = 'int8'",
             "dtype = 'bf16', master = 'stochastic', state = 'bf16'",
+            "state = 'fp8'",
+            "state = 'int4'",
         ]);
         let scaler = writer.tape.pick(&["false", "{ init = 48 }"]);
         let reset =

@@ -15,6 +15,7 @@ use crate::harness::{after_shell, count_from};
 
 /// It has skips, a reset and a growing scale, and saves at every second attempt.
 const RUN: &str = "adam_fp16 --steps 6 --checkpoint-every 2 --resume --set reset.every=4 \
+    --set precision.state=fp8 \
     --set scaler.init=2^21 --set scaler.cap=2^21 --set scaler.growth_interval=4";
 
 struct Unbroken {
