@@ -97,7 +97,7 @@ class Desk:
         # These runs are shorter than the library's warm-up.
         said = first.err.replace("warning: `warmup` is 20 steps, and the run ends", "")
         assert first.code == 0 and "warning" not in said.lower(), first.err
-        assert others == [(0, "", "")] * len(others)
+        assert others == [(0, "", "")] * len(others), others
         return json.loads(first.out)
 
     def refused(self, arguments, code, reason, ranks=None, sabotage=None):

@@ -62,7 +62,7 @@ def test_its_defaults_are_the_compilers(command, validator, tmp_path):
         ADAMW + "betas = [0.9, 0.9, 0.9]",
         ADAMW + "eps = 0",
         ADAMW + '[clip]\nrule = "cosine"',
-        ADAMW + '[precision]\nstate = "int4"',
+        ADAMW + '[precision]\nstate = "int2"',
         ADAMW + "[scaler]\nbackoff = 2",
         ADAMW + "[scaler]\ngrowth_interval = 0.5",
         ADAMW + "[scalar]",

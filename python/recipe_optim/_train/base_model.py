@@ -1,6 +1,7 @@
 """The model that a run starts from, and its tokenizer."""
 
 import hashlib
+import logging
 import sys
 from array import array
 from collections.abc import Iterator
@@ -43,12 +44,19 @@ class BaseModel:
             transformers.logging.set_verbosity_error()
         if is_quiet or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
+        # As it is imported, bitsandbytes looks for an inference kernel, and on some CPUs says that it has found none.
+        for package in ("bitsandbytes", "kernels"):
+            logging.getLogger(package).setLevel(logging.ERROR)
         self.name = name
         config = load_pretrained(name, "model", transformers.AutoConfig)
         self.is_quantized = bool(getattr(config, "quantization_config", None))
         # A quantized model cannot be moved afterwards.
         place = {"device_map": {"": device}} if self.is_quantized else {}
         self.model: Any = load_pretrained(name, "model", transformers.AutoModelForCausalLM, dtype=dtype, **place)
+        for module in self.model.modules():
+            # Else bitsandbytes repacks a 4-bit weight at the first validation, into a form that has no backward pass.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         self.tokenizer: Any = load_pretrained(name, "tokenizer", transformers.AutoTokenizer)
         # A folder without a tokenizer's files still gives one, which knows only its special tokens.
         if len(self.tokenizer) <= len(set(self.tokenizer.all_special_tokens)):
