@@ -15,7 +15,7 @@ use self::floor::Floor;
 use super::device::Device;
 use super::exec::Options;
 use super::optimizer::Optimizer;
-use super::verify::compare::{Difference, tolerance};
+use super::verify::compare::{Difference, gap, tolerance};
 use super::verify::synthetic::{SyntheticModel, random};
 use crate::Result;
 use crate::compiler::front::{ParamSpec, Recipe};
@@ -122,7 +122,11 @@ fn check_agreement(models: &mut [SyntheticModel], forms: &[(&str, Fusion)]) -> R
     let tensors = &models[0].optimizer.binding.tensors;
     let small: Vec<usize> =
         tensors.iter().filter(|tensor| tensor.spec.elements() <= 1 << 23).map(|tensor| tensor.position).collect();
-    let agreement = tensors.iter().map(|tensor| tolerance(&models[0], tensor.variant)).fold(AGREEMENT, f64::max);
+    // A last bit can round grouped state the other way, and one code more moves the later updates by its share.
+    let arrays = (0..tensors.len()).flat_map(|n| models[0].optimizer.arrays(n));
+    let codes = arrays.filter(|array| array.format.is_grouped()).map(|array| gap(array.format, 1.0, 1.0));
+    let products = tensors.iter().map(|tensor| tolerance(&models[0], tensor.variant));
+    let agreement = products.chain(codes).fold(AGREEMENT, f64::max);
     let sample: Vec<usize> = small.iter().copied().step_by((small.len() / 12) | 1).collect();
     let before = sample.iter().map(|&n| models[0].weights(n)).collect::<Result<Vec<_>>>()?;
     for n in (0..CHECKED_STEPS).flat_map(|_| 0..forms.len()) {

@@ -31,7 +31,7 @@ pub struct Difference {
 
 /// The gap between the values that a format can hold near `value`. In a grouped format it is one code at the scale
 /// of the value's own group, whose largest size is `peak`.
-fn gap(format: Format, value: f64, peak: f64) -> f64 {
+pub(crate) fn gap(format: Format, value: f64, peak: f64) -> f64 {
     let (dtype, more) = match format {
         Format::Int8 => return code(127.0, value, peak),
         Format::Root8 => return code(255.0, value, peak),

@@ -81,8 +81,12 @@ fn every_instruction_set_has_the_codecs_of_a_single_lane() {
     let halves = halves.into_iter().flat_map(|format| [DType::F16, DType::BF16].map(format));
     // A row that ends inside a vector, and inside a group.
     let (rows, length) = (4099, 1019);
-    let values: Vec<f32> = samples().take(rows * length).collect();
+    // Arithmetic gives only quiet NaNs. ARM's maximum treats the others in a way of its own.
+    let quiet = |value: f32| if value.is_nan() { f32::from_bits(value.to_bits() | 1 << 22) } else { value };
+    let all: Vec<f32> = samples().take(rows * length).collect();
     for format in halves.chain(Format::all(DType::F32).filter(|format| format.is_grouped())) {
+        let values: Vec<f32> =
+            all.iter().map(|&value| if format.is_grouped() { quiet(value) } else { value }).collect();
         let room = || [(); 2].map(|()| vec![0_u16; values.len()]);
         let decoded = |isa, parts: &[Vec<u16>; 2]| {
             // SAFETY: no format has more than 2 bytes for an element in either part.

@@ -17,10 +17,15 @@ from .formats import REMAINDER, SCALE
 from .reading import is_resized, read_numbers, read_tensors, start_missing, whole_shape
 
 
+def _is_like_param(layout: ParamLayout, part: StatePart) -> bool:
+    """Whether a part has an entry for each element. Codes that share bytes do not."""
+    return part.per == "element" and part.shape == layout.shape
+
+
 def allocate_part(layout: ParamLayout, part: StatePart, device: torch.device) -> Tensor:
     """Zeros for one tensor of a state, laid out in memory as the parameter is."""
-    if part.per == "element" and layout.entry is not None and part.shape == layout.shape:
-        tensor = torch.empty_strided(layout.shape, layout.strides, dtype=part.dtype, device=device)
+    if layout.entry is not None and _is_like_param(layout, part):
+        tensor = torch.empty_strided(part.shape, layout.strides, dtype=part.dtype, device=device)
     else:
         tensor = torch.empty(part.shape, dtype=part.dtype, device=device)
     if device.type == "cpu":
@@ -38,7 +43,7 @@ def _serves(layout: ParamLayout, part: StatePart, value: Tensor, device: torch.d
     """Whether the step can work in a tensor of the right shape."""
     if (value.dtype, value.device) != (part.dtype, device) or value.requires_grad or not has_memory(value):
         return False
-    if part.per != "element" or part.shape != layout.shape:
+    if not _is_like_param(layout, part):
         return value.is_contiguous()
     return all(n < 2 or a == b for n, a, b in zip(value.shape, value.stride(), layout.strides, strict=True))
 
@@ -104,7 +109,8 @@ def conform_state(
                 or local(old) is not home
                 or placements_of(old) != (layout.placements if part.is_spread else None)
             ):
-                new[part.name] = layout.spread(home, whole_shape(layout, part)) if part.is_spread else home
+                is_spread = part.is_spread and layout.placements is not None
+                new[part.name] = layout.spread(home, whole_shape(layout, part)) if is_spread else home
         changes.add(state.update, new)
         changes.add(states.__setitem__, layout.param, state)
     return [warning for warning in warnings if warning]

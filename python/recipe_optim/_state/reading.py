@@ -130,8 +130,10 @@ def read_numbers(layout: ParamLayout, state: Mapping[str, Any], searches: bool, 
     """A state's count and threshold, as tensors of one element. A tensor that already is one stays."""
     numbers = {}
     for name, dtype in [(COUNT, torch.int64), (THRESHOLD, torch.float64)][: 1 + searches]:
-        value = state[name] if name in state else torch.zeros((), dtype=dtype, device="cpu")
-        value = local(value) if isinstance(value, Tensor) else value
+        if name not in state:
+            numbers[name] = torch.zeros((), dtype=dtype, device="cpu")
+            continue
+        value = local(value) if isinstance(value := state[name], Tensor) else value
         if isinstance(value, Tensor) and value.layout == torch.strided and is_freed(value):
             raise ParameterError(f"the memory of the state `{name}` of `{layout.label}` has been freed")
         if not (isinstance(value, Tensor) and value.shape == () and value.dtype == dtype and has_memory(value)):

@@ -135,9 +135,9 @@ class BoundStep:
             (position, layout) for position, layout in enumerate(model_layout.params) if layout.parts is not None
         ]
         changes, coarse, kept = Changes(), [], []
-        for name, column in self._columns.items():
-            if name not in self._shown or self._shown[name].data_ptr() != column.data_ptr():
-                self._shown[name] = alias(column)
+        numbered = [(n, position, states[own.param]) for n, (position, own) in enumerate(trained) if own.entry]
+        for name in self._columns:
+            self._bind_numbers(name, numbered, changes)
         for n, (position, layout) in enumerate(trained):
             parts = layout.parts or []
             if layout.entry is not None:
@@ -145,7 +145,6 @@ class BoundStep:
                 arrays = [local(state[part.name]) for part in parts]
                 self.places[id(layout.param)] = n, position
                 kept += arrays
-                self._bind_numbers(n, position, state, changes)
                 self._bind_param(position, layout, kinds[layout.spec["grad_dtype"]])
             elif (arrays := self._foreign.get(position, [])) == []:
                 arrays = self._foreign[position] = [allocate_part(layout, part, self.device) for part in parts]
@@ -165,18 +164,27 @@ class BoundStep:
         )
         self._after.append(torch.clear_autocast_cache)
 
-    def _bind_numbers(self, n: int, position: int, state: State, changes: Changes) -> None:
-        for name, column in self._columns.items():
-            number, entry = state[name], column[n]
-            if number.device == entry.device and number.data_ptr() == entry.data_ptr():
+    def _bind_numbers(self, name: str, states: list[tuple[int, int, State]], changes: Changes) -> None:
+        """Moves the numbers of this name into their column. Each state comes with its tensor's number and position."""
+        column = self._columns[name]
+        if name not in self._shown or self._shown[name].data_ptr() != column.data_ptr():
+            self._shown[name] = alias(column)
+        shown, start, device, moved = self._shown[name].unbind(), column.data_ptr(), column.device, {}
+        for n, position, state in states:
+            number = state[name]
+            if number.data_ptr() == start + n * column.itemsize and number.device == device:
                 continue
             if number.is_cpu and number.is_shared():
                 # Other processes count in it too.
-                self._staged.setdefault(position, []).append((number, entry))
+                self._staged.setdefault(position, []).append((number, column[n]))
             else:
-                # It may be a view of another entry, so all are read before any is written.
-                changes.add(entry.copy_, number.detach().clone())
-                changes.add(state.__setitem__, name, self._shown[name][n])
+                moved[n] = number
+                changes.add(state.__setitem__, name, shown[n])
+        if moved:
+            # One may be a view of another entry, so all are read before any is written.
+            on_host = all(number.is_cpu for number in moved.values())
+            values = torch.stack([number if on_host else number.to(device) for number in moved.values()])
+            changes.add(column.index_copy_, 0, torch.tensor(list(moved), device=device), values.detach().to(device))
 
     def _bind_param(self, position: int, layout: ParamLayout, kind: Tensor) -> None:
         param: Any = layout.param

@@ -96,7 +96,8 @@ fn small_second_moments_decay(device: &Device) {
     for (name, [_, second]) in TENSORS {
         let expected = 0.999_f64.powi(steps);
         // The mean's standard deviation over seeds is 0.13% in int8, 0.4% in fp8 and 0.7% in int4.
-        let share = [(".fp8", 0.016), (".int4", 0.028)].iter().find(|own| name.ends_with(own.0)).map_or(0.01, |own| own.1);
+        let share =
+            [(".fp8", 0.016), (".int4", 0.028)].iter().find(|own| name.ends_with(own.0)).map_or(0.01, |own| own.1);
         assert_near(name, mean(&state(&model, name, second)), expected, share * expected);
     }
 }
