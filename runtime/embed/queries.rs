@@ -87,6 +87,8 @@ pub struct Description {
     /// The keys that a group may have, and those of them whose default follows others.
     hypers: Vec<String>,
     derived: Vec<String>,
+    /// Those that all groups must agree on.
+    per_run: Vec<String>,
     /// Every variable that a model may give the run.
     variables: Vec<String>,
     /// Whether it has matrix products.
@@ -109,6 +111,9 @@ pub fn describe(recipe: &Recipe) -> Result<Description> {
         rules: recipe.config().rule_texts(),
         hypers: hypers.chain([front::LR_SCALE]).map(str::to_owned).collect(),
         derived: derived.map(str::to_owned).collect(),
+        per_run: (classes.iter().flat_map(|class| &class.bound.rule.hypers))
+            .filter_map(|hyper| hyper.is_per_run.then(|| hyper.name.text().to_owned()))
+            .collect(),
         variables: program.variables,
         multiplies,
     })

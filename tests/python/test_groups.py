@@ -386,3 +386,21 @@ def test_an_added_group_is_laid_out_alone_and_still_checked(monkeypatch):
         opt.add_param_group({"params": [ones(1)], "lr": -1})
     step(opt, {group["params"][0]: 1 for group in opt.param_groups})
     assert [group["params"][0][0].item() for group in opt.param_groups] == [0, 1, 0, -1, -2, -3]
+
+
+def test_groups_that_share_a_tensor_cannot_be_given_different_values():
+    params = {name: ones(1) for name in "ab"}
+    opt = optimizer(params, "sgd", 0.25, group=[{"match": "b", "weight_decay": 1}])
+    rate = opt.param_groups[0]["lr"] = opt.param_groups[1]["lr"] = torch.tensor(0.25)
+    step(opt, dict.fromkeys(params.values(), 0))
+    with pytest.raises(RecipeError, match="one tensor as `lr`"):
+        opt.set("group.0.lr", 0.5)
+    opt.set("optimizer.lr", 0.5)
+    step(opt, dict.fromkeys(params.values(), 1))
+    assert (rate.item(), [p.item() for p in params.values()]) == (0.5, [0.5, -0.125])
+
+
+def test_an_added_group_must_agree_on_a_setting_per_run():
+    opt = optimizer([ones(2), ones(2, 2)], "prodigy", group=[{"max_ndim": 1, "rule": "adamw"}], keep_groups=True)
+    with pytest.raises(RecipeError, match="`d0` is"):
+        opt.add_param_group({"params": [ones(2, 2)], "d0": 1e-3})

@@ -2,8 +2,8 @@
 
 import gc
 import os
-import signal
-import time
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
@@ -12,10 +12,7 @@ import pytest
 import torch
 import torch.multiprocessing
 from common import network, ones, optimizer, step, train
-from processes import run_all
 from pytest import approx
-from recipe_optim import _native
-from recipe_optim._torch.threads import lend_threads
 
 
 def through_a_queue(opt, p):
@@ -67,10 +64,6 @@ def test_two_optimizers_count_in_shared_state():
     assert (p.item(), first.state[p]["step"].item()) == (approx(0.6), 4)
 
 
-def threads():
-    return len(os.listdir("/proc/self/task"))
-
-
 @pytest.fixture
 def no_collector():
     # torch's first optimizer is held by the frames of the imports that it causes.
@@ -94,47 +87,41 @@ def test_a_dropped_optimizer_goes_at_once(device, keeps):
     assert [thing() for thing in alive] == [None] * 3
 
 
-def count_threads(lends):
-    """Exits with 0 if ten optimizers have started no thread, or else just their two, which end with them."""
-    torch.set_num_threads(3)
-    p = ones(1 << 20)
-    p.grad = torch.ones_like(p) + 1
-    optimizer([ones(1)], "sgd").init_state()
-    lend_threads()
-    if not lends:
-        _native.use_openmp(0)
-    before, opts = threads(), [optimizer([p], "sgd") for _ in range(10)]
-    for opt in opts:
-        opt.step()
-    assert threads() - before == (0 if lends else 2)
-    del opt, opts
-    deadline = time.monotonic() + 10
-    while threads() > before and time.monotonic() < deadline:
+THREADS = """
+import os, signal, sys, time, torch
+signal.alarm(100)
+torch.set_num_threads(3)
+p = torch.ones(1 << 20, requires_grad=True)
+p.grad = torch.ones_like(p) + 1
+threads = lambda: len(os.listdir("/proc/self/task"))
+
+def count_threads():
+    from recipe_optim import SGD
+    before, opts = threads(), [SGD([p], lr=0.125) for _ in range(10)]
+    [opt.step() for opt in opts]
+    started = threads() - before
+    del opts
+    while threads() > before:
         time.sleep(0.01)
-    assert threads() == before
+    print(started, p[-1].item(), flush=True)
+
+# A child from before the package is imported, then this process, and then a child from after it has taken steps.
+import torch._dynamo
+for forks in (True, False, True):
+    if forks and os.fork():
+        os.wait()
+        continue
+    signal.alarm(100)
+    count_threads()
+    if forks:
+        os._exit(0)
+"""
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted in /proc")
-@pytest.mark.parametrize("lends", [True, False])
-def test_optimizers_share_threads_that_are_torchs_where_they_can_be(lends):
-    (process,) = run_all(count_threads, [(lends,)])
-    assert process.exitcode == 0
-
-
-def step_in_a_child():
-    torch.set_num_threads(2)
-    step(opt := optimizer([p := ones(1 << 20)], "sgd", 0.25), {p: 1})
-    if (child := os.fork()) == 0:
-        signal.alarm(20)
-        opt.step()
-        os._exit(0 if p[-1] == 0.5 else 1)
-    assert os.waitpid(child, 0)[1] == 0
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
-def test_a_forked_child_does_not_wait_for_its_parents_threads():
-    (process,) = run_all(step_in_a_child, [()])
-    assert process.exitcode == 0
+def test_steps_run_on_torchs_threads_and_in_a_forked_child_on_one_pool_that_ends():
+    found = subprocess.run([sys.executable, "-c", THREADS], capture_output=True, text=True, check=True)
+    assert found.stdout.splitlines() == ["2 -1.5", "0 -1.5", "2 -4.0"], found.stderr
 
 
 def test_threads_take_turns():

@@ -277,3 +277,19 @@ def idle(rank):
 
 def test_no_gradient_on_any_rank_is_idle():
     assert on_ranks(2, idle) == [0, 0]
+
+
+def retuned_stages(rank):
+    own = [ones(2), ones(3)] if rank is None else [ones(2 + rank)]
+    opt = optimizer(own, "prodigy", 1, d0=0.01, process_group=None if rank is None else dist.group.WORLD)
+    for call in range(6):
+        if call == 2:
+            opt.set("optimizer.d_coef", 2)
+        if call == 4:
+            opt.param_groups[0]["d_coef"] = 3
+        step(opt, {p: float(len(p)) for p in own})
+    return [p[0].item() for p in own]
+
+
+def test_a_setting_per_run_can_change_on_ranks_with_different_tensors():
+    assert [own[0] for own in on_ranks(2, retuned_stages)] == approx(retuned_stages(None), rel=1e-6)

@@ -112,12 +112,28 @@ def test_partial_gradients_are_summed_even_into_an_empty_shard():
 def crossed(rank):
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     params = [nn.Parameter(spread([0.0, 0], grid[axis])) for axis in ("dp", "tp")]
-    step(opt := optimizer(params), {p: spread(grad, p.device_mesh) for p, grad in zip(params, ([3.0, 4], [0, 12.0]))})
+    opt = optimizer(params[:1])
+    opt.add_param_group({"params": params[1:]})
+    step(opt, {p: spread(grad, p.device_mesh) for p, grad in zip(params, ([3.0, 4], [0, 12.0]))})
     return opt.stats().grad_norm
 
 
 def test_meshes_that_share_no_axis():
     assert on_ranks(4, crossed) == [13] * 4
+
+
+def rebound_alone(rank):
+    p = nn.Parameter(spread(torch.ones(64, 64, dtype=torch.bfloat16), line(), [Shard(1)]))
+    opt = optimizer([p], "adam", 0.25, precision={"state": "int8"})
+    for call in range(2):
+        step(opt, {p: torch.ones_like(p)})
+        if rank == 0:
+            opt.state[p][f"note{call}"] = None
+    return (whole(p).float() - 0.5).abs().max().item()
+
+
+def test_one_rank_can_bind_its_step_again_alone():
+    assert max(on_ranks(2, rebound_alone)) < 0.01
 
 
 class Block(nn.Module):

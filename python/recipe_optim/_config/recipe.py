@@ -60,6 +60,8 @@ class Recipe:
         self.hypers: set[str] = set(described["hypers"])
         #: Those whose default follows others.
         self.derived: set[str] = set(described["derived"])
+        #: Those that all groups must agree on.
+        self.per_run: set[str] = set(described["per_run"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Another version, with other library rules or variables, may have pickled it."""

@@ -132,7 +132,8 @@ class GroupsDraft:
         """The layout of the groups from `first` on, with one earlier parameter. None leaves it to the whole check."""
         controller, earlier = self.controller, [e.param for own in self.registry.groups[:first] for e in own]
         registry = self.registry.part([0, *range(first, len(self._groups))]) if first else None
-        if registry is None or not registry.groups[0] or controller.is_sharded or controller.recipe.mode.offload:
+        concerns_all = controller.is_sharded or controller.recipe.mode.offload or controller.recipe.per_run
+        if registry is None or not registry.groups[0] or concerns_all:
             return None
         if any(is_dtensor(e.param) or may_overlap(e.param, earlier) for own in registry.groups[1:] for e in own):
             return None

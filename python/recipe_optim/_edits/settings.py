@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._changes import Changes
@@ -23,6 +24,18 @@ def _check_state_stays(
         raise RecipeError(f"this change to `{key}` needs other state; make a new optimizer with it")
 
 
+def _check_shared_tensors(groups: list[Group], updates: list[Group]) -> bool:
+    """Whether a new value goes into a tensor of the user's. Groups that share one must all get the same."""
+    written: dict[int, Any] = {}
+    for group, values in zip(groups, updates, strict=True):
+        for key in (key for key, value in group.items() if isinstance(value, Tensor)):
+            if written.setdefault(id(group[key]), values.get(key)) != values.get(key):
+                raise RecipeError(
+                    f"several parameter groups have one tensor as `{key}`, and this change would part them"
+                )
+    return any(value is not None for value in written.values())
+
+
 def set_recipe_key(opt: Optimizer, controller: StepController, key: str, value: Any) -> None:
     """Changes the recipe, and the values in `param_groups` that follow from it."""
     table, _, name = str(key).partition(".")
@@ -41,7 +54,8 @@ def set_recipe_key(opt: Optimizer, controller: StepController, key: str, value: 
     updates = changed_values(controller.recipe, recipe, registry, hyper, controller.keeps_groups)
     groups = [group | values for group, values in zip(opt.param_groups, updates, strict=True)]
     changes = Changes()
-    is_retuned = model_layout is not None and controller.retune(recipe, groups)
+    writes_tensors = _check_shared_tensors(opt.param_groups, updates)
+    is_retuned = model_layout is not None and not writes_tensors and controller.retune(recipe, groups)
     if not is_retuned:
         _check_state_stays(opt, controller, key, recipe, groups)
         changes.add(controller.invalidate)

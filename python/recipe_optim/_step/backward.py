@@ -125,7 +125,9 @@ def _check_released_pass(opt: Optimizer, controller: StepController, this_pass: 
             raise RecipeError(NO_GRAD_SCALER)
     refuse_two_schedules(controller.recipe, opt.param_groups)
     if (controller.is_swapped or controller.is_evaluating) and controller.recipe.mode.is_per_tensor:
-        raise ParameterError("a backward pass inside `with opt.swapped(...)` would train the swapped weights")
+        raise ParameterError(
+            "a backward pass inside `with opt.swapped(...)` or after opt.eval() would train the swapped weights"
+        )
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RecipeError("a step with `step.release` cannot be captured in a CUDA graph")
     scaled_by = [other for other in live_controllers() if other.misuse.last_pass == this_pass >= 0]

@@ -2,19 +2,29 @@
 
 import ctypes
 import os
+import sys
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 
 from .. import _native
 
 _IMPORTED_BY = os.getpid()
+#: Linux's flag for a process that has been forked, and has not called exec since.
+_FORKED = 0x40
+
+
+def _is_forked() -> bool:
+    stat = Path("/proc/self/stat")
+    flags = int(stat.read_bytes().rpartition(b")")[2].split()[6]) if sys.platform == "linux" and stat.exists() else 0
+    return os.getpid() != _IMPORTED_BY or bool(flags & _FORKED)
 
 
 @cache
 def lend_threads() -> None:
     """A forked child is left out: the runtime would wait there for threads that only the parent has."""
-    if os.name != "posix" or os.getpid() != _IMPORTED_BY or not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+    if os.name != "posix" or _is_forked() or not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
         return
     # The search takes in the libraries that this one links to.
     if (parallel := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)) is not None:

@@ -81,7 +81,7 @@ class Learner:
             "adapters cannot be merged into it at a reset. Add `--set reset=false`": has_resets,
             "FSDP2 cannot cut it. Leave out --shard": self._shard,
         }
-        for problem in (problem for problem, applies in problems.items() if applies):
+        if problem := next((problem for problem, applies in problems.items() if applies), None):
             raise UsageError(f"{self._source.name} is quantized, so {problem}")
         if self._model.supports_gradient_checkpointing:
             # transformers has renamed it.
