@@ -253,7 +253,7 @@ class RecipeOptimizer(Optimizer, Joinable):
         @wraps(func)
         def step(self: Optimizer, *arguments: Any, **keywords: Any) -> Any:
             has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
-            is_wrapped = has_hooks or torch.compiler.is_compiling() or torch.autograd._profiler_enabled()
+            is_wrapped = has_hooks or torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled()
             return (wrapped if is_wrapped else func)(self, *arguments, **keywords)
 
         return step

@@ -103,6 +103,7 @@ pub fn describe(recipe: &Recipe) -> Result<Description> {
         let rule = &class.bound.rule;
         rule.hypers.iter().filter(|hyper| !hyper.is_const && rule.is_derived(hyper)).map(|hyper| hyper.name.text())
     });
+    let per_run = classes.iter().flat_map(|class| &class.bound.rule.hypers).filter(|hyper| hyper.is_per_run);
     let program = lower::step(recipe.config(), &classes, Fusion::Fused)?;
     let multiplies = program.multiplies().next().is_some();
     Ok(Description {
@@ -111,9 +112,7 @@ pub fn describe(recipe: &Recipe) -> Result<Description> {
         rules: recipe.config().rule_texts(),
         hypers: hypers.chain([front::LR_SCALE]).map(str::to_owned).collect(),
         derived: derived.map(str::to_owned).collect(),
-        per_run: (classes.iter().flat_map(|class| &class.bound.rule.hypers))
-            .filter_map(|hyper| hyper.is_per_run.then(|| hyper.name.text().to_owned()))
-            .collect(),
+        per_run: per_run.map(|hyper| hyper.name.text().to_owned()).collect(),
         variables: program.variables,
         multiplies,
     })

@@ -24,7 +24,7 @@ def _is_forked() -> bool:
 @cache
 def lend_threads() -> None:
     """A forked child is left out: the runtime would wait there for threads that only the parent has."""
-    if os.name != "posix" or _is_forked() or not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+    if os.name != "posix" or _is_forked() or not torch.backends.openmp.is_available():
         return
     # The search takes in the libraries that this one links to.
     if (parallel := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)) is not None:
