@@ -13,10 +13,6 @@ ADAM: dict[str, Any] = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 1e-4, "weight_d
 MAX_NORM, GROWTH_INTERVAL = 1.0, 10**6
 
 
-class Unavailable(Exception):
-    """A contender cannot run on this device."""
-
-
 class Contender:
     """A model of its own, and a step that returns the gradients' norm."""
 

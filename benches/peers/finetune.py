@@ -10,13 +10,13 @@ from typing import Any
 import peft
 import torch
 import transformers
-from contenders import Unavailable, bitsandbytes, torchao
+from contenders import bitsandbytes, torchao
 from measure import medians, peak_memory, wait
 from recipe_optim import RecipeOptimizer
 from torch import Tensor, nn
+from training import ADAM, WARM_STEPS
 
-ADAM: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
-RANK, WARM_STEPS = 16, 2
+RANK = 16
 #: A batch's rows and length.
 BATCHES = {"cpu": (2, 64), "cuda": (8, 512)}
 
@@ -75,7 +75,7 @@ def _race(start: nn.Module, tokens: Tensor, rounds: int) -> dict[str, Any]:
         try:
             runs[name], peak = peak_memory(device, partial(Run, make, start, tokens))
             rows[name] = {"peak_mb": peak / 1e6}
-        except (ModuleNotFoundError, Unavailable) as why:
+        except ModuleNotFoundError as why:
             rows[name] = {"skipped": str(why)}
     times = medians(device, {name: (lambda: None, run.step) for name, run in runs.items()}, rounds)
     falls = {name: run.losses[0] - run.losses[-1] for name, run in runs.items()}

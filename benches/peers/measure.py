@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from contenders import Contender, Recipe, Unavailable
+from contenders import Contender, Recipe
 from torch import Tensor
 from workloads import Job
 
@@ -88,8 +88,8 @@ def race(job: Job, makers: dict[str, Callable[[Job], Contender]], tolerance: flo
     for name, make in makers.items():
         try:
             (contender, change, norm), peak = peak_memory(job.device, lambda make=make: warmed(make, job))
-        except (ModuleNotFoundError, Unavailable) as why:
-            rows[name] = {"skipped": str(why)}
+        except ModuleNotFoundError as error:
+            rows[name] = {"skipped": f"{error.name} is not installed"}
             continue
         first = first or (change, norm)
         error = max(float((change - first[0]).norm() / first[0].norm()), abs(norm / first[1] - 1))

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from contenders import Unavailable
 from measure import medians, peak_memory, wait
 from recipe_optim import RecipeOptimizer
 from torch import Tensor, nn
@@ -33,6 +32,10 @@ WARM_STEPS = 2
 
 #: The optimizer's part of a training step, which ends with no gradients left.
 Update = Callable[[], object]
+
+
+class Unavailable(Exception):
+    """A contender cannot run on this device."""
 
 
 def recipe(model: nn.Module, clips: bool = True, **step: bool) -> Update:

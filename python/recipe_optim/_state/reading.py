@@ -37,7 +37,7 @@ def local_part(layout: ParamLayout, name: str, value: Any, shape: tuple[int, ...
             return layout.own_part(value)
         value = given.full_tensor()
     whole: Tensor = value
-    if is_spread:
+    if is_spread and layout.placements is not None:
         return cut(whole, param, layout.placements)
     return whole if whole.shape == shape else whole.reshape(shape)
 

@@ -293,8 +293,8 @@ class StepController:
     def _keep_master(self, layout: ParamLayout, state: State, changes: Changes) -> None:
         """After `model.float()`, the parameter takes over from its remainder."""
         values, dtype = state.get(REMAINDER), layout.entry and self._half_dtypes.get(layout.entry.position)
-        is_remainder = isinstance(values, Tensor) and values.dtype in (torch.int8, torch.int16)
-        if dtype and values is not None and is_remainder and layout.param.dtype == torch.float32:
+        is_widened = layout.param.dtype == torch.float32
+        if dtype and is_widened and isinstance(values, Tensor) and values.dtype in (torch.int8, torch.int16):
             Remainder(layout.label, layout.param, local(layout.like_param(values)), [dtype]).add(changes)
 
     def must_complete_weights(self, opt: Optimizer) -> bool:

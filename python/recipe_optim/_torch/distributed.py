@@ -67,14 +67,12 @@ def copy_shards(target: Tensor, source: Tensor) -> None:
     local(target).copy_(local(placed(source, placements_of(target))))
 
 
-def cut(whole: Tensor, param: Any, placements: Placements | None) -> Tensor:
+def cut(whole: Tensor, param: Any, placements: Placements) -> Tensor:
     """This rank's part of a tensor that every rank has whole, in memory of its own."""
-    if placements is None:
+    if not whole.ndim:
         return whole.clone()
     if placements == by_rows(param.device_mesh, placements):
-        return (
-            whole[slice(*own_rows(param.device_mesh, placements, len(whole)))].clone() if whole.ndim else whole.clone()
-        )
+        return whole[slice(*own_rows(param.device_mesh, placements, len(whole)))].clone()
     spread = sys.modules[_DTENSOR].distribute_tensor(whole.detach(), param.device_mesh, placements, src_data_rank=None)
     return local(spread).to(whole.device, copy=True)
 

@@ -67,9 +67,9 @@ def whole(tensor: Any) -> Tensor:
 
 def cut_like(param: Tensor, value: Tensor) -> Tensor:
     """A whole value, of which only this rank's part is kept if the parameter is sharded and has its shape."""
-    if not is_dtensor(param) or value.shape != param.shape:
+    if (placements := placements_of(param)) is None or value.shape != param.shape:
         return value
-    return sharded_like(param, cut(value, param, placements_of(param)), param.shape)
+    return sharded_like(param, cut(value, param, placements), param.shape)
 
 
 @torch.no_grad()
