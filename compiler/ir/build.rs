@@ -53,6 +53,15 @@ impl Graph {
         self.ids().filter(|id| seen[id.index()]).collect()
     }
 
+    /// For each node, whether it is or depends on a total, and so cannot be known before the last gradient.
+    pub fn needs_total(&self) -> Vec<bool> {
+        let mut needs: Vec<bool> = Vec::new();
+        for op in self.nodes.iter().map(|node| &node.op) {
+            needs.push(matches!(op, Op::Total(..)) || op.operands().iter().any(|operand| needs[operand.index()]));
+        }
+        needs
+    }
+
     /// Adds a node as it is, unless there is an equal one.
     pub fn insert(&mut self, op: Op, level: Level, variant: Option<usize>) -> Id {
         let node = Node { op, level, variant: variant.filter(|_| level > Level::Run) };

@@ -29,7 +29,7 @@ pub use matrix::{Dim, Domain, MatrixOp, Product, strides};
 pub use prim::{GOLDEN, Prim, Reduction, SCRAMBLE, hash, is_wide, mix, noise, split_factor};
 pub use program::{
     Array, DivergenceCheck, Flag, Fusion, HISTORY, Outcome, Program, Role, Store, TensorField, Turn, Update, Var,
-    Variant,
+    Variant, Verdicts,
 };
 
 /// A node's index in its [`Graph`].

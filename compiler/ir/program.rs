@@ -121,7 +121,7 @@ pub enum TensorField {
     Threshold,
     /// The weight of the next digit in the search for that threshold; 0 outside a search.
     Digit,
-    /// One of the values that the first [half](Program::halves) of a step leaves for the second.
+    /// One of the values that the first half of a released step leaves for the second.
     Carried(usize),
 }
 
@@ -289,9 +289,17 @@ pub struct Program {
     pub variables: Vec<String>,
     /// Whether to fuse. If not, reductions run as early as they can.
     pub fused: bool,
-    /// Under gradient release, the same step in two halves. The first runs once for each tensor, in any order, and
-    /// updates it. The second runs once afterwards, reads no gradient, and does all that needs a total.
-    pub halves: Option<Box<[Self; 2]>>,
+    /// Under gradient release, what the planner needs to cut the step in two.
+    pub verdicts: Option<Verdicts>,
+}
+
+/// The verdicts of a step in which each tensor has its own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdicts {
+    /// Whether any tensor is updated.
+    pub applied: Id,
+    /// For each variant, whether a tensor is.
+    pub updated: Vec<Id>,
 }
 
 impl Program {
@@ -314,7 +322,11 @@ impl Program {
             ..variant.clone()
         };
         let (variants, variables) = (self.variants.iter().map(variant).collect(), self.variables.clone());
-        Self { graph, variants, variables, fused: self.fused, halves: None }
+        let verdicts = self.verdicts.as_ref().map(|Verdicts { applied, updated }| Verdicts {
+            applied: moved[applied.index()],
+            updated: updated.iter().map(|id| moved[id.index()]).collect(),
+        });
+        Self { graph, variants, variables, fused: self.fused, verdicts }
     }
 
     /// The variant and the operands' type of each product that reaches memory.

@@ -20,6 +20,7 @@ mod emit;
 mod exchange;
 mod factor;
 mod fuse;
+mod halves;
 mod hoist;
 mod place;
 mod prune;
@@ -300,7 +301,20 @@ impl Plan {
 
     /// The same in the memory of another plan of these variants, to which it adds any arrays that it lacks.
     pub fn in_layouts(program: &Program, ranks: Option<usize>, layouts: Vec<Layout>) -> Self {
-        let program = fuse::fuse(hoist::hoist(program, ranks.is_some()));
+        Self::of_hoisted(hoist::hoist(program, ranks.is_some()), ranks, layouts)
+    }
+
+    /// The same for the two halves of a step under gradient release. The second has all the first's arrays.
+    pub fn halves(program: &Program, ranks: Option<usize>, layouts: Vec<Layout>) -> Option<[Self; 2]> {
+        let program = program.verdicts.is_some().then(|| hoist::hoist(program, ranks.is_some()))?;
+        let [first, second] = halves::halves(&program, program.verdicts.as_ref()?);
+        let first = Self::of_hoisted(first, ranks, layouts);
+        let second = Self::of_hoisted(second, ranks, first.layouts.clone());
+        Some([first, second])
+    }
+
+    fn of_hoisted(program: Program, ranks: Option<usize>, layouts: Vec<Layout>) -> Self {
+        let program = fuse::fuse(program);
         emit::emit(&program, &schedule::schedule(&program), ranks, layouts)
     }
 

@@ -146,19 +146,20 @@ impl OptimizerBuilder {
         let mode = recipe.config().step.mode;
         let isa = options.executor.isa().filter(|_| program.fused);
         // All plans work in one workspace, and so must have the same arrays.
-        let mut beside = |program: &Program| {
-            let other = Plan::in_layouts(program, count, plan.layouts.clone());
+        let mut search = lower::threshold_search(recipe.config(), &program).map(|search| {
+            let other = Plan::in_layouts(&search, count, plan.layouts.clone());
             plan.layouts.clone_from(&other.layouts);
-            (program.clone(), other)
-        };
-        let mut search = lower::threshold_search(recipe.config(), &program).as_ref().map(&mut beside);
-        let mut halves = program.halves.as_ref().filter(|_| isa.is_some()).map(|halves| halves.each_ref().map(beside));
+            (search, other)
+        });
+        let mut halves = isa.and_then(|_| Plan::halves(&program, count, plan.layouts.clone()));
+        halves.iter().for_each(|[_, second]| plan.layouts.clone_from(&second.layouts));
         let staged = isa.filter(|_| mode.offload).map(|isa| (plan.staged(), isa));
         let widest = staged.as_ref().map_or(&plan, |(staged, _)| staged);
         search
             .iter_mut()
+            .map(|(_, plan)| plan)
             .chain(halves.iter_mut().flatten())
-            .for_each(|(_, other)| other.layouts.clone_from(&widest.layouts));
+            .for_each(|other| other.layouts.clone_from(&widest.layouts));
         let waves =
             Waves::new(&plan, &binding.tensors, mode, ranks.as_ref().map_or([0, 1], |ranks| [ranks.own, ranks.count]))?;
         if waves.list.iter().any(|wave| !wave.routes.is_empty())
@@ -177,7 +178,7 @@ impl OptimizerBuilder {
         let settings = Settings::new(recipe.config(), &binding.choices);
         let mut geometry = Geometry::new(&binding.tensors, &plan.layouts, &settings.rows, tiling)?;
         geometry.records.iter_mut().for_each(|record| record.rank = ranks.as_ref().map_or(0, |ranks| ranks.own as u32));
-        let others = search.iter().chain(halves.iter().flatten()).map(|(_, plan)| plan);
+        let others = search.iter().map(|(_, plan)| plan).chain(halves.iter().flatten());
         let (plans, tensors): (Vec<&Plan>, _) = ([widest].into_iter().chain(others).collect(), &binding.tensors);
         let mut workspace =
             Workspace::new(&host, allocator.as_ref(), &plans, tensors, &geometry, waves, settings.values.len())?;
@@ -205,9 +206,9 @@ impl OptimizerBuilder {
                     Compiled { staged, tensors, geometry: &geometry, workspace: &mut workspace, threads, isa };
                 Runner::Offloaded(Box::new(Offload::new(&device, link, mode, compiled)?.into()))
             }
-            (_, Some([first, second])) => Runner::Released(
-                Release::new([make(&first.0, &first.1)?, make(&second.0, &second.1)?], &geometry).into(),
-            ),
+            (_, Some([first, second])) => {
+                Runner::Released(Release::new([make(&program, first)?, make(&program, second)?], &geometry).into())
+            }
             _ => Runner::Whole(make(&program, &plan)?),
         };
         let compiled = CompiledStep {

@@ -8,7 +8,7 @@ use crate::runtime::device::Stream;
 use crate::runtime::exec::{Exchange, Executor};
 use crate::runtime::layout::geometry::Geometry;
 
-/// The two [halves](crate::compiler::ir::Program::halves) of a step.
+/// The two [halves](crate::compiler::plan::Plan::halves) of a step.
 pub(crate) struct Release {
     pub halves: [Box<dyn Executor>; 2],
     geometry: Geometry,

@@ -24,7 +24,7 @@ use super::text::span::Span;
 use crate::Result;
 use crate::compiler::ir::{
     Array, Format, Fusion, Graph, Id, Input, Level, Op, Place, Prim, Program, Role, Store, TensorField, Turn, Update,
-    Var, Variant, hash,
+    Var, Variant, Verdicts, hash,
 };
 
 /// The array that says whether a clip rule's state has had its start value, if it has one. It is 1 if so, and -1 if
@@ -41,10 +41,10 @@ pub fn step(recipe: &Config, classes: &[Class], fusion: Fusion) -> Result<Progra
         if lowering.absent == absent {
             let is_per_tensor = lowering.is_per_tensor();
             let Lowering { graph, variants, variables, active, .. } = lowering;
-            let program = Program { graph, variants, variables, fused: fusion == Fusion::Fused, halves: None };
-            let halves = is_per_tensor.then(|| Box::new(release::halves(&program, verdict.applied, &active)));
+            let verdicts = is_per_tensor.then_some(Verdicts { applied: verdict.applied, updated: active });
+            let program = Program { graph, variants, variables, fused: fusion == Fusion::Fused, verdicts };
             check_vectors(&program, classes)?;
-            return Ok(Program { halves, ..program });
+            return Ok(program);
         }
         absent = lowering.absent;
     }

@@ -116,5 +116,5 @@ pub fn threshold_search(recipe: &Config, step: &Program) -> Option<Program> {
             .for_each(|(place, value)| g.write(place, Level::Tensor, Some(variant), value));
     }
     let variants = step.variants.iter().map(|variant| Variant { updates: vec![], ..variant.clone() }).collect();
-    Some(Program { graph: g, variants, variables: step.variables.clone(), fused: true, halves: None })
+    Some(Program { graph: g, variants, variables: step.variables.clone(), fused: true, verdicts: None })
 }

@@ -1,7 +1,7 @@
 //! `step.release` without offload: the backward pass updates each tensor, and the step does the rest.
 
 use recipe::internal::front::{Kind, library_names};
-use recipe::{ErrorKind, Recipe};
+use recipe::{DType, ErrorKind, ParamSpec, Recipe};
 
 use crate::harness::*;
 
@@ -37,6 +37,19 @@ fn the_bits_are_the_ordinary_steps(on: Backend) {
         on,
         &rule("lamb", "precision.dtype=bf16 precision.master=stochastic precision.state=int8 clip.rule=agc"),
     );
+}
+
+/// A tensor of zeros would make the total NaN if the factor were applied to each tensor's part.
+#[test]
+fn a_factor_leaves_a_total_as_in_the_ordinary_step() {
+    let source = "optimizer o(lr = 1) {\n report size = norm(grad * (1 / step), all)\n param = param - grad\n}";
+    for release in [false, true] {
+        let recipe = Recipe::parse(&format!("step.release = {release}\noptimizer.source = '''{source}'''")).unwrap();
+        let specs = ["a", "b"].map(|name| ParamSpec::new(name, &[2], DType::F32));
+        let mut model = Backend::Cpu.model(&recipe, &specs);
+        model.backward(&[&[0.0, 0.0], &[3.0, 4.0]]);
+        assert_eq!(model.finish().reports["size"], f64::INFINITY, "{release}");
+    }
 }
 
 #[test]

@@ -77,6 +77,11 @@ impl Precision {
                 self.call("*", &[a, Operand(b.0.with(b.0.range.map(f64::recip)), true)])
             }
             ("/", &[a, b]) => self.product(Operand(a.0.with(self.round(a.0.range)), false), b, |a, b| a / b),
+            ("%", &[a, b]) => {
+                let quotient = self.call("/", &[a, b].map(|x| own(x.0.with(self.round(x.0.range)))));
+                let whole = own(self.call("floor", &[own(quotient)]));
+                self.call("-", &[a, own(self.call("*", &[whole, b]))])
+            }
             ("-", &[Operand(a, _)]) => a.with(a.range.map(|a| -a)),
             ("-", &[a, b]) => self.call("+", &[a, Operand(self.call("-", &[b]), b.1)]),
             ("lerp", &[a, b, weight]) => {

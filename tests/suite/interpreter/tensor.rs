@@ -109,17 +109,18 @@ impl Tensor {
         }
     }
 
-    /// `rows`, `columns` or `is_matrix`.
+    /// `rows`, `columns`, `numel` or `is_matrix`.
     pub fn size(&self, name: &str) -> Value {
         let size = |&rows: &usize| match (name, self.block.unwrap()) {
             ("is_matrix", _) => Number::constant(self.is_matrix.into()),
+            ("numel", _) => ((self.blocks.iter().sum::<usize>() * self.columns) as f64).into(),
             ("rows", Level::Row) | ("rows" | "columns", Level::Element) => Number::constant(1.0),
             ("rows", _) => (rows as f64).into(),
             ("columns", _) => (self.columns as f64).into(),
             _ => panic!("the interpreter has no `{name}`"),
         };
         match self.block {
-            Some(Level::Block) if name != "is_matrix" => {
+            Some(Level::Block) if matches!(name, "rows" | "columns") => {
                 Value { level: Level::Block, items: self.blocks.iter().map(size).collect(), sides: Value::OWN }
             }
             _ => Value::one(Level::Tensor, size(&self.blocks[0])),

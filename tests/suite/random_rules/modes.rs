@@ -38,11 +38,6 @@ fn run(setup: &Setup, mode: &str, tape: &mut Tape<'_>) -> Result<[usize; 2], Str
                 return Ok(counts);
             }
             found.diverged = found.diverged.map(|own| expected.diverged.clone().unwrap_or(own));
-            // A factor stays inside a reduction over all tensors, which may round its f64 differently.
-            let totals = found.reports.values_mut().zip(expected.reports.values());
-            for (own, &other) in totals.chain([(&mut found.grad_norm, &expected.grad_norm)]) {
-                *own = if (*own - other).abs() <= 1e-12 * other.abs().max(1.0) { other } else { *own };
-            }
         }
         counts = [counts[0] + 1, counts[1] + usize::from(std::mem::take(&mut found.previewed) > 0)];
         if format!("{found:?}") != format!("{expected:?}") {
@@ -52,8 +47,7 @@ fn run(setup: &Setup, mode: &str, tape: &mut Tape<'_>) -> Result<[usize; 2], Str
             break;
         }
     }
-    let mut differences = models[1].everything().differences(&models[0].everything());
-    differences.retain(|name| mode.contains("offload") || !name.starts_with("optimizer/run/"));
+    let differences = models[1].everything().differences(&models[0].everything());
     if differences.is_empty() { Ok(counts) } else { Err(format!("{differences:?} differ")) }
 }
 

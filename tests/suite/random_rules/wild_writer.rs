@@ -25,7 +25,7 @@ fn spin(x, a, times) {
 const NUMBERS: [&str; 8] = ["0.7", "2", "0", "1", "(-3)", "1e-20", "1e25", "pi"];
 
 // In these patterns `$0` and `$1` are of one level, `$2` is coarser, and `$3` is a condition.
-const ARITHMETIC: [&str; 28] = [
+const ARITHMETIC: [&str; 30] = [
     "$0 + $1",
     "$0 - $2",
     "$0 * $1",
@@ -49,6 +49,8 @@ const ARITHMETIC: [&str; 28] = [
     "abs($0)^0.3",
     "0.5^abs($0)",
     "$0 / $1",
+    "$0 % 0.75",
+    "$0 % $2",
     "$3",
     "bf16($0)",
     "fp16($0 * $2)",
@@ -262,6 +264,7 @@ impl Writer<'_, '_> {
             .map(|(name, level)| Term::new(name, level));
         let sizes = self.block.map(|block| if block == Level::Block { block } else { Level::Tensor });
         let names = names.chain([Term::new("(rows / columns)", sizes), Term::new("(mode == slow)", hypers)]);
+        let names = names.chain([Term::new("numel", TENSOR)]);
         self.names = [grad.clone(), grad].into_iter().chain(names).collect();
 
         let hypers_text =
