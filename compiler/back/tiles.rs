@@ -27,6 +27,8 @@ pub enum Shape {
     CappedProduct,
     /// `a / (sqrt(b) + plus) * by`
     OverRoot,
+    /// `sign(a) * by`
+    Sign,
 }
 
 /// A small expression. Its shape says which fields count.
@@ -186,8 +188,25 @@ impl Matcher<'_> {
         }
     }
 
-    /// A product or a quotient of terms, times a uniform.
+    fn is(&self, uniform: usize, number: f64) -> bool {
+        self.code.uniforms[uniform].op == ScalarOperand::Const(number)
+    }
+
+    /// The `x` of a value that is `(0 < x) - (x < 0)`.
+    fn sign_of(&self, value: usize) -> Option<usize> {
+        let &[Arg::Value(below), Arg::Uniform(by), Arg::Value(above)] = self.operands(value, Prim::Fma)? else {
+            return None;
+        };
+        let &[Arg::Value(x), Arg::Uniform(zero)] = self.operands(below, Prim::Less)? else { return None };
+        let is_mirrored = self.operands(above, Prim::Less)? == [Arg::Uniform(zero), Arg::Value(x)];
+        (is_mirrored && self.is(zero, 0.0) && self.is(by, -1.0)).then_some(x)
+    }
+
+    /// A sign, a product or a quotient of terms, times a uniform.
     fn compound(&self, value: usize, by: usize) -> Option<Addend> {
+        if let Some(a) = self.sign_of(value).map(|x| self.term(x)) {
+            return Some(Addend { shape: Shape::Sign, a, b: a, plus: by, by });
+        }
         if let Some(&[Arg::Value(a), Arg::Value(b)]) = self.operands(value, Prim::Mul) {
             for (a, capped) in [(a, b), (b, a)].into_iter().filter(|pair| self.users[pair.1] == 1) {
                 if let Some(&[Arg::Value(b), Arg::Uniform(plus)]) = self.operands(capped, Prim::Min) {
@@ -208,8 +227,9 @@ impl Matcher<'_> {
     }
 
     fn blend(&self, at: usize, prim: Prim, args: &[Arg]) -> Option<(Base, Addend)> {
-        let is_unit = |by: usize| matches!(self.code.uniforms[by].op, ScalarOperand::Const(1.0 | -1.0));
+        let is_unit = |by: usize| self.is(by, 1.0) || self.is(by, -1.0);
         match (prim, args) {
+            _ if self.sign_of(at).is_some() => Some((Base::None, self.compound(at, self.one())?)),
             // That product is exact, so the other side can be the base.
             (Prim::Fma, &[Arg::Value(x), Arg::Uniform(by), Arg::Value(y)]) if is_unit(by) => {
                 Some((Base::Term(Term { x: y, by: self.one() }), self.addend(Term { x, by })))

@@ -1,36 +1,62 @@
 //! Prefetches the objects in a long list. After a backward pass none is in the cache, and looking at a tensor is a
 //! chain of three or four loads, each of which waits for the last.
+//!
+//! The hints guess at how CPython and torch lay their objects out. They are never read, so a wrong or a stale one
+//! costs only time.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use recipe::internal::embed::prefetch;
+
+use crate::layout::implementation;
 
 /// How many items ahead they are asked for.
 const DISTANCE: usize = 8;
 
-/// For each item, the cache lines that a look at it will need. They are never read, so a stale one does no harm.
-#[derive(Default)]
-pub struct Hints(Vec<[usize; 6]>);
+/// The cache lines that a look at an object will need.
+#[derive(Clone, Copy)]
+pub struct Hint([usize; 7]);
 
-impl Hints {
-    pub fn push(&mut self, object: &Bound<'_, PyAny>) {
-        self.0.push([object.as_ptr() as usize; 6]);
+impl Hint {
+    pub fn object(object: &Bound<'_, PyAny>) -> Self {
+        Self([object.as_ptr() as usize; 7])
     }
 
-    /// A tensor also has torch's C++ objects for itself and for its storage.
-    pub fn push_tensor(&mut self, tensor: &Bound<'_, PyAny>) {
-        let (py, object) = (tensor.py(), tensor.as_ptr() as usize);
-        let inner = |outer: &Bound<'_, PyAny>| outer.getattr(intern!(py, "_cdata"))?.extract::<usize>();
-        let storage = tensor.call_method0(intern!(py, "untyped_storage")).and_then(|storage| inner(&storage));
-        let [own, storage] = [inner(tensor), storage].map(|address| address.unwrap_or(object));
-        self.0.push([object, own, own + 64, own + 128, own + 176, storage + 16]);
+    /// For a list or a dict, whose fifth word points at its entries, and for what they are compared with.
+    pub fn contents<T>(container: &Bound<'_, PyAny>, seen: &[T]) -> Self {
+        // SAFETY: both types have at least five words.
+        let entries = unsafe { *container.as_ptr().cast::<usize>().add(4) };
+        let (object, seen) = (container.as_ptr() as usize, seen.as_ptr() as usize);
+        Self([object, object + 32, entries, entries + 64, entries + 128, seen, seen + 56])
     }
 
-    /// The items that they are for.
-    pub fn along<'a, T>(&'a self, items: &'a [T]) -> impl Iterator<Item = &'a T> {
-        items.iter().enumerate().map(|(n, item)| {
-            self.0.get(n + DISTANCE).into_iter().flatten().for_each(|&address| prefetch(address));
-            item
-        })
+    /// For a tensor's layout and address.
+    #[inline]
+    pub fn layout(tensor: &Bound<'_, PyAny>) -> Self {
+        Self::tensor(tensor, |own, [_, _, storage, ..]| [own + 64, own + 128, storage + 16, storage + 60])
     }
+
+    /// For the way to a tensor's gradient, and for its version.
+    pub fn autograd(tensor: &Bound<'_, PyAny>) -> Self {
+        Self::tensor(tensor, |_, [.., meta, _, version]| [meta, meta + 40, meta + 64, version + 16])
+    }
+
+    /// `others` gets the address of torch's `TensorImpl`, and its first words.
+    #[inline]
+    fn tensor(tensor: &Bound<'_, PyAny>, others: impl FnOnce(usize, [usize; 6]) -> [usize; 4]) -> Self {
+        let Some(own) = implementation(tensor) else { return Self::object(tensor) };
+        // SAFETY: the tensor keeps it alive, and it has several times as many words.
+        let [a, b, c, d] = others(own, unsafe { *(own as *const [usize; 6]) }.map(|word| word & (usize::MAX >> 1)));
+        Self([tensor.as_ptr() as usize + 16, own, own + 168, a, b, c, d])
+    }
+
+    #[inline]
+    pub fn fetch(&self) {
+        self.0.into_iter().for_each(prefetch);
+    }
+}
+
+/// Fetches what a later item than the n-th will need.
+#[inline]
+pub fn fetch_ahead(hints: &[Hint], n: usize) {
+    hints.get(n + DISTANCE).into_iter().for_each(Hint::fetch);
 }

@@ -3,6 +3,7 @@
 mod collectives;
 mod finish;
 mod hints;
+mod layout;
 mod recipes;
 mod step;
 mod tensors;

@@ -11,6 +11,7 @@ use crate::finish::finish;
 use crate::recipes::{Recipe, Settings, read_group, read_groups, read_specs};
 use crate::tensors::Tensors;
 use crate::threads::on_torch_threads;
+use crate::watch::ChangeDetector;
 use crate::{raise, to_python};
 
 /// The exception of a callback, which is raised in place of the error that it caused.
@@ -134,6 +135,7 @@ impl Step {
         // torch reuses their memory only after what is queued on the stream.
         let step = || unsafe { self.embedded.step(&tensors.addresses, stream, threads) };
         let result = py.detach(|| on_torch_threads(threads, step));
+        tensors.fetch_versions();
         tensors.held.clear();
         // A stall is reported after the call's work, and on a GPU that call may have been applied.
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Stalled) {
@@ -144,6 +146,21 @@ impl Step {
         }
         result.map_err(|error| self.raised.or(error))?;
         Ok(self.embedded.optimizer().take_warnings())
+    }
+
+    /// Checks, collects and [runs](Self::run) in one call. It gives None, and has done nothing,
+    /// if one of the `watches` has seen a change or a gradient cannot be read where it lies.
+    fn run_if_intact(
+        &mut self,
+        py: Python<'_>,
+        watches: [PyRef<'_, ChangeDetector>; 2],
+        tensors: &mut Tensors,
+        stream: usize,
+        threads: usize,
+        then: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<Option<Vec<String>>> {
+        let is_ready = watches.into_iter().all(|watch| watch.intact(py)) && tensors.collect(py, None)?.is_empty();
+        is_ready.then(|| self.run(py, tensors, stream, threads, then, None)).transpose()
     }
 
     /// Hands over the gradient of the n-th trained tensor, whose position `tensors` has collected, and finishes `then`.

@@ -4,8 +4,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 use pyo3::{PyTraverseError, PyVisit, ffi};
 
-use crate::hints::Hints;
-use crate::tensors::Layout;
+use crate::hints::{Hint, fetch_ahead};
+use crate::layout::Layout;
 
 /// What was seen in an object. Objects are held, so that no other can take their identity.
 enum Seen {
@@ -17,7 +17,7 @@ enum Seen {
 
 #[pyclass(module = "recipe_optim._native")]
 #[derive(Default)]
-pub struct ChangeDetector(Vec<(Py<PyAny>, Seen)>, Hints);
+pub struct ChangeDetector(Vec<(Py<PyAny>, Seen)>, Vec<Hint>);
 
 /// Whether a list or a dict holds these very objects.
 fn holds(container: &Bound<'_, PyAny>, seen: &[Py<PyAny>]) -> bool {
@@ -44,11 +44,11 @@ impl ChangeDetector {
 
     /// Watches which objects a list or a dict holds.
     fn contents(&mut self, container: Bound<'_, PyAny>) -> PyResult<()> {
-        let seen = match container.cast::<PyList>() {
+        let seen: Vec<_> = match container.cast::<PyList>() {
             Ok(list) => list.iter().map(Bound::unbind).collect(),
             Err(_) => container.cast::<PyDict>()?.iter().flat_map(<[_; 2]>::from).map(Bound::unbind).collect(),
         };
-        self.1.push(&container);
+        self.1.push(Hint::contents(&container, &seen));
         self.0.push((container.unbind(), Seen::Contents(seen)));
         Ok(())
     }
@@ -57,7 +57,7 @@ impl ChangeDetector {
     fn attribute(&mut self, object: Bound<'_, PyAny>, name: &str) -> PyResult<()> {
         let name = PyString::intern(object.py(), name);
         let value = object.getattr(&name)?;
-        self.1.push(&object);
+        self.1.push(Hint::object(&object));
         self.0.push((object.unbind(), Seen::Attribute(name.unbind(), value.unbind())));
         Ok(())
     }
@@ -65,14 +65,15 @@ impl ChangeDetector {
     /// Watches a tensor's address, type, device, shape and strides.
     fn tensor(&mut self, tensor: Bound<'_, PyAny>) -> PyResult<()> {
         let (layout, address) = Layout::of(&tensor)?;
-        self.1.push_tensor(&tensor);
+        self.1.push(Hint::layout(&tensor));
         self.0.push((tensor.unbind(), Seen::Tensor(layout, address)));
         Ok(())
     }
 
     /// Whether all of it is as it was.
-    fn intact(&self, py: Python<'_>) -> bool {
-        self.1.along(&self.0).all(|(object, seen)| match seen {
+    pub fn intact(&self, py: Python<'_>) -> bool {
+        let items = self.0.iter().enumerate().inspect(|&(n, _)| fetch_ahead(&self.1, n));
+        items.map(|(_, item)| item).all(|(object, seen)| match seen {
             Seen::Contents(seen) => holds(object.bind(py), seen),
             Seen::Attribute(name, seen) => object.bind(py).getattr(name).is_ok_and(|value| value.is(seen)),
             Seen::Tensor(layout, address) => layout.address(object.bind(py)) == Some(*address),

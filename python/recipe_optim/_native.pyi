@@ -79,6 +79,14 @@ class Step:
     def run(
         self, tensors: Tensors, stream: int, threads: int, then: _Actions = ..., previewed: deque[int] | None = None
     ) -> list[str]: ...
+    def run_if_intact(
+        self,
+        watches: tuple[ChangeDetector, ChangeDetector],
+        tensors: Tensors,
+        stream: int,
+        threads: int,
+        then: _Actions,
+    ) -> list[str] | None: ...
     def offer(
         self, tensors: Tensors, place: tuple[int, int], stream: int, threads: int, is_last: bool, then: _Actions
     ) -> None: ...

@@ -33,7 +33,7 @@ impl RawParam {
     pub(crate) fn checked(self, Tensor { name, spec, .. }: &Tensor) -> Result<Self> {
         let is_aligned =
             self.value.is_multiple_of(spec.dtype.size() as u64) && self.grad.is_multiple_of(spec.grad.size() as u64);
-        if spec.elements() > 0 && (self.value == 0 || !is_aligned) {
+        if (self.value == 0 || !is_aligned) && spec.elements() > 0 {
             bail!(Parameter, "an address of `{name}` is null, or no multiple of its element's size");
         }
         Ok(self)

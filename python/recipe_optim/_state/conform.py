@@ -1,5 +1,6 @@
 """Gives `opt.state` the tensors that the step needs, whatever the user has put there."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,14 +24,14 @@ def _is_like_param(layout: ParamLayout, part: StatePart) -> bool:
 
 
 def allocate_part(layout: ParamLayout, part: StatePart, device: torch.device) -> Tensor:
-    """Zeros for one tensor of a state, laid out in memory as the parameter is."""
+    """Room for one tensor of a state, laid out in memory as the parameter is. It is not zeroed."""
     if layout.entry is not None and _is_like_param(layout, part):
         tensor = torch.empty_strided(part.shape, layout.strides, dtype=part.dtype, device=device)
     else:
         tensor = torch.empty(part.shape, dtype=part.dtype, device=device)
     if device.type == "cpu":
         _native.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor.zero_()
+    return tensor
 
 
 def _for_offload(error: RuntimeError, model_layout: ModelLayout) -> RuntimeError:
@@ -84,7 +85,8 @@ def conform_state(
     numbers = [read_numbers(layout, state, model_layout.searches, given is not None) for layout, state in sources]
     warnings = [start_missing(*each) for each, (_, state) in zip(zip(layouts, values, numbers), sources) if state]
     homes = values if given is None else [_homes(layout, state) for layout, state in zip(layouts, current, strict=True)]
-    shared = _shared(model_layout, homes)
+    shared, device = _shared(model_layout, homes), model_layout.device
+    fresh: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for n, (layout, state) in enumerate(zip(layouts, current, strict=True)):
         new = {name: number if given is None else number.detach().clone() for name, number in numbers[n].items()}
         for name in [name for name in state if str(name).endswith((SCALE, REMAINDER))]:
@@ -92,12 +94,14 @@ def conform_state(
                 changes.drop(state, name)
         for part in layout.parts or ():
             home, value = homes[n].get(part.name), values[n].get(part.name)
-            if home is None or (n, part.name) in shared or not _serves(layout, part, home, model_layout.device):
+            if home is None or (n, part.name) in shared or not _serves(layout, part, home, device):
                 try:
-                    home = allocate_part(layout, part, model_layout.device)
+                    home = allocate_part(layout, part, device)
                 except RuntimeError as error:
                     raise _for_offload(error, model_layout) from None
-                if value is not None:
+                if value is None:
+                    fresh[part.dtype].append(home)
+                else:
                     home.copy_(value.detach())
             elif value is None:
                 changes.add(home.zero_)
@@ -113,6 +117,8 @@ def conform_state(
                 new[part.name] = layout.spread(home, whole_shape(layout, part)) if is_spread else home
         changes.add(state.update, new)
         changes.add(states.__setitem__, layout.param, state)
+    for tensors in fresh.values():
+        torch._foreach_zero_(tensors)
     return [warning for warning in warnings if warning]
 
 

@@ -147,7 +147,7 @@ class BoundStep:
                 kept += arrays
                 self._bind_param(position, layout, kinds[layout.spec["grad_dtype"]])
             elif (arrays := self._foreign.get(position, [])) == []:
-                arrays = self._foreign[position] = [allocate_part(layout, part, self.device) for part in parts]
+                arrays = self._foreign[position] = [allocate_part(layout, part, self.device).zero_() for part in parts]
             self.native.point(n, [array.data_ptr() for array in arrays])
             if model_layout.is_mirrored:
                 whole = [array for array, part in zip(arrays, parts, strict=True) if not part.is_spread]
@@ -279,6 +279,15 @@ class BoundStep:
         warnings = self.native.run(self._tensors, stream, torch.get_num_threads(), self._after + then, previewed)
         self._in_flight.clear()
         return warnings
+
+    def run_if_intact(
+        self, watches: tuple[_native.ChangeDetector, _native.ChangeDetector], then: list[Callable[[], object]]
+    ) -> list[str] | None:
+        """The whole of a step in one native call. None says that it needs preparing, and has not been taken."""
+        if self.scales or self.mode.has_hooks or self._staged or self._grads or self._on_device or self._mirror:
+            return None
+        threads = torch.get_num_threads()
+        return self.native.run_if_intact(watches, self._tensors, self.stream(), threads, self._after + then)
 
     def offer(self, param: Tensor, is_last: bool) -> None:
         """Starts on one parameter's gradient, which has been lent. Under release it takes that from the parameter."""

@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -462,6 +463,18 @@ class StepController:
         self.add_remainders(True)
         if self.has_local_clock:
             self._share_clock()
+        warnings = self._run_if_intact(opt, then) if outside is None else None
+        self.report(self._prepare_and_run(opt, outside, then) if warnings is None else warnings)
+
+    def _run_if_intact(self, opt: Optimizer, then: list[Callable[[], object]]) -> list[str] | None:
+        bound, tensors, values = self.bound, self._tensors, self._values
+        if bound and tensors and values and tensors.is_of(opt) and not values.is_stale and not self._is_capturing():
+            return bound.run_if_intact((values.detector, tensors.detector), then)
+        return None
+
+    def _prepare_and_run(
+        self, opt: Optimizer, outside: tuple[Any, Any] | None, then: list[Callable[[], object]]
+    ) -> list[str]:
         bound = self._half_done_step(opt) or self.ready(opt, outside is not None)
         while not bound.lend_gradients():
             bound = self.build(opt, outside is not None)
@@ -470,7 +483,7 @@ class StepController:
                 raise RecipeError("a magnitude reset is started by the host, and cannot be captured in a CUDA graph")
             self._captured.append(bound)
         bound.write_settings(outside)
-        self.report(bound.run(then, self.previewed if mode.eager else None))
+        return bound.run(then, self.previewed if self.recipe.mode.eager else None)
 
     def set_unscaled(self, opt: Optimizer, is_unscaled: bool) -> None:
         """Takes the loss scale out of the gradients, or puts it back for the step or for a further backward pass."""

@@ -36,7 +36,7 @@ class TensorWatch:
 
     def __init__(self, opt: Optimizer, bound: BoundStep, model_layout: ModelLayout) -> None:
         self._state, self._groups = opt.state, opt.param_groups
-        self._detector = watch = _native.ChangeDetector()
+        self.detector = watch = _native.ChangeDetector()
         bound.watch(watch)
         watch.contents(opt.state)
         watch.contents(opt.param_groups)
@@ -56,8 +56,12 @@ class TensorWatch:
                 bound.watch(own)
                 _watch_param(own, layout, self._state[layout.param], model_layout.numbers)
 
+    def is_of(self, opt: Optimizer) -> bool:
+        """Whether the optimizer still has the state and the groups that are being watched."""
+        return state_now(opt) is self._state and opt.param_groups is self._groups
+
     def is_intact(self, opt: Optimizer) -> bool:
-        return state_now(opt) is self._state and opt.param_groups is self._groups and self._detector.intact()
+        return self.is_of(opt) and self.detector.intact()
 
     def has_addresses(self, param: Tensor | None = None) -> bool:
         """Whether a parameter and its state, or else all of them, are where the step has them."""
@@ -84,12 +88,12 @@ class ValueWatch:
     """The hyperparameters in `param_groups`, as the step was last given them."""
 
     def __init__(self, recipe: Recipe, groups: list[Group], bound: BoundStep, settings: list[Settings]) -> None:
-        self._detector, tensors = _native.ChangeDetector(), []
+        self.detector, tensors = _native.ChangeDetector(), []
         for n, group in enumerate(groups):
-            self._detector.contents(group)
+            self.detector.contents(group)
             for key, value in group.items():
                 if isinstance(value, list) and key not in STRUCTURE_KEYS:
-                    self._detector.contents(value)
+                    self.detector.contents(value)
             values = rule_values(recipe, group)
             tensors += [
                 (n, key, value)
@@ -102,7 +106,7 @@ class ValueWatch:
         self.is_stale = any(not value.is_cuda for _, _, value in tensors)
 
     def is_intact(self) -> bool:
-        return not self.is_stale and self._detector.intact()
+        return not self.is_stale and self.detector.intact()
 
     def has_same_params(self, groups: list[Group]) -> bool:
         return all(group["params"] is known for group, known in zip(groups, self._lists, strict=True))

@@ -1,6 +1,5 @@
 """Has the native step run on torch's own threads, where those are OpenMP's."""
 
-import ctypes
 import os
 import sys
 from functools import cache, partial
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 
 from .. import _native
+from .symbols import address_of
 
 _IMPORTED_BY = os.getpid()
 #: Linux's flag for a process that has been forked, and has not called exec since.
@@ -26,7 +26,5 @@ def lend_threads() -> None:
     """A forked child is left out: the runtime would wait there for threads that only the parent has."""
     if os.name != "posix" or _is_forked() or not torch.backends.openmp.is_available():
         return
-    # The search takes in the libraries that this one links to.
-    if (parallel := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)) is not None:
-        os.register_at_fork(after_in_child=partial(_native.use_openmp, 0))
-        _native.use_openmp(ctypes.cast(parallel, ctypes.c_void_p).value or 0)
+    os.register_at_fork(after_in_child=partial(_native.use_openmp, 0))
+    _native.use_openmp(address_of("GOMP_parallel"))

@@ -27,6 +27,7 @@ pub fn choose<const CHECKED: bool>(base: Base, shape: Shape, isa: Isa) -> Kernel
     }
     match shape {
         Shape::Term => of_shape::<{ Shape::Term as u8 }, 1, CHECKED>(base, isa),
+        Shape::Sign => of_shape::<{ Shape::Sign as u8 }, 1, CHECKED>(base, isa),
         Shape::Product => of_shape::<{ Shape::Product as u8 }, 1, CHECKED>(base, isa),
         Shape::CappedProduct => of_shape::<{ Shape::CappedProduct as u8 }, HEAVY, CHECKED>(base, isa),
         Shape::OverRoot => of_shape::<{ Shape::OverRoot as u8 }, HEAVY, CHECKED>(base, isa),
@@ -72,6 +73,9 @@ impl<const SHAPE: u8> Formula<SHAPE> {
                     a.mul(V::float(self.plus).if_less(b, self.plus, b)).mul(self.by)
                 }
                 shape if shape == Shape::OverRoot as u8 => a.div(self.divisor::<V>(at)).mul(self.by),
+                shape if shape == Shape::Sign as u8 => {
+                    V::int(0).if_less(a, 1.0, a.if_less(0.0, -1.0, 0.0)).mul(self.by)
+                }
                 _ => a,
             }
         }

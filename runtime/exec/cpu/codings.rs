@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use super::codec::SIGN;
 use super::lanes::{LaneElement, Lanes};
-use super::noise::fractions;
+use super::noise::UNIT;
 
 /// The arithmetic of a grouped format. A scale is passed as the f32 that its bf16 stands for.
 pub trait Coding {
@@ -80,11 +80,17 @@ impl<Code: LaneElement, const BITS: u32> Coding for Root<Code, BITS> {
     fn encode<V: Lanes>(value: V, factor: V, noise: V) -> V {
         let square = Self::size(value).mul(factor);
         // Every root under 1 is rounded down to 0, so the floor of 0.25 changes nothing but a GPU's speed.
-        let below = square.max(0.25).sqrt().sub(0.5).add(Self::ROUNDER).sub(Self::ROUNDER);
-        let (gap, excess) = (below.mul_add(2.0, 1.0), below.mul_add(below.xor(SIGN), square));
-        let held = fractions(noise).mul(gap).if_less(excess, below.add(1.0), below).min(Self::MOST);
-        let code = if Code::SIGNED { held.or(value.and(SIGN)) } else { V::int(0).if_less(value, held.max(1.0), held) };
-        code.add(Self::ROUNDER)
+        let rounded = square.max(0.25).sqrt().sub(0.5).add(Self::ROUNDER);
+        let below = rounded.sub(Self::ROUNDER);
+        // The gap to the next square, for each unit of the noise.
+        let (gap, excess) = (below.mul_add(2.0 * UNIT, UNIT), square.sub_product(below, below));
+        let code = if Code::SIGNED { below } else { rounded };
+        let raised = noise.to_float().mul(gap).if_less(excess, code.add(1.0), code);
+        if Code::SIGNED {
+            return raised.min(Self::MOST).or(value.and(SIGN)).add(Self::ROUNDER);
+        }
+        let held = raised.min(Self::ROUNDER + Self::MOST);
+        V::int(0).if_less(value, held.max(Self::ROUNDER + 1.0), held)
     }
 }
 

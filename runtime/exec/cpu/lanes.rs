@@ -116,6 +116,12 @@ pub trait Lanes: Copy {
         self.and(u32::MAX >> 1)
     }
 
+    /// `self - a * b`, rounded once.
+    #[inline(always)]
+    fn sub_product(self, a: Self, b: Self) -> Self {
+        a.mul_add(b.xor(1_u32 << 31), self)
+    }
+
     /// Adds the products of two pairs of bf16, that of the high halves first.
     #[inline(always)]
     fn add_pair_products(self, a: Self, b: Self) -> Self {

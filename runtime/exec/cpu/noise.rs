@@ -3,6 +3,9 @@
 use super::lanes::{Lanes, One};
 use crate::compiler::ir::{GOLDEN, SCRAMBLE};
 
+/// What a unit of 24 random bits is worth, as a fraction.
+pub const UNIT: f32 = 1.0 / 16_777_216.0;
+
 /// A key, and the index of an element in its whole tensor.
 #[derive(Clone, Copy)]
 pub struct Seed {
@@ -52,8 +55,8 @@ impl<V: Lanes> Noise<V> {
 
 /// Random bits as numbers in `[0, 1)`.
 #[inline(always)]
-pub fn fractions<V: Lanes>(noise: V) -> V {
-    noise.to_float().mul(1.0 / 16_777_216.0)
+fn fractions<V: Lanes>(noise: V) -> V {
+    noise.to_float().mul(UNIT)
 }
 
 /// The same for one number.

@@ -102,6 +102,11 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
+    fn sub_product(self, a: Self, b: Self) -> Self {
+        Self(cast(unsafe { _mm256_fnmadd_ps(cast(a.0), cast(b.0), cast(self.0)) }))
+    }
+
+    #[inline(always)]
     fn prefetch(address: usize) {
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address as *const i8) }
     }
@@ -207,6 +212,11 @@ impl Lanes for Avx512 {
         if_less(a, b) => _mm512_cmp_ps_mask::<_CMP_LT_OQ>(cast(a), cast(b));
         if_below(a, b) => _mm512_cmplt_epi32_mask(a, b);
         if_equal(a, b) => _mm512_cmpeq_epi32_mask(a, b);
+    }
+
+    #[inline(always)]
+    fn sub_product(self, a: Self, b: Self) -> Self {
+        Self(cast(unsafe { _mm512_fnmadd_ps(cast(a.0), cast(b.0), cast(self.0)) }))
     }
 
     #[inline(always)]
