@@ -185,6 +185,16 @@ impl Format {
         self.encoding().extra.is_some_and(|(extra, _)| extra != Extra::Remainder)
     }
 
+    /// Its twin with a sign, which has the name that recipes use for both.
+    pub fn signed(self) -> Self {
+        match self {
+            Self::Root8 => Self::Int8,
+            Self::UnsignedFp8 => Self::Fp8,
+            Self::Root4 => Self::Int4,
+            _ => self,
+        }
+    }
+
     /// Whether storing a value takes random bits.
     pub fn is_stochastic(self) -> bool {
         self.encoding().is_stochastic

@@ -43,10 +43,11 @@ fn convert(encode: bool, types: [String; 3], parts: [u64; 2], values: u64, size:
     unsafe { embed::convert(encode, types.each_ref().map(String::as_str), parts, values, size) }.map_err(raise)
 }
 
-/// Asks for huge pages under host memory that has not been touched yet.
+/// Zeroes blocks of host memory that have not been touched yet, each an address and a length.
 #[pyfunction]
-fn ask_for_huge_pages(address: usize, bytes: usize) {
-    embed::ask_for_huge_pages(address, bytes);
+fn zero_new(py: Python<'_>, blocks: Vec<(usize, usize)>, threads: usize) {
+    // SAFETY: the package passes dense tensors that it has just made.
+    py.detach(|| threads::on_torch_threads(threads, || unsafe { embed::zero_new(&blocks, threads) }));
 }
 
 /// Refuses to offload more than the host has room for.
@@ -78,5 +79,5 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(require_host_memory, module)?)?;
     module.add_function(wrap_pyfunction!(threads::use_openmp, module)?)?;
     module.add_function(wrap_pyfunction!(convert, module)?)?;
-    module.add_function(wrap_pyfunction!(ask_for_huge_pages, module)?)
+    module.add_function(wrap_pyfunction!(zero_new, module)?)
 }

@@ -19,7 +19,7 @@ use super::verify::compare::{Difference, gap, tolerance};
 use super::verify::synthetic::{SyntheticModel, random};
 use crate::Result;
 use crate::compiler::front::{ParamSpec, Recipe};
-use crate::compiler::ir::{Fusion, mix};
+use crate::compiler::ir::{Format, Fusion, mix};
 use crate::error::bail;
 
 /// The steps after which the contenders must agree. They also warm everything up.
@@ -122,9 +122,10 @@ fn check_agreement(models: &mut [SyntheticModel], forms: &[(&str, Fusion)]) -> R
     let tensors = &models[0].optimizer.binding.tensors;
     let small: Vec<usize> =
         tensors.iter().filter(|tensor| tensor.spec.elements() <= 1 << 23).map(|tensor| tensor.position).collect();
-    // A last bit can round grouped state the other way, and one code more moves the later updates by its share.
+    // A last bit can round coarse state the other way, and one code more moves the later updates by its share.
     let arrays = (0..tensors.len()).flat_map(|n| models[0].optimizer.arrays(n));
-    let codes = arrays.filter(|array| array.format.is_grouped()).map(|array| gap(array.format, 1.0, 1.0));
+    let is_coarse = |format: &Format| matches!(format.signed(), Format::Fp8 | Format::Int4);
+    let codes = arrays.map(|array| array.format).filter(is_coarse).map(|format| gap(format, 1.0, 1.0));
     let products = tensors.iter().map(|tensor| tolerance(&models[0], tensor.variant));
     let agreement = products.chain(codes).fold(AGREEMENT, f64::max);
     let sample: Vec<usize> = small.iter().copied().step_by((small.len() / 12) | 1).collect();

@@ -15,7 +15,8 @@ pub use super::checkpoint::variables::{
     SavedValue, SavedVariables, VariableNames, check_variable, check_variables, clamp_scale,
 };
 pub use super::device::allocator::{Allocation, ExternalAllocator};
-pub use super::device::memory::ask_for_huge_pages;
+use super::device::memory::ask_for_huge_pages;
+use super::exec::cpu::Pool;
 pub use super::exec::cpu::{OpenMp, Parallel, prefetch};
 pub use super::layout::footprint::require_host_memory;
 use super::layout::parts::Part;
@@ -34,6 +35,24 @@ use crate::error::bail;
 /// The statistics in one row of the variables.
 pub fn stats(values: &[f64], names: &VariableNames) -> Stats {
     Stats::new(values, names)
+}
+
+/// Zeroes blocks of the framework's host memory that have not been touched yet, each an address and a length. Most of
+/// that time goes on page faults, which threads can take side by side.
+///
+/// # Safety
+///
+/// Nothing else may be using the blocks.
+pub unsafe fn zero_new(blocks: &[(usize, usize)], threads: usize) {
+    const JOB: usize = 1 << 22;
+    blocks.iter().for_each(|&(start, len)| ask_for_huge_pages(start, len));
+    let cut = |&(start, len): &(usize, usize)| (0..len).step_by(JOB).map(move |at| (start + at, JOB.min(len - at)));
+    let jobs: Vec<_> = blocks.iter().flat_map(cut).collect();
+    let most = blocks.iter().map(|block| block.1).sum::<usize>().div_ceil(4 * GRAIN);
+    Pool::new(threads.min(most)).each_run(jobs.len(), &|_, run| {
+        // SAFETY: the caller's promise.
+        jobs[run].iter().for_each(|&(start, len)| unsafe { (start as *mut u8).write_bytes(0, len) });
+    });
 }
 
 /// Where things lie in [`Allocation::Tables`], in bytes.

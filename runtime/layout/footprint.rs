@@ -71,9 +71,7 @@ pub struct Footprint(Vec<Line>);
 /// A plan's number, its rule, and the formats of its weights and its state.
 fn title(variant: usize, Layout { label, arrays, .. }: &Layout) -> String {
     let state = arrays.iter().find(|array| (array.role, array.level) == (Role::OptimizerState, Level::Element));
-    // Signed and unsigned codes go by the recipe's word.
-    let format = |array: &Array| array.format.to_string().trim_start_matches('u').to_owned();
-    let state = state.map(|array| format!(", {} state", format(array))).unwrap_or_default();
+    let state = state.map(|array| format!(", {} state", array.format.signed())).unwrap_or_default();
     format!("plan {}: {label}, {}{state}", variant + 1, arrays[Array::PARAM].format)
 }
 

@@ -2,6 +2,7 @@
 
 mod backward;
 pub mod builder;
+mod convert;
 pub mod param;
 pub mod ranks;
 mod release;

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::Optimizer;
 use crate::Result;
-use crate::compiler::front::{ParamSpec, lower};
+use crate::compiler::front::{ParamSpec, Tensor, lower};
 use crate::compiler::ir::{Flag, HISTORY, Program, TensorField, Var};
 use crate::error::bail;
 use crate::runtime::checkpoint::reconcile::{edited_rules, reconcile};
@@ -18,6 +18,11 @@ use crate::runtime::checkpoint::{Checkpoint, StoredTensor};
 use crate::runtime::layout::parts::{Part, stored_type};
 
 const KEY: &str = "optimizer";
+
+/// What a checkpoint calls a part of a tensor's state.
+pub(super) fn state_name(tensor: &Tensor, part: &str) -> String {
+    format!("{KEY}/state/{}/{part}", tensor.name)
+}
 
 /// What the state belongs to.
 #[derive(Serialize, Deserialize)]
@@ -72,14 +77,14 @@ impl Optimizer {
     /// has the same bits as one that never stopped.
     ///
     /// Nothing changes unless all of it fits. Where the checkpoint's hyperparameters differ from the
-    /// recipe's they win, with a warning, except for `steps`.
+    /// recipe's they win, with a warning, except for `steps`. State of another `precision.state` is converted.
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let Some(Ok(saved)) = checkpoint.metadata(KEY).map(serde_json::from_str::<Description>) else {
             bail!(Checkpoint, "the checkpoint holds no optimizer");
         };
         self.check_parameters(&saved)?;
-        let locations = self.locations();
-        let entries = self.entries(checkpoint, &locations)?;
+        let (locations, checkpoint) = (self.locations(), self.in_own_formats(checkpoint));
+        let entries = self.entries(&checkpoint, &locations)?;
         check_numbers(&entries)?;
         self.before_writing_state()?;
         self.previewed.clear();
@@ -165,7 +170,7 @@ impl Optimizer {
         let mut locations: Vec<StateLocation> =
             variables.map(|(n, name)| number(format!("{KEY}/run/{name}"), Dtype::F64, true, 8 * n)).collect();
         for (n, tensor) in self.binding.tensors.iter().enumerate() {
-            let named = |name: &str| format!("{KEY}/state/{}/{name}", tensor.name);
+            let named = |name: &str| state_name(tensor, name);
             let fields =
                 [("step", Dtype::I64, TensorField::Count), ("reset.threshold", Dtype::F64, TensorField::Threshold)];
             for (name, dtype, field) in fields.into_iter().take(1 + usize::from(self.compiled.search.is_some())) {

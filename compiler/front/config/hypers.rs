@@ -142,9 +142,9 @@ impl Bound {
 
     /// The first `per run` hyperparameter in which it differs from another use of the same rule, with both values.
     pub fn differs_per_run(&self, other: &Self) -> Option<(&Hyper, [Value; 2])> {
-        let pairs = self.settings.iter().zip(&other.settings).map(|(a, b)| [a.to_json(), b.to_json()]);
-        let mut hypers = self.rule.hypers.iter().zip(pairs).filter(|_| Arc::ptr_eq(&self.rule, &other.rule));
-        hypers.find(|(hyper, [a, b])| hyper.is_per_run && a != b)
+        let hypers = self.rule.hypers.iter().zip(self.settings.iter().zip(&other.settings));
+        let shared = hypers.filter(|(hyper, _)| hyper.is_per_run && Arc::ptr_eq(&self.rule, &other.rule));
+        shared.map(|(hyper, (a, b))| (hyper, [a.to_json(), b.to_json()])).find(|(_, [a, b])| a != b)
     }
 
     /// Refuses a rule that still waits for the length of the run.

@@ -1,6 +1,5 @@
 """Gives `opt.state` the tensors that the step needs, whatever the user has put there."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from .._changes import Changes
 from .._params.layout import ModelLayout, ParamLayout, StatePart
 from .._torch.distributed import local, placements_of
 from .._torch.memory import has_memory, span
+from .._torch.threads import lend_threads
 from ..errors import DeviceError, ParameterError
 from .access import State
 from .formats import REMAINDER, SCALE
@@ -26,12 +26,18 @@ def _is_like_param(layout: ParamLayout, part: StatePart) -> bool:
 def allocate_part(layout: ParamLayout, part: StatePart, device: torch.device) -> Tensor:
     """Room for one tensor of a state, laid out in memory as the parameter is. It is not zeroed."""
     if layout.entry is not None and _is_like_param(layout, part):
-        tensor = torch.empty_strided(part.shape, layout.strides, dtype=part.dtype, device=device)
-    else:
-        tensor = torch.empty(part.shape, dtype=part.dtype, device=device)
-    if device.type == "cpu":
-        _native.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
+        return torch.empty_strided(part.shape, layout.strides, dtype=part.dtype, device=device)
+    return torch.empty(part.shape, dtype=part.dtype, device=device)
+
+
+def zero_new(tensors: list[Tensor]) -> None:
+    """Zeroes what `allocate_part` has made on one device. torch would take small ones one at a time."""
+    if tensors and tensors[0].is_cpu and has_memory(tensors[0]):
+        lend_threads()
+        _native.zero_new([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], torch.get_num_threads())
+        return
+    for dtype in {tensor.dtype for tensor in tensors}:
+        torch._foreach_zero_([tensor for tensor in tensors if tensor.dtype == dtype])
 
 
 def _for_offload(error: RuntimeError, model_layout: ModelLayout) -> RuntimeError:
@@ -86,7 +92,7 @@ def conform_state(
     warnings = [start_missing(*each) for each, (_, state) in zip(zip(layouts, values, numbers), sources) if state]
     homes = values if given is None else [_homes(layout, state) for layout, state in zip(layouts, current, strict=True)]
     shared, device = _shared(model_layout, homes), model_layout.device
-    fresh: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    fresh: list[tuple[Tensor, Tensor | None]] = []
     for n, (layout, state) in enumerate(zip(layouts, current, strict=True)):
         new = {name: number if given is None else number.detach().clone() for name, number in numbers[n].items()}
         for name in [name for name in state if str(name).endswith((SCALE, REMAINDER))]:
@@ -99,10 +105,7 @@ def conform_state(
                     home = allocate_part(layout, part, device)
                 except RuntimeError as error:
                     raise _for_offload(error, model_layout) from None
-                if value is None:
-                    fresh[part.dtype].append(home)
-                else:
-                    home.copy_(value.detach())
+                fresh.append((home, value))
             elif value is None:
                 changes.add(home.zero_)
             elif value is not home:
@@ -117,8 +120,10 @@ def conform_state(
                 new[part.name] = layout.spread(home, whole_shape(layout, part)) if is_spread else home
         changes.add(state.update, new)
         changes.add(states.__setitem__, layout.param, state)
-    for tensors in fresh.values():
-        torch._foreach_zero_(tensors)
+    zero_new([home for home, _ in fresh])
+    for home, value in fresh:
+        if value is not None:
+            home.copy_(value.detach())
     return [warning for warning in warnings if warning]
 
 

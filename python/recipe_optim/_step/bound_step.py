@@ -16,7 +16,7 @@ from .._config.recipe import Recipe
 from .._config.values import Settings
 from .._params.layout import COUNT, THRESHOLD, ModelLayout, ParamLayout
 from .._state.access import State
-from .._state.conform import allocate_part
+from .._state.conform import allocate_part, zero_new
 from .._state.variables import RunVariables
 from .._torch.distributed import collective_device, copy_shards, is_dtensor, local
 from .._torch.dtypes import DTYPE_NAMES
@@ -147,7 +147,9 @@ class BoundStep:
                 kept += arrays
                 self._bind_param(position, layout, kinds[layout.spec["grad_dtype"]])
             elif (arrays := self._foreign.get(position, [])) == []:
-                arrays = self._foreign[position] = [allocate_part(layout, part, self.device).zero_() for part in parts]
+                arrays = [allocate_part(layout, part, self.device) for part in parts]
+                zero_new(arrays)
+                self._foreign[position] = arrays
             self.native.point(n, [array.data_ptr() for array in arrays])
             if model_layout.is_mirrored:
                 whole = [array for array, part in zip(arrays, parts, strict=True) if not part.is_spread]

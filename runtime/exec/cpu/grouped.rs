@@ -148,7 +148,7 @@ impl<C: Coding> Kernel for Store<C> {
                 scale::<V, C>(&sizes, scales.add(first), factors.add(first));
             }
             each_group!(tile, |group| {
-                *parts.entry(1, group.index) = *scales.add(group.index);
+                parts.entry::<u16>(1, group.index).write_unaligned(*scales.add(group.index));
                 let (start, factor) = (group.start, *factors.add(group.index));
                 in_lanes!(V, group.padded::<V>(), encode::<C>(start, values, factor, seed, codes, &mut ahead))
             });

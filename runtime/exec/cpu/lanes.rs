@@ -218,13 +218,13 @@ impl Lanes for One {
     #[inline(always)]
     unsafe fn load_f16(from: *const u16) -> Self {
         // SAFETY: the caller's promise.
-        Self::float(F16::widen(unsafe { *from }))
+        Self::float(F16::widen(unsafe { from.read_unaligned() }))
     }
 
     #[inline(always)]
     unsafe fn store_f16(self, to: *mut u16) {
         // SAFETY: the caller's promise.
-        unsafe { *to = F16::narrow(self.value()) }
+        unsafe { to.write_unaligned(F16::narrow(self.value())) }
     }
 
     binary! {

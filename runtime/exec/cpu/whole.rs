@@ -23,7 +23,7 @@ unsafe fn each_tile(isa: Isa, op: TileOp, parts: [u64; 2], address: usize, [elem
 ///
 /// # Safety
 ///
-/// The parts must hold that many elements in this format, in that many rows, and be aligned for it.
+/// The parts must hold that many elements in this format, in that many rows.
 pub unsafe fn decode_all(isa: Isa, format: Format, parts: [u64; 2], elements: usize, rows: usize) -> Vec<f32> {
     let (mut values, op) = (vec![0.0; elements], TileOp::Load(0, Access { array: 0, format, key: None }));
     // SAFETY: the caller's promise.

@@ -148,3 +148,38 @@ fn a_checkpoint_that_does_not_fit_changes_nothing(on: Backend) {
     twin.step_random(2);
     model.everything().assert_same(&twin.everything());
 }
+
+#[test]
+fn state_of_another_format_is_converted() {
+    // Each with its largest rounding error, as a share of the largest value.
+    let formats = [("fp32", 0.0), ("bf16", 0.004), ("fp8", 0.125), ("int8", 0.016), ("int4", 0.3)];
+    let specs = tensors(DType::F32, &[&[70, 65], &[5]]);
+    let make = |format| Backend::Cpu.model(&rule("adamw", &format!("precision.state={format}")), &specs);
+    for (from, _) in formats {
+        let mut source = make(from);
+        (0..3).for_each(|seed| _ = source.step_random(seed));
+        for (to, error) in formats.into_iter().filter(|format| format.0 != from) {
+            let mut model = make(to);
+            model.optimizer().restore(&source.checkpoint()).unwrap();
+            assert!(model.optimizer().take_warnings().concat().contains("`precision.state`"));
+            for (param, state) in [("a", "exp_avg"), ("a", "exp_avg_sq"), ("b", "exp_avg")] {
+                let what = format!("{param}'s {state}, from {from} to {to}");
+                close(&what, &model.state(param, state), &widened(&source.state(param, state)), error);
+            }
+            assert!(!model.step_random(3).skipped);
+            assert_eq!(model.count("a"), 4);
+        }
+    }
+}
+
+#[test]
+fn state_that_codes_cannot_hold_is_not_converted() {
+    let specs = tensors(DType::F32, &[&[64, 64]]);
+    let make = |format| Backend::Cpu.model(&rule("adamw", &format!("precision.state={format}")), &specs);
+    for value in [-1.0, f32::INFINITY, f32::NAN] {
+        let name = "optimizer/state/a/exp_avg_sq";
+        let mut checkpoint = make("fp32").checkpoint();
+        checkpoint.insert(name, &[64, 64], &[value; 4096]).unwrap();
+        refused(make("fp8").optimizer().restore(&checkpoint), ErrorKind::Checkpoint, &[name]);
+    }
+}
