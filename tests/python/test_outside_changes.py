@@ -11,10 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 
 def move_storage(tensor):
-    values, storage = tensor.detach().clone(), tensor.untyped_storage()
-    size = storage.nbytes()
-    storage.resize_(2 * size)
-    tensor.detach().copy_(values + 1)
+    storage = tensor.untyped_storage()
+    storage.resize_(2 * storage.nbytes())
+    tensor.add_(1)
 
 
 CHANGES = {
@@ -49,7 +48,7 @@ def check(change, target):
 
 
 @pytest.mark.parametrize(("change", "target"), CASES)
-def test_a_change_takes_effect(change, target):
+def test_a_change_takes_effect(device, change, target):
     check(change, target)
 
 

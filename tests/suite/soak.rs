@@ -77,18 +77,18 @@ impl Expected {
     }
 }
 
-fn recipe(expected: &Expected, precision: &str) -> Recipe {
+fn recipe(expected: &Expected, settings: &str) -> Recipe {
     let (clock, hysteresis) = (if expected.counts_attempts { "attempted" } else { "applied" }, expected.hysteresis);
     let text = format!(
         "optimizer = {{ rule = 'adamw', lr = 0.01 }}
-        precision = {{ dtype = 'fp16', {precision} }}
+        precision.dtype = 'fp16'
         scaler = {{ floor = {FLOOR}, cap = {CAP}, growth_interval = {GROWTH_INTERVAL}, hysteresis = {hysteresis} }}
         clip = {{ rule = 'global_norm', skip_above = 20 }}
         schedule.source = 'schedule saw() {{ factor = 1 / (1 + step - 10 * floor(step / 10)) }}'
         reset = {{ every = {RESET_EVERY}, at = {RESET_AT}, match = ['a', 'b'] }}
         step = {{ clock = '{clock}', max_skips = {MAX_SKIPS} }}"
     );
-    Recipe::parse(&text).unwrap()
+    with(Recipe::parse(&text).unwrap(), settings)
 }
 
 /// What the call with this number is, which tensors have gradients, and those gradients.
@@ -113,9 +113,9 @@ fn draw(number: usize, scale: f32) -> (Call, [bool; 3], [Vec<f32>; 3]) {
     (call, present, grads)
 }
 
-fn soak(calls: usize, mut expected: Expected, precision: &str) {
-    let (recipe, device) = (recipe(&expected, precision), Device::cpu_with_threads(2));
-    let specs = tensors(DType::F16, &[&[9, 31], &[37], &[5]]);
+fn soak(calls: usize, mut expected: Expected, settings: &str) {
+    let (recipe, device) = (recipe(&expected, settings), Device::cpu_with_threads(2));
+    let specs = tensors(DType::F16, &[&[64, 65], &[37], &[5]]);
     let fresh = || Model::new(builder(&recipe, &device), Default::default(), &specs);
     // The first is saved and loaded, and the second never is.
     let mut models = [fresh(), fresh()];
@@ -125,7 +125,8 @@ fn soak(calls: usize, mut expected: Expected, precision: &str) {
         let (call, present, grads) = draw(number, expected.scale as f32);
         let (is_reset, is_stall) = expected.call(call, present);
         for model in &mut models {
-            model.set_grads(&grads.each_ref().map(Vec::as_slice));
+            let give = if has(&recipe, "offload") { Model::backward } else { Model::set_grads };
+            give(model, &grads.each_ref().map(Vec::as_slice));
             let stall = model.0.step().err().map(|error| error.kind());
             let stats = model.stats();
             let is_skip = matches!(call, Call::Overflow | Call::Spike);
@@ -174,8 +175,10 @@ fn soak(calls: usize, mut expected: Expected, precision: &str) {
     assert!(resets > 0 && stalls > 0 && loads > 0 && ends == [true; 2]);
     println!("{calls} calls, {} skips, {resets} resets, {stalls} stalls, {loads} loads", expected.skipped);
     println!("bytes in use after each tenth: {memory:?}");
-    // A leak of one byte in each call would exceed this bound.
-    assert!(memory.iter().all(|&bytes| bytes - memory[0] < 1024), "{memory:?}");
+    // A leak of one byte in each call would exceed this bound. A worker's queue comes and goes in blocks, so with
+    // one that takes the full length.
+    let bound = if has(&recipe, "eager") { 16 << 10 } else { 1 << 10 };
+    assert!(memory.iter().all(|&bytes| bytes - memory[0] < bound), "{memory:?}");
 }
 
 #[test]
@@ -184,7 +187,10 @@ fn the_scaler_and_the_clock_follow_the_model_and_memory_stays_flat() {
         let calls = count_from("RECIPE_TEST_SOAK_CALLS", 3000);
         let start =
             |counts_attempts, hysteresis| Expected { counts_attempts, hysteresis, scale: CAP, ..Expected::default() };
-        soak(calls, start(false, 1), "master = 'fp32'");
-        soak(calls, start(true, 2), "master = 'stochastic', state = 'bf16'");
+        soak(calls, start(false, 1), "precision.master=fp32");
+        soak(calls, start(true, 2), "precision.master=stochastic precision.state=bf16");
+        soak(calls, start(false, 2), "precision.state=fp8 step.offload=true step.eager=true step.bucket=1");
+        soak(calls, start(true, 1), "precision.state=int4 step.offload=true step.release=true optimizer.rule=lamb");
+        soak(calls, start(false, 1), "precision.state=int8 optimizer.rule=adafactor");
     }
 }

@@ -37,7 +37,8 @@ static UNBROKEN: LazyLock<Unbroken> = LazyLock::new(|| {
 });
 
 fn command(sandbox: &CliSandbox, more: &str) -> Command {
-    let mut command = sandbox.command(&format!("{RUN} --out a {more}"));
+    let flags = std::env::var("RECIPE_TEST_RUN_FLAGS").unwrap_or_default();
+    let mut command = sandbox.command(&format!("{RUN} {flags} --out a {more}"));
     command.arg("--data").arg(&*TEXT).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
