@@ -41,7 +41,7 @@ use super::ir::{
 };
 
 /// A value above element level that a phase does not compute itself.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub enum ScalarOperand {
     /// A constant.
     Const(f64),
@@ -49,6 +49,18 @@ pub enum ScalarOperand {
     Input(Input),
     /// A numbered cell of the enclosing item of that level.
     Cell(Level, usize),
+}
+
+/// Equal operands are merged, so constants are compared by their bits: 0 must not stand in for -0.
+impl PartialEq for ScalarOperand {
+    fn eq(&self, other: &Self) -> bool {
+        match (*self, *other) {
+            (Self::Const(a), Self::Const(b)) => a.to_bits() == b.to_bits(),
+            (Self::Input(a), Self::Input(b)) => a == b,
+            (Self::Cell(a, m), Self::Cell(b, n)) => (a, m) == (b, n),
+            _ => false,
+        }
+    }
 }
 
 /// An operation and, where the rule gave its result one, a name.

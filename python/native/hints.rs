@@ -5,6 +5,7 @@
 //! costs only time.
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use recipe::internal::embed::prefetch;
 
 use crate::layout::implementation;
@@ -21,10 +22,11 @@ impl Hint {
         Self([object.as_ptr() as usize; 7])
     }
 
-    /// For a list or a dict, whose fifth word points at its entries, and for what they are compared with.
+    /// For a list or a dict, whose fourth or fifth word points at its entries, and for what they are compared with.
     pub fn contents<T>(container: &Bound<'_, PyAny>, seen: &[T]) -> Self {
+        let word = if container.is_instance_of::<PyList>() { 3 } else { 4 };
         // SAFETY: both types have at least five words.
-        let entries = unsafe { *container.as_ptr().cast::<usize>().add(4) };
+        let entries = unsafe { *container.as_ptr().cast::<usize>().add(word) };
         let (object, seen) = (container.as_ptr() as usize, seen.as_ptr() as usize);
         Self([object, object + 32, entries, entries + 64, entries + 128, seen, seen + 56])
     }

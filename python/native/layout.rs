@@ -14,11 +14,15 @@ use smallvec::SmallVec;
 /// It takes an `at::Tensor*`, and gives 0 on success.
 type Getter<T> = unsafe extern "C" fn(*const usize, *mut T) -> i32;
 
+/// `c10::Layout::Strided`
+const STRIDED: i32 = 0;
+
 /// The functions of `aoti_torch/c/shim.h` that describe a tensor.
 struct Shim {
     class: Py<PyType>,
     /// Where the `at::Tensor` lies in an object of that class.
     offset: usize,
+    layout: Getter<i32>,
     address: Getter<u64>,
     ndim: Getter<i64>,
     lists: [Getter<*const i64>; 2],
@@ -39,7 +43,7 @@ impl Shim {
     fn find(py: Python<'_>) -> PyResult<Option<Self>> {
         let (symbols, torch) = (py.import("recipe_optim._torch.symbols")?, py.import("torch")?);
         let find = |name: &str| symbols.call_method1("address_of", (name,))?.extract::<usize>();
-        let names = ["data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index"];
+        let names = ["data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index", "layout"];
         let found = names.iter().map(|name| find(&format!("aoti_torch_get_{name}"))).collect::<PyResult<Vec<_>>>()?;
         let class = torch.getattr("_C")?.getattr("TensorBase")?.cast_into()?;
         let offset = payload_offset(&class, &torch.call_method0("Tensor")?)?;
@@ -50,6 +54,7 @@ impl Shim {
             Self {
                 class: class.unbind(),
                 offset,
+                layout: transmute(found[7]),
                 address: transmute(found[0]),
                 ndim: transmute(found[1]),
                 lists: transmute([found[2], found[3]]),
@@ -97,7 +102,8 @@ fn payload_offset(class: &Bound<'_, PyType>, probe: &Bound<'_, PyAny>) -> PyResu
 fn inspect<T>(tensor: &Bound<'_, PyAny>, look: impl FnOnce(u64, [i64; 2], &[i64], &[i64]) -> T) -> Option<T> {
     let py = tensor.py();
     if let Some(shim) = Shim::get(py) {
-        let tensor = shim.handle(tensor)?;
+        // The other getters fail on a sparse tensor, and some versions of torch then print a stack trace.
+        let tensor = shim.handle(tensor).filter(|tensor| tensor.ask(shim.layout) == Some(STRIDED))?;
         let (address, ndim) = (tensor.ask(shim.address)?, tensor.ask(shim.ndim)?);
         let list = |n: usize| match ndim {
             0 => Some(&[][..]),

@@ -1,9 +1,7 @@
 //! Converts a checkpoint's state to the formats of the optimizer that restores it.
 
-use std::borrow::Cow;
-
 use super::Optimizer;
-use super::resume::state_name;
+use super::resume::{KEY, state_name};
 use crate::compiler::front::Tensor;
 use crate::compiler::ir::{Array, DType, EntryType, Format, Level, Role};
 use crate::runtime::checkpoint::{Checkpoint, StoredTensor};
@@ -64,10 +62,28 @@ impl<'a> Stored<'a> {
     }
 }
 
+fn optimizer_alone(checkpoint: &Checkpoint) -> Checkpoint {
+    let (mut alone, own) = (Checkpoint::default(), checkpoint.tensors.iter().filter(|(name, _)| name.starts_with(KEY)));
+    alone.tensors.extend(own.map(|(name, tensor)| (name.clone(), tensor.clone())));
+    alone
+}
+
+fn warning(saved: &Stored<'_>, own: &Stored<'_>) -> String {
+    let [from, to] = [saved, own].map(|stored| {
+        if stored.format.is_grouped() {
+            stored.format.signed().to_string()
+        } else {
+            stored.parts[0].dtype.name().into()
+        }
+    });
+    format!("the checkpoint's {from} state has been converted to {to}, so the run will not have the saved one's bits")
+}
+
 impl Optimizer {
-    /// The checkpoint with each state in the format that it has here. One that cannot be converted stays as it is.
-    pub(super) fn in_own_formats<'a>(&self, checkpoint: &'a Checkpoint) -> Cow<'a, Checkpoint> {
-        let mut converted = Cow::Borrowed(checkpoint);
+    /// If any state has another format here: the checkpoint's optimizer with those converted, and a warning. State that
+    /// cannot be converted stays as it is.
+    pub(super) fn in_own_formats(&self, checkpoint: &Checkpoint) -> Option<(Checkpoint, String)> {
+        let mut converted = None;
         for (n, tensor) in self.binding.tensors.iter().enumerate() {
             let arrays = self.arrays(n);
             for (array, &Array { level, role, format, .. }) in arrays.iter().enumerate() {
@@ -81,7 +97,8 @@ impl Optimizer {
                 let Some(saved) = formats.map(stored).find(|saved| saved.is_in(checkpoint)) else { continue };
                 let values = saved.decode(checkpoint);
                 if values.iter().all(|&value| own.can_hold(value)) {
-                    let tensors = &mut converted.to_mut().tensors;
+                    let (Checkpoint { tensors, .. }, _) =
+                        converted.get_or_insert_with(|| (optimizer_alone(checkpoint), warning(&saved, &own)));
                     saved.parts.iter().for_each(|part| _ = tensors.remove(&part.name));
                     tensors.extend(own.encode(&values));
                 }

@@ -17,7 +17,7 @@ use crate::runtime::checkpoint::variables::{SavedValue, VariableNames, check_cou
 use crate::runtime::checkpoint::{Checkpoint, StoredTensor};
 use crate::runtime::layout::parts::{Part, stored_type};
 
-const KEY: &str = "optimizer";
+pub(super) const KEY: &str = "optimizer";
 
 /// What a checkpoint calls a part of a tensor's state.
 pub(super) fn state_name(tensor: &Tensor, part: &str) -> String {
@@ -83,15 +83,16 @@ impl Optimizer {
             bail!(Checkpoint, "the checkpoint holds no optimizer");
         };
         self.check_parameters(&saved)?;
-        let (locations, checkpoint) = (self.locations(), self.in_own_formats(checkpoint));
-        let entries = self.entries(&checkpoint, &locations)?;
+        let (locations, (converted, warning)) = (self.locations(), self.in_own_formats(checkpoint).unzip());
+        let entries = self.entries(converted.as_ref().unwrap_or(checkpoint), &locations)?;
         check_numbers(&entries)?;
         self.before_writing_state()?;
         self.previewed.clear();
         let (adopted, differences) = reconcile(&self.recipe, &saved.recipe, |recipe| self.rebind(recipe).ok()?);
 
-        self.warnings
-            .extend(differences.iter().map(ToString::to_string).chain(edited_rules(&self.recipe, &saved.rules)));
+        self.warnings.extend(
+            differences.iter().map(ToString::to_string).chain(edited_rules(&self.recipe, &saved.rules)).chain(warning),
+        );
         adopted.into_iter().for_each(|(recipe, binding)| self.adopt(recipe, binding));
         self.flush(self.stream)?;
         let workspace = &mut self.compiled.workspace;

@@ -217,7 +217,11 @@ impl Lowering<'_> {
                     let is_sound = self.is_sound(variant, new, held.start, level);
                     // Under release, a tensor is updated before the run's new state is known.
                     let is_late = level == Level::Run && self.is_per_tensor();
-                    let sound = if is_late { &mut self.run_is_sound } else { &mut self.sound[variant] };
+                    let (sound, is_sound) = match is_late {
+                        // It is not stored unless one of its own rule's tensors is updated.
+                        true => (&mut self.run_is_sound, self.graph.select(active, is_sound, one)),
+                        false => (&mut self.sound[variant], is_sound),
+                    };
                     *sound = self.graph.only(*sound, is_sound);
                 }
             }

@@ -53,6 +53,16 @@ fn a_factor_leaves_a_total_as_in_the_ordinary_step() {
 }
 
 #[test]
+fn run_level_state_that_is_not_stored_has_not_diverged() {
+    let source = "optimizer o(lr = 1) {\n state size per run\n size = rms(grad, all)\n param = param - grad\n}";
+    let text = format!("step.release = true\noptimizer.rule = 'sgd'\n[[group]]\nmatch = 'b'\nsource = '''{source}'''");
+    let mut model = Backend::Cpu.model(&Recipe::parse(&text).unwrap(), &vectors(&[2, 2]));
+    // The mean over none of the second rule's tensors is NaN.
+    model.backward(&[&[1.0], &[]]);
+    assert_eq!(model.finish().diverged, None);
+}
+
+#[test]
 fn every_rule_gives_the_ordinary_bits_or_is_refused() {
     let resets = [
         "",

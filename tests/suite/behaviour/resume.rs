@@ -161,7 +161,13 @@ fn state_of_another_format_is_converted() {
         for (to, error) in formats.into_iter().filter(|format| format.0 != from) {
             let mut model = make(to);
             model.optimizer().restore(&source.checkpoint()).unwrap();
-            assert!(model.optimizer().take_warnings().concat().contains("`precision.state`"));
+            assert!(
+                model
+                    .optimizer()
+                    .take_warnings()
+                    .concat()
+                    .contains(&format!("{from} state has been converted to {to}"))
+            );
             for (param, state) in [("a", "exp_avg"), ("a", "exp_avg_sq"), ("b", "exp_avg")] {
                 let what = format!("{param}'s {state}, from {from} to {to}");
                 close(&what, &model.state(param, state), &widened(&source.state(param, state)), error);

@@ -78,3 +78,16 @@ fn release_changes_no_bit_or_is_refused() {
     let [steps, _] = check("release = true");
     assert!(steps > 0.5, "{steps}");
 }
+
+/// A preview's loop lists its constants anew.
+#[test]
+fn a_preview_keeps_the_sign_of_a_zero() {
+    let source = "optimizer o(lr = 1, const c = 0) { param = if grad == 0 then -3 * c else 1 }";
+    let plain = Recipe::parse(&format!("optimizer.source = '{source}'")).unwrap();
+    let [expected, found] = [plain.clone(), with(plain, "step.offload=true step.eager=true")].map(|recipe| {
+        let mut model = Cpu.model(&recipe, &vectors(&[2]));
+        model.backward(&[&[0.0, 1.0]]);
+        (model.finish().previewed, model.weights(0)[0].to_bits())
+    });
+    assert_eq!([expected, found], [0, 1].map(|previewed| (previewed, (-0.0_f32).to_bits())));
+}
