@@ -70,13 +70,13 @@ fn check(mode: &str) -> [f64; 2] {
 #[test]
 fn previews_change_no_bit() {
     let [_, previewed] = check("offload = true, eager = true, bucket = 1");
-    assert!(previewed > 1.0, "{previewed}");
+    assert!(previewed > 1.0, "all agree, but {previewed} previewed steps for each recipe are too few to tell");
 }
 
 #[test]
 fn release_changes_no_bit_or_is_refused() {
     let [steps, _] = check("release = true");
-    assert!(steps > 0.5, "{steps}");
+    assert!(steps > 0.5, "all agree, but {steps} released steps for each recipe are too few to tell");
 }
 
 /// A preview's loop lists its constants anew.

@@ -71,7 +71,8 @@ fn check(cases: usize, on: Backend) {
     let tally = tally.into_inner();
     println!("{} recipes agree on {on:?}: {tally:?}", tally.steps / STEPS);
     // Ranges that allow anything, or steps that do nothing, would agree with any compiler.
-    assert!(tally.applied > tally.steps / 2 && tally.tight > tally.values * 2 / 3 && tally.diverged > 0, "{tally:?}");
+    let is_telling = tally.applied > tally.steps / 2 && tally.tight > tally.values * 2 / 3 && tally.diverged > 0;
+    assert!(is_telling, "all agree, but the sample is too small or too loose to tell: {tally:?}");
 }
 
 #[test]
