@@ -252,7 +252,10 @@ impl<'a> Interpreter<'a> {
                     let old = Value::of(Level::Element, &weights[n]);
                     check("param", model.weights(n), if tensor.has_gradient { &tensor.names["param"] } else { &old })?;
                     self.counts[n] += u64::from(tensor.has_gradient);
-                    assert_eq!(model.count(name), self.counts[n]);
+                    let (found, right) = (model.count(name), self.counts[n]);
+                    if found != right {
+                        return Err(format!("the update count of {name} is {found}, where {right} is right"));
+                    }
                 }
                 let (mut stored, mut is_sound) = (HashMap::new(), true);
                 for state in stage.rule.states().map(|state| state.name.text()) {

@@ -69,12 +69,14 @@ const FACTORS: [&str; 10] = [
     "$0 / max(abs($2), 1e-40)",
     "$0 * $2 + $1",
 ];
-const GUARDS: [&str; 14] = [
+const GUARDS: [&str; 15] = [
     "if $2 != 0 then $0 / $2 else 0",
     "if $2 > 0 then $0 / sqrt($2) else 0",
     "if $2 <= 0 then 0 else $0 * log($2)",
     "if abs($2) > 1 then $0 / $2 else $0",
     "if $2 then $0 * $2^-1 else $1",
+    // True, though an f32 cannot hold it.
+    "if $2 * 1e-60 then $0 else $1",
     "if $1 != 0 then $0 / $1 else 0",
     "if $0 > 0 then log($0) * $2 else 0",
     "if $0 < 0 then 0 else sqrt($0) * $2",
