@@ -40,12 +40,17 @@ pub struct Tally {
 impl Tally {
     fn check(&mut self, what: &str, found: impl IntoIterator<Item = f64>, right: &[Range]) -> Result<(), String> {
         let found: Vec<f64> = found.into_iter().collect();
-        assert_eq!(found.len(), right.len(), "{what}");
+        check_count(&format!("the length of {what}"), found.len() as u64, right.len() as u64)?;
         self.values += right.len();
         self.tight += right.iter().filter(|range| range.is_tight()).count();
         let wrong = found.iter().zip(right).position(|(&found, right)| !right.contains(found));
         wrong.map_or(Ok(()), |n| Err(format!("{what}[{n}] is {:e}, where {} is right", found[n], right[n])))
     }
+}
+
+/// Unlike a panic, the error is shown with the recipe that caused it.
+fn check_count(what: &str, found: u64, right: u64) -> Result<(), String> {
+    if found == right { Ok(()) } else { Err(format!("{what} is {found}, where {right} is right")) }
 }
 
 /// One rule of the recipe, and the state that it has for its tensors.
@@ -134,7 +139,7 @@ impl<'a> Interpreter<'a> {
             }
             *self = Self { clock: self.clock + 1, ..next };
         }
-        assert_eq!(stats.step, self.clock);
+        check_count("`step`", stats.step, self.clock)?;
         Ok(stats)
     }
 
@@ -252,10 +257,7 @@ impl<'a> Interpreter<'a> {
                     let old = Value::of(Level::Element, &weights[n]);
                     check("param", model.weights(n), if tensor.has_gradient { &tensor.names["param"] } else { &old })?;
                     self.counts[n] += u64::from(tensor.has_gradient);
-                    let (found, right) = (model.count(name), self.counts[n]);
-                    if found != right {
-                        return Err(format!("the update count of {name} is {found}, where {right} is right"));
-                    }
+                    check_count(&format!("the update count of {name}"), model.count(name), self.counts[n])?;
                 }
                 let (mut stored, mut is_sound) = (HashMap::new(), true);
                 for state in stage.rule.states().map(|state| state.name.text()) {
